@@ -1,0 +1,43 @@
+"""Fork model weights out of the memory of running replicas."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rfork.api import Seed, fork, load, serve
+    from rfork.errors import ForkError, Reason, RforkError, SettingsError
+    from rfork.report import Report
+    from rfork.settings import Settings
+
+__all__ = [
+    "ForkError",
+    "Reason",
+    "Report",
+    "RforkError",
+    "Seed",
+    "Settings",
+    "SettingsError",
+    "fork",
+    "load",
+    "serve",
+]
+
+# vLLM imports this package in every process, and the commands need no torch: import on first use.
+_HOMES = {
+    "ForkError": "errors",
+    "Reason": "errors",
+    "Report": "report",
+    "RforkError": "errors",
+    "Seed": "api",
+    "Settings": "settings",
+    "SettingsError": "errors",
+    "fork": "api",
+    "load": "api",
+    "serve": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rfork' has no attribute {name!r}")
+    return getattr(import_module(f"rfork.{_HOMES[name]}"), name)

@@ -1,0 +1,95 @@
+"""Addresses as people type them, and the address at which this host listens."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+_HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_-]{0,62})(\.[A-Za-z0-9_][A-Za-z0-9_-]{0,62})*\.?")
+_SCHEME_PORTS = {"http": 80, "https": 443}
+
+
+def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def clean_host(text: str) -> str:
+    host = text.strip().removeprefix("[").removesuffix("]")
+    if _as_ip(host) is None and not (len(host) <= 253 and _HOST_NAME.fullmatch(host)):
+        raise ValueError("expected a host name or an IP address, with no scheme or port")
+    return host
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_url(url: str) -> tuple[str, int]:
+    """The host and port of a URL that `clean_url` returned."""
+    parts = urlsplit(url)
+    return parts.hostname or "", parts.port or 0
+
+
+def clean_url(text: str, *, scheme: str = "http", port: int | None = None, dns: bool = False) -> str:
+    """Return `scheme://host:port[/path]`. `scheme` and `port` fill in what a bare host leaves out."""
+    text = text.strip()
+    has_scheme = "://" in text
+    if ":" in text and _as_ip(text) is not None:
+        text = f"[{text}]"
+    parts = urlsplit(text if has_scheme else f"{scheme}://{text}")
+    if parts.scheme not in _SCHEME_PORTS and not (dns and parts.scheme == "dns"):
+        raise ValueError(f"the scheme must be http, https{' or dns' if dns else ''}")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise ValueError("an address takes no credentials, query or fragment")
+    if not re.fullmatch(r"[!-~]*", parts.path):
+        raise ValueError("an address takes no spaces or accents in its path")
+    host = clean_host(parts.hostname or "")
+    if parts.port is not None:
+        port = parts.port
+    elif has_scheme:
+        port = _SCHEME_PORTS.get(parts.scheme)
+    if not port:
+        raise ValueError("the port is missing: write host:port, or [address]:port for IPv6")
+    return f"{parts.scheme}://{join_host_port(host, port)}{parts.path.rstrip('/')}"
+
+
+def is_loopback(host: str) -> bool:
+    address = _as_ip(host)
+    return address.is_loopback if address else host.rstrip(".") == "localhost"
+
+
+def is_wildcard(host: str) -> bool:
+    address = _as_ip(host)
+    return address is not None and address.is_unspecified
+
+
+def detect_host(peer_urls: Iterable[str]) -> str:
+    """The local address that routes to the peers, else the address of this host's name."""
+    routes = []
+    for url in peer_urls:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(*split_url(url), type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(address)  # Picks a route; sends nothing.
+                routes.append(str(probe.getsockname()[0]))
+        except OSError:
+            continue  # A headless Service has no record before its first pod.
+    if routes:
+        return min(routes, key=is_loopback)
+    try:
+        named = [str(info[4][0]) for info in socket.getaddrinfo(socket.gethostname(), None)]
+    except OSError:
+        named = []
+    return next((host for host in named if not is_loopback(host) and not host.startswith("fe80")), "127.0.0.1")
+
+
+def listen(host: str, port: int, backlog: int = 512) -> socket.socket:
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    listener = socket.create_server(address, family=family, backlog=backlog, dualstack_ipv6=host == "::")
+    # Accepted sockets inherit it: small control messages must not wait for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,21 @@
+"""Ways of finding seeds."""
+
+from rfork.discovery.base import Discovery, Verdict
+from rfork.discovery.local import SameHost
+from rfork.discovery.planner import Planner
+from rfork.discovery.static import DnsSeeds, FixedSeed
+from rfork.settings import Settings
+
+__all__ = ["Discovery", "Verdict", "open_discovery"]
+
+
+def open_discovery(settings: Settings) -> dict[str, Discovery]:
+    """The ways that `settings` name, each under the label that a report gives it."""
+    scheme = "https" if settings.tls_cert or settings.tls_ca else "http"
+    ways: dict[str, Discovery] = {
+        url: DnsSeeds(url, scheme, settings.stall_timeout) if url.startswith("dns://") else FixedSeed(url)
+        for url in settings.seeds
+    }
+    if settings.planner:
+        ways[f"planner {settings.planner}"] = Planner(settings)
+    return ways or {"this host": SameHost()}

@@ -1,0 +1,46 @@
+"""The interface that every way of finding seeds implements."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from rfork.identity import Identity
+from rfork.wire import Status
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of one round of the election of a storage reader."""
+
+    holder: str | None
+    """URL of the replica that reads storage, or None if nobody does."""
+
+
+class Discovery(ABC):
+    """One process uses one instance, from several threads. Failures are ForkErrors, within a deadline."""
+
+    @abstractmethod
+    def find(self, identity: Identity) -> list[str]:
+        """URLs worth asking for `identity`, best first. They are hints: each seed's own status decides.
+
+        With no match, a few seeds of similar weights let the report say what differs.
+        """
+
+    @abstractmethod
+    def everyone(self) -> list[str]:
+        """URLs of all known seeds."""
+
+    def announce(self, status: Status) -> None:  # noqa: B027
+        """Make this process findable, with its offers as they are now. Never blocks on the network."""
+
+    def elect(self, identity: Identity, candidate: str | None) -> Verdict | None:
+        """Say who reads storage, making it `candidate` if nobody does and keeping that claim alive.
+
+        None means that there is no arbiter, and the peers settle it among themselves.
+        """
+        return None
+
+    def release(self, identity: Identity) -> None:  # noqa: B027
+        """This load has ended: give up its claim and whatever `find` leased."""
+
+    def close(self) -> None:  # noqa: B027
+        """Withdraw the announcement and release everything."""

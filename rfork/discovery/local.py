@@ -1,0 +1,78 @@
+"""Seeds of the same user on this host: one locked file each, in a private folder."""
+
+import fcntl
+import os
+import stat
+import tempfile
+import uuid
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from pydantic import ValidationError
+
+from rfork.discovery.base import Discovery
+from rfork.errors import ForkError, Reason
+from rfork.identity import Identity
+from rfork.wire import Key, Message, Url
+
+
+class Record(Message):
+    version: Literal[1] = 1
+    url: Url
+    drain_secret: Key
+    """Only this user can read it, so only this user can drain the seed."""
+
+
+def _private_folder() -> Path:
+    try:
+        folder = Path(tempfile.gettempdir(), f"rfork-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        info = folder.lstat()
+    except OSError as error:
+        raise ForkError(Reason.DISCOVERY_FAILED, f"no writable temporary folder (set TMPDIR): {error}") from error
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
+        raise ForkError(Reason.DISCOVERY_FAILED, f"{folder} is not private to this user: remove it or set TMPDIR")
+    return folder
+
+
+class Registration:
+    """A seed's file. The kernel drops its lock when the process dies, which marks the file as stale."""
+
+    def __init__(self, record: Record) -> None:
+        self._path = _private_folder() / f"{uuid.uuid4().hex}.json"
+        unfinished = self._path.with_suffix(".tmp")
+        try:
+            self._file: BinaryIO = unfinished.open("wb", buffering=0)
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._file.write(record.model_dump_json().encode())
+            unfinished.replace(self._path)
+        except OSError as error:
+            raise ForkError(Reason.DISCOVERY_FAILED, f"cannot write {unfinished}: {error.strerror}") from error
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self._file.close()
+
+
+def local_records() -> list[Record]:
+    records = []
+    for path in sorted(_private_folder().glob("*.json")):
+        try:
+            with path.open("rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    records.append(Record.model_validate_json(file.read(4096)))
+                else:
+                    path.unlink()
+        except (OSError, ValidationError):
+            continue  # Removed meanwhile, or written by another release.
+    return records
+
+
+class SameHost(Discovery):
+    def find(self, identity: Identity) -> list[str]:
+        return self.everyone()
+
+    def everyone(self) -> list[str]:
+        return [record.url for record in local_records()]

@@ -1,0 +1,110 @@
+"""The exception tree, and the stable reason codes with their remedies.
+
+RforkError
+    SettingsError   a misconfiguration: the start stops
+    ForkError       an outage or a refusal: the next source is tried
+"""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+from pydantic import ValidationError
+
+
+class Reason(StrEnum):
+    """Why a source was passed over, or why a replica does not seed."""
+
+    NO_SEED = "no_seed"
+    DISCOVERY_FAILED = "discovery_failed"
+    UNREACHABLE = "unreachable"
+    STALLED = "stalled"
+    UNAUTHORIZED = "unauthorized"
+    BAD_RESPONSE = "bad_response"
+    BAD_MANIFEST = "bad_manifest"
+    IDENTITY_MISMATCH = "identity_mismatch"
+    TENSOR_MISMATCH = "tensor_mismatch"
+    DIGEST_MISMATCH = "digest_mismatch"
+    UNVERIFIED_SEED = "unverified_seed"
+    WITHDRAWN = "withdrawn"
+    TRANSFER_FAILED = "transfer_failed"
+    TRANSPORT_UNAVAILABLE = "transport_unavailable"
+    INCOMPLETE = "incomplete"
+    WAIT_TIMEOUT = "wait_timeout"
+    RANK_FAILED = "rank_failed"
+    NO_IDENTITY = "no_identity"
+    UNSUPPORTED_MODEL = "unsupported_model"
+    UNSUPPORTED_VLLM = "unsupported_vllm"
+    NOT_RETAINED = "not_retained"
+    WEIGHTS_CHANGED = "weights_changed"
+    OUT_OF_MEMORY = "out_of_memory"
+    CANNOT_LISTEN = "cannot_listen"
+
+    @property
+    def remedy(self) -> str:
+        return _REMEDIES[self]
+
+
+_REMEDIES = {
+    Reason.NO_SEED: "Expected for the first replica. Otherwise check `seeds` or `planner`, and `rfork status`.",
+    Reason.DISCOVERY_FAILED: "Check that the planner is up and that the DNS name resolves.",
+    Reason.UNREACHABLE: "Check that the seed is running, and its address, port and network policy.",
+    Reason.STALLED: "Check the seed and the network, or raise `stall_timeout`.",
+    Reason.UNAUTHORIZED: "Give both sides the same token, in `token_file` or RFORK_TOKEN.",
+    Reason.BAD_RESPONSE: "Check that the address is an rfork seed, and that both sides use TLS or neither does.",
+    Reason.BAD_MANIFEST: "Run the same rfork release on both sides, and restart the seed.",
+    Reason.IDENTITY_MISMATCH: "Start both replicas with the same value of each field named.",
+    Reason.TENSOR_MISMATCH: "Build the model the same way on both sides.",
+    Reason.DIGEST_MISMATCH: "Restart the seed: its memory changed, or the path to it damages data.",
+    Reason.UNVERIFIED_SEED: "Run rfork on the seed, or pass allow_unverified=True to rfork.fork.",
+    Reason.WITHDRAWN: "None needed: the seed stopped, slept or changed its weights.",
+    Reason.TRANSFER_FAILED: "Check the seed's log, and that the transport's ports are open (`rfork doctor`).",
+    Reason.TRANSPORT_UNAVAILABLE: "Run `rfork doctor` on both sides, or set transport=stream.",
+    Reason.INCOMPLETE: "None needed: every complete seed went away, so one replica reads storage.",
+    Reason.WAIT_TIMEOUT: "Raise `wait_timeout`, or the seed's `max_readers`.",
+    Reason.RANK_FAILED: "See the report of the rank named: an instance's ranks fall back together.",
+    Reason.NO_IDENTITY: "Give the replica its weight files, or set the same `weights_version` on both sides.",
+    Reason.UNSUPPORTED_MODEL: "Serve the checkpoint with `rfork-seed MODEL`, which works for any model.",
+    Reason.UNSUPPORTED_VLLM: "Use a vLLM version that this rfork release lists as tested.",
+    Reason.NOT_RETAINED: "Give the container more memory and set retain=auto, or run `rfork-seed MODEL`.",
+    Reason.WEIGHTS_CHANGED: "Restart the replica to make it a seed of its new weights.",
+    Reason.OUT_OF_MEMORY: "Free memory on the replica.",
+    Reason.CANNOT_LISTEN: "Set `host` to an address of this machine, and `listen_port` to a free range.",
+}
+
+# Field name to (this side's value, the seed's value).
+Differences = Mapping[str, tuple[str | None, str | None]]
+
+
+class RforkError(Exception):
+    """Base of every error that rfork raises on purpose."""
+
+
+class SettingsError(RforkError, ValueError):
+    """A setting is unknown, malformed or unsafe."""
+
+
+class ForkError(RforkError):
+    """Weights could not be read from a peer, or could not be offered to one."""
+
+    def __init__(self, reason: Reason, detail: str, differences: Differences | None = None) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+        self.differences = dict(differences or {})
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {printable(self.detail).rstrip('.')}. {self.reason.remedy}"
+
+
+def printable(text: str, limit: int = 1000) -> str:
+    """Make a peer's or a user's text safe for one line of a log or a terminal."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
+    return shown + "..." if len(text) > limit else shown
+
+
+def first_problem(error: ValidationError) -> str:
+    """Name the first bad field without echoing its value, which may be huge or secret."""
+    problem = error.errors(include_input=False)[0]
+    place = ".".join(map(str, problem["loc"]))
+    message = problem["msg"].removeprefix("Value error, ")
+    return printable(f"{place}: {message}" if place else message, 400)

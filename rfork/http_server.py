@@ -1,0 +1,63 @@
+"""What the seed's and the planner's HTTP servers share: the token check, and uvicorn on a thread."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Collection
+
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rfork.security import Security
+
+_STOP_SECONDS = 5
+
+
+class TokenGuard:
+    """Answers 401 to a request without the token, before any route sees it."""
+
+    def __init__(self, app: ASGIApp, security: Security, open_routes: Collection[str]) -> None:
+        self._app = app
+        self._security = security
+        self._open_routes = open_routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in self._open_routes or self._security.accepts(
+            Headers(scope=scope).get("authorization")
+        ):
+            await self._app(scope, receive, send)
+        else:
+            refusal = JSONResponse({"detail": "missing or wrong token"}, 401, {"WWW-Authenticate": "Bearer"})
+            await refusal(scope, receive, send)
+
+
+class _Config(uvicorn.Config):
+    def configure_logging(self) -> None:
+        """Leave logging alone: the process that we live in may run a uvicorn of its own."""
+
+
+class HttpServer:
+    """Serves `app` on a socket that is already listening, so no request can come too early."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket, security: Security) -> None:
+        config = _Config(
+            app,
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=1,
+        )
+        config.load()
+        config.ssl = security.server_tls
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._server.serve([listener])), name="rfork-http", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        self._server.should_exit = True
+        self._thread.join(_STOP_SECONDS)

@@ -1,0 +1,186 @@
+"""What one load did, and the journal that collects it on the way."""
+
+import builtins
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from rfork.errors import ForkError, Reason, printable
+from rfork.log import format_bytes, logger
+
+_MAX_ATTEMPTS = 64
+# Being told that there is nothing for us explains less than a transfer that broke.
+_LEAST_TELLING = (Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.DISCOVERY_FAILED, Reason.UNREACHABLE)
+
+
+class Attempt(BaseModel):
+    """A source that was passed over."""
+
+    model_config = ConfigDict(frozen=True)
+
+    source: str
+    reason: str
+    detail: str
+    seconds: float = 0
+    differences: dict[str, tuple[str | None, str | None]] = {}
+
+
+class Report(BaseModel):
+    version: Literal[1] = 1
+    source: Literal["peer", "storage"]
+    reason: str | None = None
+    detail: str = ""
+    transport: str | None = None
+    layout: str | None = None
+    bytes: int = 0
+    seconds: float = 0
+    seeds: dict[str, int] = {}
+    phases: dict[str, float] = {}
+    model: str = ""
+    rank: int = 0
+    host: str = ""
+    started_at: float = 0
+    identity: dict[str, str | None] = {}
+    attempts: list[Attempt] = []
+    verified: bool = True
+    wasted_bytes: int = 0
+    retained_bytes: int = 0
+    not_seeding: Attempt | None = None
+    failed: bool = False
+
+    def summary(self) -> str:
+        """The log line."""
+        subject = f"{printable(self.model)} rank {self.rank}"
+        if self.failed:
+            return f"{subject} failed: reason={self.reason} ({printable(self.detail)})"
+        if self.source == "storage":
+            return (
+                f"{subject} source=storage reason={self.reason} seconds={self.seconds:.2f} "
+                f"({printable(self.detail)})"
+            )
+        rate = self.bytes / max(self.phases.get("transfer", self.seconds), 1e-9) / (1 << 30)
+        return (
+            f"{subject} source=peer transport={self.transport} layout={self.layout} bytes={self.bytes} "
+            f"seconds={self.seconds:.2f} ({format_bytes(self.bytes)} moved at {rate:.2f} GiB/s "
+            f"from {', '.join(self.seeds)})"
+        )
+
+    def to_json(self) -> builtins.bytes:
+        return json.dumps(self.model_dump(mode="json"), indent=1).encode()
+
+
+class Journal:
+    """Collects a load's phases, bytes and failed attempts from all of its threads."""
+
+    def __init__(self, model: str, rank: int = 0) -> None:
+        self.report = Report(
+            source="peer", model=model, rank=rank, host=socket.gethostname(), started_at=time.time()
+        )
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
+        self._failures: dict[tuple[str, Reason], ForkError] = {}
+        self._bytes_by_transport: dict[str, int] = {}
+        self._finished = False
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.report.phases[name] = self.report.phases.get(name, 0) + time.monotonic() - started
+
+    def passed_over(self, source: str, error: ForkError, seconds: float = 0) -> None:
+        with self._lock:
+            if self._finished or (source, error.reason) in self._failures:
+                return
+            if len(self._failures) >= _MAX_ATTEMPTS and error.reason in _LEAST_TELLING:
+                return
+            self._failures[source, error.reason] = error
+            self.report.attempts.append(_attempt(source, error, seconds))
+        level = logger.info if error.reason in _LEAST_TELLING else logger.warning
+        level("rfork: passed over %s: %s", source, error)
+
+    def received(self, seed: str, transport: str, count: int) -> None:
+        with self._lock:
+            self.report.seeds[seed] = self.report.seeds.get(seed, 0) + count
+            self._bytes_by_transport[transport] = self._bytes_by_transport.get(transport, 0) + count
+            self.report.transport = max(self._bytes_by_transport, key=self._bytes_by_transport.__getitem__)
+
+    def wasted(self, count: int) -> None:
+        with self._lock:
+            self.report.wasted_bytes += count
+
+    def main_failure(self) -> ForkError:
+        """The failure that best explains why no peer supplied the weights."""
+        with self._lock:
+            failures = [(source, error) for (source, _), error in self._failures.items()]
+        if not failures:
+            return ForkError(Reason.NO_SEED, "no seed offers these weights")
+        source, error = max(failures, key=lambda failure: _weight(failure[1]))
+        return ForkError(error.reason, f"{source}: {error.detail}", error.differences)
+
+    def read_storage(self, why: ForkError) -> None:
+        self.report.source = "storage"
+        self.report.reason, self.report.detail = why.reason.value, why.detail
+
+    def failed(self, why: ForkError) -> None:
+        self.report.failed = True
+        self.report.reason, self.report.detail = why.reason.value, why.detail
+
+    def not_seeding(self, why: ForkError) -> None:
+        self.report.not_seeding = _attempt("this replica", why, 0)
+        logger.warning("rfork: %s is not offered to peers: %s", printable(self.report.model), why)
+
+    def finish(self, report_dir: Path | None, seconds: float | None = None) -> Report:
+        """Log the report's line and write its file."""
+        with self._lock:
+            self._finished = True
+        self.report.seconds = self.elapsed if seconds is None else seconds
+        expected = self.report.reason in (None, Reason.NO_SEED) and not self.report.failed
+        (logger.info if expected else logger.warning)("rfork: %s", self.report.summary())
+        if report_dir is not None:
+            _write(self.report, report_dir)
+        return self.report
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+
+def _weight(error: ForkError) -> tuple[int, int]:
+    if error.reason not in _LEAST_TELLING:
+        return len(_LEAST_TELLING) + (error.reason is Reason.WAIT_TIMEOUT), 0
+    return _LEAST_TELLING.index(error.reason), -len(error.differences)
+
+
+def _attempt(source: str, error: ForkError, seconds: float) -> Attempt:
+    return Attempt(
+        source=source,
+        reason=error.reason.value,
+        detail=printable(error.detail),
+        seconds=seconds,
+        differences=error.differences,
+    )
+
+
+def _write(report: Report, folder: Path) -> None:
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(report.started_at))
+    path = folder / f"{stamp}-{os.getpid()}-rank{report.rank}-{uuid.uuid4().hex[:8]}.json"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".tmp")
+        unfinished.write_bytes(report.to_json())
+        unfinished.replace(path)
+    except OSError as error:
+        logger.warning("rfork: cannot write the report into `report_dir` %s: %s", folder, error.strerror)

@@ -1,0 +1,234 @@
+"""Settings: one typed model, filled from given keys first and RFORK_<KEY> variables second."""
+
+import difflib
+import json
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from rfork.addresses import clean_host, clean_url, detect_host, is_wildcard
+from rfork.errors import SettingsError, first_problem, printable
+from rfork.log import logger
+from rfork.security import Security, clean_token, read_token
+from rfork.units import parse_bytes
+
+PLANNER_PORT = 1223
+
+# Keys of vllm-ascend's RFork, and ours for the same thing. Their variables are the keys in upper case.
+_RFORK_KEYS = {
+    "rfork_scheduler_url": "planner",
+    "model_url": "model_url",
+    "model_deploy_strategy_name": "model_deploy_strategy_name",
+    "rfork_seed_advertise_host": "host",
+    "rfork_seed_bind_host": "bind_host",
+    "rfork_seed_port_base": "listen_port",
+    "rfork_request_timeout_sec": "stall_timeout",
+    "rfork_heartbeat_interval_sec": "heartbeat_interval",
+}
+_RFORK_KEYS_WITHOUT_EFFECT = {
+    "rfork_seed_timeout_sec": "a seed's ports are open before it is announced",
+    "rfork_seed_key_separator": "a key is a digest of the identity",
+    "rfork_model_identity_headers": "the planner is sent the key alone",
+    "rfork_seed_removal_supported": "removal is tried, and a planner that lacks it is tolerated",
+    "rfork_lease_release_max_attempts": "a release is tried three times",
+    "rfork_lease_release_retry_interval_sec": "a release is tried three times",
+}
+
+
+def _number_as_text(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError("put it in quotes: as numbers, 1.1 and 1.10 are the same")
+    return str(value) if type(value) is int else value
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+_Seconds = Annotated[float, Field(gt=0, le=86400), BeforeValidator(_not_a_bool)]
+_Label = Annotated[str, Field(max_length=1024), BeforeValidator(_number_as_text)]
+_Host = Annotated[str, AfterValidator(clean_host)]
+_Path = Annotated[Path, AfterValidator(Path.expanduser)]
+_AnyCase = BeforeValidator(_lower_case)
+
+
+class Settings(BaseModel):
+    """Build with `Settings.resolve`, which also reads the environment."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    tls_cert: _Path | None = Field(None, description="PEM certificate: serve HTTP and stream over TLS")
+    tls_key: _Path | None = Field(None, description="its PEM key, unless the certificate file holds it")
+    tls_ca: _Path | None = Field(None, description="PEM certificates of the authority that signs peers")
+    seeds: tuple[str, ...] = Field((), description="seed URLs, host:port or dns://name:port")
+    planner: str | None = Field(None, description="planner URL; several, comma-separated, for one store")
+    transport: Annotated[Literal["auto", "mooncake", "nixl", "stream"], _AnyCase] = Field(
+        "auto", description="how bytes move"
+    )
+    fallback: bool = Field(True, description="read storage when no peer can supply the weights")
+    storage_format: str = Field("auto", description="vLLM load format used to read storage")
+    storage_config: dict[str, Any] = Field({}, description="extra config of that load format")
+    serve: bool = Field(True, description="become a seed after loading")
+    retain: Annotated[Literal["auto", "never"], _AnyCase] = Field(
+        "auto", description="whether seeding may keep a host-memory copy"
+    )
+    layout: Annotated[Literal["auto", "loaded"], _AnyCase] = Field(
+        "auto", description="`loaded` rules the processed layout out"
+    )
+    host: _Host | None = Field(None, description="address to advertise and bind")
+    bind_host: _Host | None = Field(None, description="address to bind, where it differs from `host`")
+    listen_port: Annotated[int, Field(ge=0, le=65534), BeforeValidator(_not_a_bool)] = Field(
+        0, description="first port of this instance's range; 0 picks free ports"
+    )
+    token_file: _Path | None = Field(None, description="file holding the shared token (or set RFORK_TOKEN)")
+    insecure: bool = Field(False, description="allow listening beyond loopback with no token")
+    weights_version: _Label | None = Field(None, description="label that must be equal on both sides")
+    stall_timeout: _Seconds = Field(10, description="seconds without progress from one seed")
+    wait_timeout: _Seconds = Field(300, description="seconds to wait for a busy or loading peer")
+    heartbeat_interval: _Seconds = Field(10, description="seconds between announcements to the planner")
+    max_readers: Annotated[int, Field(ge=1, le=1024), BeforeValidator(_not_a_bool)] = Field(
+        4, description="readers at a time; the others queue"
+    )
+    max_rate: Annotated[float, Field(ge=1024, allow_inf_nan=False)] | None = Field(
+        None, description="bytes a second for all readers together, such as 500MB"
+    )
+    report_dir: _Path | None = Field(None, description="folder that receives each load's report")
+    model_url: _Label | None = Field(None, description="joins the identity")
+    model_deploy_strategy_name: _Label | None = Field(None, description="joins the identity")
+
+    @field_validator("seeds", "planner", mode="before")
+    @classmethod
+    def _clean_urls(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None:
+            return value
+        if isinstance(value, str):
+            value = json.loads(value) if value.startswith(('["', "[]", '[ "')) else [value]
+        if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+            raise ValueError("expected addresses, as a list or separated by commas")
+        scheme = "https" if info.data.get("tls_cert") or info.data.get("tls_ca") else "http"
+        typed = [text for item in value for text in item.replace(",", " ").split()]
+        if info.field_name == "planner":
+            return ",".join(clean_url(text, scheme=scheme, port=PLANNER_PORT) for text in typed) or None
+        return tuple(dict.fromkeys(clean_url(text, scheme=scheme, dns=True) for text in typed))
+
+    @field_validator("storage_config", mode="before")
+    @classmethod
+    def _parse_json(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("storage_format")
+    @classmethod
+    def _not_itself(cls, value: str) -> str:
+        if value.lower() == "rfork":
+            raise ValueError("name the load format that reads storage, such as auto")
+        return value.lower()
+
+    @field_validator("max_rate", mode="before")
+    @classmethod
+    def _parse_rate(cls, value: Any) -> Any:
+        return parse_bytes(value) if isinstance(value, str) else value
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any] | None = None) -> Self:
+        """Validate `given` over the environment, or raise SettingsError."""
+        given = dict(given or {})
+        for key in given:
+            _check_known(str(key))
+        values: dict[str, Any] = {}
+        origins: dict[str, str] = {}
+        variables = {key.upper(): ours for key, ours in _RFORK_KEYS.items()}
+        variables |= {f"RFORK_{key.upper()}": key for key in cls.model_fields}
+        # In rising order of precedence.
+        for source, names in ((os.environ, variables), (given, _RFORK_KEYS), (given, _OWN_KEYS)):
+            for name, key in names.items():
+                value = source.get(name)
+                value = value.strip() if isinstance(value, str) else value
+                if value is not None and value != "":
+                    values[key], origins[key] = value, name
+        for key, why in _RFORK_KEYS_WITHOUT_EFFECT.items():
+            if key in given or os.environ.get(key.upper()):
+                _warn_once(f"`{key}` has no effect here: {why}")
+        has_token = "token_file" in values or os.environ.get("RFORK_TOKEN", "").strip()
+        if origins.get("planner", "").lower() == "rfork_scheduler_url" and not has_token:
+            values.setdefault("insecure", True)
+            _warn_once("`rfork_scheduler_url` with no token implies `insecure`: set RFORK_TOKEN to guard the seed")
+        try:
+            settings = cls(**values)
+        except ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            origin = "" if origins[key] == key else f" (from {origins[key]})"
+            raise SettingsError(f"bad rfork setting{origin}: {first_problem(error)}") from None
+        settings._check_security()
+        return settings
+
+    def _check_security(self) -> None:
+        if self.tls_key and not self.tls_cert:
+            raise SettingsError("`tls_key` needs `tls_cert`")
+        # Reading them now makes a bad file stop the start, not a transfer.
+        _ = self.security.server_tls, self.tls_ca and self.security.client_tls
+
+    @cached_property
+    def security(self) -> Security:
+        token = None
+        if self.token_file:
+            token = read_token(self.token_file)
+        elif os.environ.get("RFORK_TOKEN", "").strip():
+            token = clean_token(os.environ["RFORK_TOKEN"], "RFORK_TOKEN")
+        return Security(token, self.insecure, self.tls_cert, self.tls_key, self.tls_ca)
+
+    @property
+    def planners(self) -> list[str]:
+        return self.planner.split(",") if self.planner else []
+
+    @cached_property
+    def advertised_host(self) -> str:
+        named = self.host or self.bind_host
+        if named and not is_wildcard(named):
+            return named
+        peers = [*self.planners, *self.seeds]
+        return detect_host(peers) if named or peers else "127.0.0.1"
+
+    def checked_bind_host(self) -> str:
+        """The address to listen on. Raises SettingsError if that would expose the weights."""
+        host = self.bind_host or self.host or self.advertised_host
+        self.security.check_may_listen(host)
+        return host
+
+
+_OWN_KEYS = {key: key for key in Settings.model_fields}
+_warned: set[str] = set()
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        logger.warning("rfork: %s", message)
+
+
+def _check_known(key: str) -> None:
+    known = [*_OWN_KEYS, *_RFORK_KEYS, *_RFORK_KEYS_WITHOUT_EFFECT]
+    if key in known:
+        return
+    if key.lower() in ("token", "rfork_token"):
+        raise SettingsError("the token is never given inline, as vLLM logs it: use `token_file` or RFORK_TOKEN")
+    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
+    raise SettingsError(f"unknown rfork setting `{printable(key, 80)}`: did you mean `{nearest}`?")

@@ -1,0 +1,91 @@
+"""The vocabulary of transfers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from rfork.security import Security
+
+
+class MemoryType(Enum):
+    DRAM = "DRAM"
+    VRAM = "VRAM"
+    BLK = "BLK"
+    OBJ = "OBJ"
+    FILE = "FILE"
+
+
+class TransferOp(Enum):
+    READ = "READ"
+    WRITE = "WRITE"
+
+
+class TransferState(Enum):
+    IN_PROGRESS = "IN_PROGRESS"
+    SUCCESS = "SUCCESS"
+    FAILURE = "FAILURE"
+
+
+class MemoryDesc(NamedTuple):
+    addr: int
+    len: int
+    device_id: int = 0
+
+
+@dataclass(frozen=True, init=False)
+class MemoryDescs:
+    type: MemoryType
+    descs: tuple[MemoryDesc, ...]
+
+    def __init__(self, type: MemoryType, descs: Iterable[MemoryDesc | tuple[int, int, int]] = ()) -> None:
+        object.__setattr__(self, "type", type)
+        object.__setattr__(
+            self, "descs", tuple(d if isinstance(d, MemoryDesc) else MemoryDesc(*d) for d in descs)
+        )
+
+    def __len__(self) -> int:
+        return len(self.descs)
+
+
+@dataclass(frozen=True, init=False)
+class AgentDesc:
+    """What a peer needs to reach an agent and the memory it had registered when this was taken."""
+
+    backend_agent_desc: bytes
+
+    def __init__(self, backend_agent_desc: str | bytes) -> None:
+        raw = backend_agent_desc.encode() if isinstance(backend_agent_desc, str) else bytes(backend_agent_desc)
+        object.__setattr__(self, "backend_agent_desc", raw)
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    name: str
+    use_prog_thread: bool = True
+    """Answer peers in the background. Only NIXL can do without."""
+    use_listen_thread: bool = False
+    """Let peers load this agent by connection, and send it messages."""
+    num_workers: int = 1
+    host: str = "127.0.0.1"
+    """The address that peers are told."""
+    bind_host: str | None = None
+    port: int = 0
+    """Of the listen thread; 0 picks a free one."""
+    timeout: float = 10
+    """Seconds without progress after which a transfer, or contacting a peer, fails."""
+    max_rate: float | None = None
+    """Bytes a second that this agent sends. Only `stream` sees its readers, so only it enforces this."""
+    security: Security = field(default_factory=Security)
+
+
+@dataclass(frozen=True)
+class TransferRequest:
+    """`src_descs` is always local and `dst_descs` remote: READ fills the first, WRITE the second."""
+
+    op: TransferOp
+    src_descs: MemoryDescs
+    dst_descs: MemoryDescs
+    remote_name: str
+    sync_message: str | bytes | None = None
+    """Delivered to the remote agent once the transfer has succeeded."""
