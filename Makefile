@@ -1,0 +1,49 @@
+# Every target but test-gpu sets up what it needs, which takes a moment when nothing has changed.
+BIN := .venv/bin
+# test-gpu runs wherever there is torch and a card, so it never builds .venv.
+PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
+
+.PHONY: setup setup-official-vllm test test-quick test-gpu lint demo
+.PHONY: bench bench-swarm bench-planner bench-seed chaos
+# Side by side, the benchmarks would measure each other.
+.NOTPARALLEL:
+
+setup:
+	@scripts/setup.sh
+
+setup-official-vllm:
+	@scripts/setup.sh --official-vllm
+
+test: setup-official-vllm
+	$(BIN)/python -m pytest
+
+test-quick: setup
+	$(BIN)/python -m pytest -m "not vllm and not slow"
+
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu -rs
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+bench: setup
+	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks.vllm_load
+
+bench-swarm: setup
+	$(BIN)/python -m benchmarks.swarm
+
+bench-planner: setup
+	$(BIN)/python -m benchmarks.planner
+
+bench-seed: setup
+	$(BIN)/python -m benchmarks.warm_seed
+
+chaos: setup
+	$(BIN)/python -m benchmarks.chaos
