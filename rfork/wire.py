@@ -72,7 +72,7 @@ class Placement(Message):
     devices: Annotated[list[Annotated[int, Field(ge=-1, le=1024)]], Field(max_length=MAX_STORAGES)]
     """CUDA device index of each storage, or -1 for host memory."""
     agents: Annotated[dict[str, str], Field(max_length=8)]
-    """Transport name to its agent descriptor, in base64."""
+    """Transport name to its agent descriptor."""
 
 
 class Event(Message):

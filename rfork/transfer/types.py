@@ -1,11 +1,19 @@
 """The vocabulary of transfers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from rfork.errors import ForkError, Reason
 from rfork.security import Security
+
+
+class TransferError(ForkError):
+    """An agent refused a call, or could not carry it out."""
+
+    def __init__(self, detail: str, reason: Reason = Reason.TRANSFER_FAILED) -> None:
+        super().__init__(reason, detail)
 
 
 class MemoryType(Enum):
@@ -47,6 +55,12 @@ class MemoryDescs:
     def __len__(self) -> int:
         return len(self.descs)
 
+    def slices(self, step: int) -> Iterator[MemoryDesc]:
+        """The same bytes in non-empty pieces of at most `step`."""
+        for address, length, device in self.descs:
+            for offset in range(0, length, step):
+                yield MemoryDesc(address + offset, min(step, length - offset), device)
+
 
 @dataclass(frozen=True, init=False)
 class AgentDesc:
@@ -55,7 +69,9 @@ class AgentDesc:
     backend_agent_desc: bytes
 
     def __init__(self, backend_agent_desc: str | bytes) -> None:
-        raw = backend_agent_desc.encode() if isinstance(backend_agent_desc, str) else bytes(backend_agent_desc)
+        raw = (
+            backend_agent_desc.encode() if isinstance(backend_agent_desc, str) else bytes(backend_agent_desc)
+        )
         object.__setattr__(self, "backend_agent_desc", raw)
 
 
@@ -67,6 +83,7 @@ class AgentConfig:
     use_listen_thread: bool = False
     """Let peers load this agent by connection, and send it messages."""
     num_workers: int = 1
+    """Transfers that `stream` runs at a time, and NIXL's worker count. Mooncake sizes itself."""
     host: str = "127.0.0.1"
     """The address that peers are told."""
     bind_host: str | None = None

@@ -1,0 +1,93 @@
+"""Host memory by address: views of it, huge pages for it, and how much is left."""
+
+import ctypes
+import mmap
+from collections.abc import Iterable
+from pathlib import Path
+
+Span = tuple[int, int]
+"""Start and end address."""
+
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
+_MADV_POPULATE_WRITE = 23
+_BUFFER_WRITABLE = 0x200
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def host_view(address: int, length: int) -> memoryview:
+    """The bytes at an address. The caller keeps their owner alive."""
+    view: memoryview = _view_of(address, length, _BUFFER_WRITABLE)
+    return view
+
+
+def merge_spans(spans: Iterable[Span]) -> list[Span]:
+    """Sort the spans, join those that touch or overlap, and drop the empty."""
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        elif end > start:
+            merged.append((start, end))
+    return merged
+
+
+def _whole_pages(spans: Iterable[Span]) -> list[Span]:
+    mask = -mmap.PAGESIZE
+    return merge_spans((start & mask, (end - mask - 1) & mask) for start, end in spans if end > start)
+
+
+def prefer_huge_pages(spans: Iterable[Span]) -> None:
+    """Faulting fresh memory in by 4 KiB costs as much as the wire. Only a hint, so errors are ignored."""
+    for start, end in _whole_pages(spans):
+        if end - start >= _HUGE_PAGE:
+            _madvise(start, end - start, _MADV_HUGEPAGE)
+
+
+def fault_in(spans: Iterable[Span]) -> None:
+    """Back the spans with pages in one call each, without changing a byte. Only a hint."""
+    for start, end in _whole_pages(spans):
+        _madvise(start, end - start, _MADV_POPULATE_WRITE)
+
+
+def writable_mappings() -> list[Span]:
+    spans = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, permissions, _ = line.split(maxsplit=2)
+        if permissions.startswith(b"rw"):
+            start, end = addresses.split(b"-")
+            spans.append((int(start, 16), int(end, 16)))
+    return merge_spans(spans)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that this process may still take: the least that the machine and its cgroups allow."""
+    room = [_counters(root / "proc/meminfo")["MemAvailable:"] * 1024]
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "":
+            top, limit, usage, prefix = root / "sys/fs/cgroup", "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):
+            top = root / "sys/fs/cgroup/memory"
+            limit, usage, prefix = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            try:
+                free = int((top / group / limit).read_text()) - int((top / group / usage).read_text())
+                stats = _counters(top / group / "memory.stat")
+            except (OSError, ValueError):
+                continue  # No limit at this level, or the level is outside the container.
+            # The page cache counts as used, but gives way.
+            room.append(free + stats.get(f"{prefix}inactive_file", 0) + stats.get(f"{prefix}active_file", 0))
+    return max(0, min(room))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,159 @@
+"""An authenticated socket between two agents, on which every silence has a deadline."""
+
+import hashlib
+import hmac
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+
+from rfork.errors import Reason
+from rfork.security import Security
+from rfork.transfer.types import AgentConfig, TransferError
+
+ANY_AGENT = bytes(16)
+_MAGIC = b"rfork-1\n"
+_HELLO = struct.Struct("!8s32s16s")
+_LENGTH = struct.Struct("!I")
+_MAX_BUFFERS_A_CALL = 1024
+_TICK_SECONDS = 0.25
+
+
+class Code(IntEnum):
+    """The first byte of a request or of an answer."""
+
+    READ = 1
+    DESCRIBE = 2
+    MESSAGE = 3
+    OK = 10
+    UNAUTHORIZED = 11
+    OTHER_AGENT = 12
+    REFUSED = 13
+
+
+_REFUSALS = {
+    Code.UNAUTHORIZED.value: ("the token was refused", Reason.UNAUTHORIZED),
+    Code.OTHER_AGENT.value: ("another process now has this address", Reason.WITHDRAWN),
+    Code.REFUSED.value: (
+        "the peer refused: a range is not registered, or its inbox is full",
+        Reason.TRANSFER_FAILED,
+    ),
+}
+
+
+def _proof(security: Security) -> bytes:
+    return hashlib.sha256((security.token or "").encode()).digest()
+
+
+@contextmanager
+def socket_failures_named(timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError as error:
+        raise TransferError(f"no progress for {timeout:g} s", Reason.STALLED) from error
+    except OSError as error:
+        raise TransferError(f"the connection failed: {error}") from error
+
+
+class Channel:
+    """Raises OSError, TimeoutError included; a peer's refusal raises TransferError."""
+
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
+        self._socket = connection
+        self._timeout = timeout
+        self._encrypted = isinstance(connection, ssl.SSLSocket)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._encrypted:
+            connection.settimeout(timeout)
+        else:
+            # With the kernel's time-outs, not Python's, a whole batch is one call that never takes the GIL.
+            connection.settimeout(None)
+            tick = struct.pack("ll", 0, int(_TICK_SECONDS * 1e6))
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, tick)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, tick)
+
+    @classmethod
+    def connect(cls, host: str, port: int, tls: bool, config: AgentConfig) -> "Channel":
+        connection = socket.create_connection((host, port), config.timeout)
+        if tls:
+            connection = config.security.client_tls.wrap_socket(
+                connection, server_hostname=host, do_handshake_on_connect=False
+            )
+        return cls(connection, config.timeout)
+
+    def greet(self, security: Security, agent_id: bytes) -> None:
+        self.send([_HELLO.pack(_MAGIC, _proof(security), agent_id)])
+        self.expect_ok()
+
+    def admit(self, security: Security, agent_id: bytes) -> bool:
+        """Answer a greeting, and say whether the peer may go on."""
+        magic, proof, wanted = _HELLO.unpack(self.read(_HELLO.size))
+        if magic != _MAGIC:
+            return False
+        code = Code.OK if wanted in (agent_id, ANY_AGENT) else Code.OTHER_AGENT
+        if security.token and not hmac.compare_digest(proof, _proof(security)):
+            code = Code.UNAUTHORIZED
+        self.send_code(code)
+        return code is Code.OK
+
+    def send_code(self, code: Code, *blobs: bytes) -> None:
+        self.send([bytes([code]) + b"".join(_LENGTH.pack(len(blob)) + blob for blob in blobs)])
+
+    def expect_ok(self) -> None:
+        code = self.read(1)[0]
+        if code != Code.OK:
+            raise TransferError(*_REFUSALS.get(code, ("the peer is not an rfork agent", Reason.BAD_RESPONSE)))
+
+    def read_blob(self, limit: int) -> bytes:
+        (length,) = _LENGTH.unpack(self.read(_LENGTH.size))
+        if length > limit:
+            raise TransferError(f"a message is over the limit of {limit} bytes", Reason.BAD_RESPONSE)
+        return self.read(length)
+
+    def read(self, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.receive_into([memoryview(buffer)])
+        return bytes(buffer)
+
+    def receive_into(self, buffers: list[memoryview]) -> None:
+        if self._encrypted:
+            self._pump(buffers, lambda batch: self._socket.recv_into(batch[0][: 1 << 20]))
+        else:
+            self._pump(buffers, lambda batch: self._socket.recvmsg_into(batch, 0, socket.MSG_WAITALL)[0])
+
+    def send(self, buffers: list[memoryview] | list[bytes]) -> None:
+        views = [memoryview(buffer) for buffer in buffers]
+        if self._encrypted:
+            self._pump(views, lambda batch: self._socket.send(batch[0][: 1 << 16]))
+        else:
+            self._pump(views, lambda batch: self._socket.sendmsg(batch, (), socket.MSG_NOSIGNAL))
+
+    def _pump(self, buffers: list[memoryview], move: Callable[[list[memoryview]], int]) -> None:
+        buffers = [buffer for buffer in buffers if buffer]
+        first, progressed_at = 0, time.monotonic()
+        while first < len(buffers):
+            try:
+                moved = move(buffers[first : first + _MAX_BUFFERS_A_CALL])
+            except BlockingIOError:
+                if time.monotonic() - progressed_at >= self._timeout:
+                    raise TimeoutError from None
+                continue
+            if moved == 0:
+                raise ConnectionError("closed by the peer")
+            progressed_at = time.monotonic()
+            while moved and moved >= len(buffers[first]):
+                moved -= len(buffers[first])
+                first += 1
+            if moved:
+                buffers[first] = buffers[first][moved:]
+
+    def abort(self) -> None:
+        """Wake whichever thread is using the channel, with an error."""
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()

@@ -1,0 +1,48 @@
+"""What is inside an AgentDesc."""
+
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, ValidationError
+
+from rfork.addresses import clean_host
+from rfork.errors import Reason, first_problem
+from rfork.transfer.ranges import RangeSet
+from rfork.transfer.types import AgentDesc, MemoryType, TransferError
+from rfork.wire import Count, Key, Message
+
+MAX_DESCRIPTOR_BYTES = 32 << 20
+
+
+class Descriptor(Message):
+    version: Literal[1] = 1
+    backend: Annotated[str, Field(max_length=32)]
+    agent_id: Key
+    """New for each agent, so a process that reuses an address is not taken for the old one."""
+    host: Annotated[str, AfterValidator(clean_host)]
+    port: Annotated[int, Field(ge=1, le=65535)] | None
+    """Of the listen thread, if there is one."""
+    tls: bool
+    spans: dict[MemoryType, list[tuple[Count, Count]]]
+    engine: str
+    """The back end's own part."""
+
+    @cached_property
+    def registered(self) -> RangeSet:
+        return RangeSet(self.spans)
+
+    @classmethod
+    def parse(cls, desc: AgentDesc, backend: str) -> "Descriptor":
+        if len(desc.backend_agent_desc) > MAX_DESCRIPTOR_BYTES:
+            raise TransferError(
+                f"an agent descriptor is over {MAX_DESCRIPTOR_BYTES} bytes", Reason.BAD_RESPONSE
+            )
+        try:
+            parsed = cls.model_validate_json(desc.backend_agent_desc)
+        except ValidationError as error:
+            raise TransferError(
+                f"malformed agent descriptor: {first_problem(error)}", Reason.BAD_RESPONSE
+            ) from None
+        if parsed.backend != backend:
+            raise TransferError(f"a {backend} agent cannot reach a {parsed.backend} agent")
+        return parsed

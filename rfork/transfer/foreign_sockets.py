@@ -1,0 +1,80 @@
+"""Sockets that a native engine opened in this process and gives no handle to.
+
+Plain libc calls on the descriptors: wrapping one in a Python socket could change its blocking mode.
+"""
+
+import ctypes
+import ipaddress
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_SO_PEERNAME = 28  # Unlike getpeername, it also answers while the connection is being made.
+_ADDRESS_BYTES = {socket.AF_INET.value: 16, socket.AF_INET6.value: 28}
+_libc = ctypes.CDLL(None)
+
+
+def _option(descriptor: int, name: int, size: int) -> bytes | None:
+    value = ctypes.create_string_buffer(size)
+    failed = _libc.getsockopt(descriptor, socket.SOL_SOCKET, name, value, ctypes.byref(ctypes.c_uint(size)))
+    return None if failed else value.raw
+
+
+def _number(descriptor: int, name: int) -> int:
+    return int(struct.unpack("i", _option(descriptor, name, 4) or bytes(4))[0])
+
+
+def _set_option(descriptor: int, name: int, value: bytes) -> bool:
+    return bool(_libc.setsockopt(descriptor, socket.SOL_SOCKET, name, value, len(value)) == 0)
+
+
+def _endpoint(raw: bytes) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
+    port = int.from_bytes(raw[2:4], "big")
+    if len(raw) == 16:
+        return ipaddress.IPv4Address(raw[4:8]), port
+    address = ipaddress.IPv6Address(raw[8:24])
+    return address.ipv4_mapped or address, port
+
+
+def _internet_sockets() -> Iterator[tuple[int, int]]:
+    for entry in Path("/proc/self/fd").iterdir():
+        if size := _ADDRESS_BYTES.get(_number(int(entry.name), socket.SO_DOMAIN)):
+            yield int(entry.name), size
+
+
+def wildcard_listeners() -> dict[int, int]:
+    """Port to descriptor, for sockets that listen on every interface."""
+    found = {}
+    for descriptor, size in _internet_sockets():
+        if _number(descriptor, socket.SO_ACCEPTCONN):
+            raw = ctypes.create_string_buffer(size)
+            _libc.getsockname(descriptor, raw, ctypes.byref(ctypes.c_uint(size)))
+            address, port = _endpoint(raw.raw)
+            if address.is_unspecified:
+                found[port] = descriptor
+    return found
+
+
+def confine_to_loopback(descriptor: int) -> bool:
+    return _set_option(descriptor, socket.SO_BINDTODEVICE, b"lo\0")
+
+
+def keep_from_children(descriptor: int) -> None:
+    with suppress(OSError):
+        os.set_inheritable(descriptor, False)
+
+
+def shorten_accept(descriptor: int) -> None:
+    """Make each later accept() give up after a millisecond."""
+    _set_option(descriptor, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))
+
+
+def sever(host: str, port: int) -> None:
+    """Shut down this process's connections to an IP address and port, which wakes whoever waits on them."""
+    wanted = (ipaddress.ip_address(host), port)
+    for descriptor, size in _internet_sockets():
+        if (raw := _option(descriptor, _SO_PEERNAME, size)) and _endpoint(raw) == wanted:
+            _libc.shutdown(descriptor, socket.SHUT_RDWR)

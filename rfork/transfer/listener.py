@@ -1,0 +1,82 @@
+"""An agent's listen thread: a bounded number of authenticated channels, one thread each."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rfork.addresses import listen
+from rfork.errors import Reason
+from rfork.log import logger
+from rfork.transfer.channel import Channel
+from rfork.transfer.types import AgentConfig, TransferError
+
+_MAX_CHANNELS = 512
+
+
+class Listener:
+    def __init__(self, config: AgentConfig, agent_id: bytes, answer: Callable[[int, Channel], None]) -> None:
+        """`answer` is given each request's code, and reads the rest of it from the channel."""
+        self._config = config
+        self._agent_id = agent_id
+        self._answer = answer
+        self._lock = threading.Lock()
+        self._channels: dict[Channel, threading.Thread] = {}
+        self._closed = False
+        host = config.bind_host or config.host
+        config.security.check_may_listen(host)
+        try:
+            self._socket = listen(host, config.port)
+        except OSError as error:
+            raise TransferError(
+                f"cannot listen on {host} port {config.port}: {error}", Reason.CANNOT_LISTEN
+            ) from error
+        self._socket.settimeout(None)
+        self.port: int = self._socket.getsockname()[1]
+        self._thread = threading.Thread(target=self._accept, name="rfork-listen", daemon=True)
+        self._thread.start()
+
+    def _accept(self) -> None:
+        tls = self._config.security.server_tls
+        while not self._closed:
+            try:
+                connection, _ = self._socket.accept()
+                if tls:
+                    connection = tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+                channel = Channel(connection, self._config.timeout)
+            except OSError:
+                time.sleep(0 if self._closed else 0.05)  # Out of descriptors, or the peer has left.
+                continue
+            with self._lock:
+                if len(self._channels) >= _MAX_CHANNELS:
+                    channel.close()
+                    continue
+                thread = threading.Thread(target=self._serve, args=(channel,), name="rfork-peer", daemon=True)
+                self._channels[channel] = thread
+                thread.start()
+
+    def _serve(self, channel: Channel) -> None:
+        try:
+            if channel.admit(self._config.security, self._agent_id):
+                while True:  # Ends when the peer leaves or idles.
+                    self._answer(channel.read(1)[0], channel)
+        except (OSError, TransferError) as error:
+            logger.debug("rfork: a peer's channel ended: %r", error)
+        finally:
+            with self._lock:
+                del self._channels[channel]
+                channel.close()
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join(self._config.timeout)
+        self._socket.close()
+        with self._lock:
+            threads = list(self._channels.values())
+            for channel in self._channels:
+                channel.abort()
+        for thread in threads:
+            thread.join(self._config.timeout)

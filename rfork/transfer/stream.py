@@ -1,0 +1,191 @@
+"""The `stream` back end: ranged reads over sockets. Read-only, authenticated and cancellable."""
+
+import struct
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from rfork.memory import host_view
+from rfork.pacing import Pacer
+from rfork.transfer import cuda
+from rfork.transfer.base import TransferAgent
+from rfork.transfer.channel import Channel, Code, socket_failures_named
+from rfork.transfer.descriptor import Descriptor
+from rfork.transfer.status import TransferStatus
+from rfork.transfer.types import (
+    AgentConfig,
+    AgentDesc,
+    MemoryDescs,
+    MemoryType,
+    TransferError,
+    TransferOp,
+    TransferRequest,
+    TransferState,
+)
+
+_RANGE = struct.Struct("!QQi")
+_MAX_RANGES = 4096
+
+
+class _Status(TransferStatus):
+    def __init__(self, future: Future[None]) -> None:
+        self._future = future
+
+    def wait(self, timeout_ms: float | None = None) -> TransferState:
+        if not wait([self._future], None if timeout_ms is None else timeout_ms / 1000).done:
+            return TransferState.IN_PROGRESS
+        try:
+            self._future.result()
+        except TransferError as error:
+            self.error = error
+            return TransferState.FAILURE
+        return TransferState.SUCCESS
+
+
+class StreamAgent(TransferAgent):
+    backend = "stream"
+    operations = frozenset({TransferOp.READ})
+    fails_cleanly = True
+
+    def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
+        self._workers = ThreadPoolExecutor(config.num_workers, "rfork-stream")
+        self._pacer = Pacer(config.max_rate)
+        self._changed = threading.Condition()
+        self._idle: dict[str, list[Channel]] = {}
+        self._receiving: dict[Channel, str] = {}
+        self._sending: dict[Channel, MemoryDescs] = {}
+        super().__init__(config, registrar)
+
+    def _register(self, descs: MemoryDescs) -> None:
+        if descs.type is MemoryType.VRAM:
+            for device in {desc.device_id for desc in descs.descs}:
+                cuda.prepare_staging(device)
+
+    def _deregister(self, descs: MemoryDescs) -> None:
+        """Cut off readers of this memory, so that it may be freed."""
+        with self._changed:
+            cut = [channel for channel, sent in self._sending.items() if not self._registered.covers(sent)]
+            for channel in cut:
+                channel.abort()
+            self._changed.wait_for(lambda: not any(c in self._sending for c in cut), self.config.timeout)
+
+    def _describe_engine(self) -> str:
+        return ""
+
+    def _connect(self, peer: Descriptor) -> None:
+        if peer.port is None:
+            raise TransferError("a stream agent can be read only if it has use_listen_thread")
+        with self._changed:
+            self._idle.setdefault(peer.agent_id, [])
+
+    def _disconnect(self, peer: Descriptor) -> None:
+        if any(other.agent_id == peer.agent_id for other in list(self._peers.values())):
+            return
+        with self._changed:
+            for channel in self._idle.pop(peer.agent_id, []):
+                channel.close()
+            for channel, agent_id in self._receiving.items():
+                if agent_id == peer.agent_id:
+                    channel.abort()
+
+    def _stop(self) -> None:
+        for name in list(self._peers):
+            if peer := self._peers.pop(name, None):
+                self._disconnect(peer)
+        self._workers.shutdown()
+
+    def _submit(self, request: TransferRequest, peer: Descriptor) -> TransferStatus:
+        try:
+            return _Status(self._workers.submit(self._transfer, request, peer))
+        except RuntimeError as error:
+            raise TransferError(f"the agent cannot start a transfer: {error}") from error
+
+    def _transfer(self, request: TransferRequest, peer: Descriptor) -> None:
+        local, remote = request.src_descs, request.dst_descs
+        with socket_failures_named(self.config.timeout):
+            for start in range(0, len(local), _MAX_RANGES):
+                part = slice(start, start + _MAX_RANGES)
+                self._read(
+                    peer,
+                    MemoryDescs(local.type, local.descs[part]),
+                    MemoryDescs(remote.type, remote.descs[part]),
+                )
+        self._confirm(request)
+
+    def _read(self, peer: Descriptor, local: MemoryDescs, remote: MemoryDescs) -> None:
+        with self._changed:
+            idle = self._idle.get(peer.agent_id)
+            reused = idle.pop() if idle else None
+        channel = reused or Channel.connect(peer.host, peer.port or 0, peer.tls, self.config)
+        succeeded = False
+        try:
+            with self._changed:
+                if peer.agent_id not in self._idle:
+                    raise TransferError("the transfer was cancelled")
+                self._receiving[channel] = peer.agent_id
+            if not reused:
+                channel.greet(self.config.security, bytes.fromhex(peer.agent_id))
+            ranges = b"".join(_RANGE.pack(*desc) for desc in remote.descs)
+            channel.send_code(Code.READ, remote.type.value.encode(), ranges)
+            channel.expect_ok()
+            self._receive(channel, local)
+            succeeded = True
+        except OSError as error:
+            if not reused or isinstance(error, TimeoutError):
+                raise
+        finally:
+            with self._changed:
+                self._receiving.pop(channel, None)
+                if succeeded and peer.agent_id in self._idle:
+                    self._idle[peer.agent_id].append(channel)
+                else:
+                    channel.close()
+        if not succeeded:
+            self._read(peer, local, remote)  # The peer closes channels that idle.
+
+    def _receive(self, channel: Channel, local: MemoryDescs) -> None:
+        if local.type is MemoryType.DRAM:
+            channel.receive_into([host_view(address, length) for address, length, _ in local.descs])
+            return
+        for address, length, device in local.slices(cuda.BUFFER_BYTES):
+            staging = cuda.staging(device)
+            with staging.buffer(self.config.timeout) as pinned:
+                channel.receive_into([host_view(pinned, length)])
+                staging.upload(address, pinned, length)
+
+    def _answer(self, code: int, channel: Channel) -> None:
+        if code != Code.READ:
+            return super()._answer(code, channel)
+        kind, ranges = channel.read_blob(4), channel.read_blob(_MAX_RANGES * _RANGE.size)
+        if kind not in (b"DRAM", b"VRAM") or len(ranges) % _RANGE.size:
+            raise TransferError("malformed read request")
+        wanted = MemoryDescs(MemoryType(kind.decode()), _RANGE.iter_unpack(ranges))
+        with self._changed:
+            if allowed := self._registered.covers(wanted):
+                self._sending[channel] = wanted
+        try:
+            channel.send_code(Code.OK if allowed else Code.REFUSED)
+            if allowed:
+                self._send(channel, wanted)
+        finally:
+            with self._changed:
+                self._sending.pop(channel, None)
+                self._changed.notify_all()
+
+    def _send(self, channel: Channel, wanted: MemoryDescs) -> None:
+        rate = self._pacer.rate
+        if wanted.type is MemoryType.DRAM and rate is None:
+            channel.send([host_view(address, length) for address, length, _ in wanted.descs if length])
+            return
+        # Small steps under a low rate, or readers would take the pauses for a stall.
+        step = min(cuda.BUFFER_BYTES, max(1, int((rate or 1e12) / 100)))
+        for address, length, device in wanted.slices(step):
+            time.sleep(self._pacer.delay(length))
+            if wanted.type is MemoryType.DRAM:
+                channel.send([host_view(address, length)])
+                continue
+            staging = cuda.staging(device)
+            with staging.buffer(self.config.timeout) as pinned:
+                staging.download(pinned, address, length)
+                channel.send([host_view(pinned, length)])
