@@ -1,0 +1,1 @@
+"""Tests that run real vLLM, and the harness that starts it."""
