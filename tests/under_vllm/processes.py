@@ -44,7 +44,7 @@ class ProcessGroup:
         self._scratch = Path(tempfile.mkdtemp(prefix="vllm-"))
         self._log = self._scratch / "output"
         # vLLM's sockets default to TMPDIR, and one of pytest's making is too long for a socket's name.
-        self._env = {"VLLM_RPC_BASE_PATH": str(self._scratch)}
+        self._env = {"VLLM_RPC_BASE_PATH": str(self._scratch), "TMPDIR": str(self._scratch)}
         self._env |= {key: str(value) for key, value in (env or {}).items()}
         self._shared_memory = set()
         self._final_output = None
@@ -97,16 +97,25 @@ class ProcessGroup:
         """Kill the whole group, and remove what it leaves behind."""
         if self._final_output is not None:
             return
-        if self.pids:
-            self.signal(signal.SIGKILL)
-        self._wait(lambda: self.returncode is not None and not self.pids, "survived SIGKILL", 30)
+        self._note_shared_memory()
+        self._wait(self._kill_members, "survived SIGKILL", 30)
         self._final_output = self.output
         shutil.rmtree(self._scratch)
         for path in self._shared_memory:
             path.unlink(missing_ok=True)
 
+    def _kill_members(self):
+        """True once none is left."""
+        members = self.pids
+        for pid in members:
+            with contextlib.suppress(OSError, psutil.Error):
+                # Python's resource tracker outlives the others to remove their shared memory, then exits.
+                tracker = "multiprocessing.resource_tracker" in " ".join(psutil.Process(pid).cmdline())
+                os.kill(pid, signal.SIGCONT if tracker else signal.SIGKILL)
+        return not members and self.returncode is not None
+
     def _note_shared_memory(self):
-        # Killed ranks cannot remove the segments that they talk through.
+        # No tracker knows of the all-reduce's segments, and a test may kill the tracker too.
         for pid in self.pids:
             with contextlib.suppress(OSError):
                 mapped = (line.split()[-1] for line in Path(f"/proc/{pid}/maps").read_text().splitlines())
