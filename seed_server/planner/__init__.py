@@ -1,0 +1,1 @@
+"""`rfork-planner`: tells replicas where the seeds are, and elects one to read storage."""

@@ -1,0 +1,40 @@
+"""The election of the one replica that reads storage."""
+
+import uuid
+
+from rfork.planner_wire import Claim, Resignation, Ruling
+from seed_server.planner.store import Store
+
+_EPOCH_SECONDS = 365 * 86400
+
+
+def _claim_names(keys: tuple[str, ...]) -> list[str]:
+    return [f"reader:{key}" for key in keys]
+
+
+class Election:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def epoch(self) -> str:
+        """A random value that lasts as long as the store's contents do."""
+        return await self._store.claim("epoch", uuid.uuid4().hex, _EPOCH_SECONDS)
+
+    async def elect(self, claim: Claim) -> Ruling:
+        name, *wider = _claim_names(claim.keys)
+        epoch = await self.epoch()
+        if claim.previous and claim.previous.holder and claim.previous.epoch != epoch:
+            # After a restart, those who wait ask before the holder renews. None of them may take its place.
+            await self._store.claim(name, claim.previous.holder, claim.lifetime, renew=False)
+        if claim.candidate is None:
+            return Ruling(holder=(await self._store.holders([name]))[0], epoch=epoch)
+        holder = await self._store.claim(name, claim.candidate, claim.lifetime)
+        if holder == claim.candidate:
+            # A replica with no files asks by the wider key, and waits for a reader of any content.
+            for other in wider:
+                await self._store.claim(other, holder, claim.lifetime)
+        return Ruling(holder=holder, epoch=epoch)
+
+    async def resign(self, resignation: Resignation) -> None:
+        for name in _claim_names(resignation.keys):
+            await self._store.resign(name, resignation.candidate)

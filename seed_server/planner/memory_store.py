@@ -1,0 +1,128 @@
+"""The store of a lone planner. No method awaits, which makes each atomic on the event loop."""
+
+import bisect
+import heapq
+import math
+import random
+import time
+
+from seed_server.planner.store import KIND_PREFIX, Capacity, Entry, Store, StoreFull
+
+
+class _Deadlines:
+    """Scans only when something may be due. A heap would grow with every renewal."""
+
+    def __init__(self) -> None:
+        self._due: dict[str, float] = {}
+        self._earliest = math.inf
+
+    def set(self, name: str, lifetime: float) -> None:
+        self._due[name] = time.monotonic() + lifetime
+        self._earliest = min(self._earliest, self._due[name])
+
+    def discard(self, name: str) -> None:
+        self._due.pop(name, None)
+
+    def pop_expired(self) -> list[str]:
+        now = time.monotonic()
+        if now < self._earliest:
+            return []
+        expired = [name for name, due in self._due.items() if due <= now]
+        for name in expired:
+            del self._due[name]
+        self._earliest = min(self._due.values(), default=math.inf)
+        return expired
+
+
+class MemoryStore(Store):
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._used = 0
+        self._entries: dict[str, Entry] = {}
+        self._sorted_names: list[str] = []
+        self._pools: dict[str, dict[str, float]] = {}
+        self._kinds: set[str] = set()
+        self._seed_deadlines = _Deadlines()
+        self._claims: dict[str, str] = {}
+        self._claim_deadlines = _Deadlines()
+
+    async def put(self, entry: Entry, lifetime: float) -> None:
+        self._sweep()
+        old = self._entries.get(entry.name)
+        if self._used - (old.cost if old else 0) + entry.cost > self._capacity.seed_bytes:
+            raise StoreFull("seeds")
+        self._drop(entry.name)
+        self._used += entry.cost
+        self._entries[entry.name] = entry
+        bisect.insort(self._sorted_names, entry.name)
+        self._seed_deadlines.set(entry.name, lifetime)
+        for pool, load in entry.pools.items():
+            self._pools.setdefault(pool, {})[entry.name] = load
+            if pool.startswith(KIND_PREFIX):
+                self._kinds.add(pool)
+
+    async def remove(self, name: str) -> None:
+        self._drop(name)
+
+    async def record(self, name: str) -> str | None:
+        self._sweep()
+        return self._entries[name].record if name in self._entries else None
+
+    async def page(self, after: str, count: int) -> list[tuple[str, str]]:
+        self._sweep()
+        start = bisect.bisect_right(self._sorted_names, after)
+        return [(name, self._entries[name].record) for name in self._sorted_names[start : start + count]]
+
+    async def pick(self, pool: str, count: int, *, charge: bool) -> list[str]:
+        self._sweep()
+        loads = self._pools.get(pool, {})
+        names = heapq.nsmallest(count, loads, key=loads.__getitem__)
+        if charge:
+            for place, name in enumerate(names, 1):
+                loads[name] += 1 / place
+        return names
+
+    async def kinds(self, count: int) -> list[str]:
+        self._sweep()
+        return random.sample(list(self._kinds), min(count, len(self._kinds)))
+
+    async def claim(self, name: str, candidate: str, lifetime: float, *, renew: bool = True) -> str:
+        self._sweep()
+        holder = self._claims.get(name)
+        if holder is None and len(self._claims) >= self._capacity.claims:
+            raise StoreFull("claims")
+        if holder is None or (renew and holder == candidate):
+            self._claims[name] = candidate
+            self._claim_deadlines.set(name, lifetime)
+        return self._claims[name]
+
+    async def holders(self, names: list[str]) -> list[str | None]:
+        self._sweep()
+        return [self._claims.get(name) for name in names]
+
+    async def resign(self, name: str, holder: str) -> bool:
+        self._sweep()
+        if self._claims.get(name) != holder:
+            return False
+        del self._claims[name]
+        self._claim_deadlines.discard(name)
+        return True
+
+    def _sweep(self) -> None:
+        for name in self._seed_deadlines.pop_expired():
+            self._drop(name)
+        for name in self._claim_deadlines.pop_expired():
+            del self._claims[name]
+
+    def _drop(self, name: str) -> None:
+        entry = self._entries.pop(name, None)
+        if entry is None:
+            return
+        self._used -= entry.cost
+        del self._sorted_names[bisect.bisect_left(self._sorted_names, name)]
+        self._seed_deadlines.discard(name)
+        for pool in entry.pools:
+            del self._pools[pool][name]
+            if not self._pools[pool]:
+                del self._pools[pool]
+                self._kinds.discard(pool)

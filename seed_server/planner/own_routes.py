@@ -1,0 +1,93 @@
+"""The planner's own, versioned routes."""
+
+import asyncio
+from typing import Annotated, TypeVar
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from pydantic import BaseModel, Field
+from starlette.requests import ClientDisconnect
+
+from rfork import planner_wire as wire
+from seed_server.planner.election import Election
+from seed_server.planner.metrics import Metrics
+from seed_server.planner.registry import Registry
+
+_BODY_SECONDS = 5
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class _PageQuery(BaseModel):
+    after: wire.Cursor = ""
+    limit: Annotated[int, Field(ge=1, le=wire.MAX_PAGE)] = wire.MAX_PAGE
+
+
+def own_routes(registry: Registry, election: Election, metrics: Metrics) -> APIRouter:
+    router = APIRouter()
+
+    @router.post(wire.HEARTBEAT_ROUTE)
+    async def heartbeat(request: Request) -> Response:
+        message = await _read(request, wire.Heartbeat)
+        await registry.announce(message.url, message)
+        return Response()
+
+    @router.post(wire.WITHDRAW_ROUTE)
+    async def withdraw(request: Request) -> Response:
+        await registry.withdraw((await _read(request, wire.Withdrawal)).url)
+        return Response()
+
+    @router.post(wire.LOOKUP_ROUTE)
+    async def lookup(request: Request) -> Response:
+        found = await registry.look_up(await _read(request, wire.Lookup))
+        metrics.lookups.labels("complete" if found.complete else "partial" if found.partial else "none").inc()
+        return _answer(found)
+
+    @router.get(wire.SEEDS_ROUTE)
+    async def seeds(request: Request) -> Response:
+        query = _PageQuery.model_validate(dict(request.query_params))
+        return _answer(await registry.page(query.after, query.limit))
+
+    @router.post(wire.ELECT_ROUTE)
+    async def elect(request: Request) -> Response:
+        claim = await _read(request, wire.Claim)
+        ruling = await election.elect(claim)
+        if ruling.holder is None:
+            metrics.elections.labels("vacant").inc()
+        elif ruling.holder != claim.candidate:
+            metrics.elections.labels("waiting").inc()
+        else:
+            renewed = claim.previous is not None and claim.previous.holder == ruling.holder
+            metrics.elections.labels("renewed" if renewed else "won").inc()
+        return _answer(ruling)
+
+    @router.post(wire.RESIGN_ROUTE)
+    async def resign(request: Request) -> Response:
+        await election.resign(await _read(request, wire.Resignation))
+        return Response()
+
+    @router.get(wire.HELLO_ROUTE)
+    async def hello() -> Response:
+        await election.epoch()  # Clients take this answer to mean that the store works too.
+        return _answer(wire.Hello(planner="rfork"))
+
+    return router
+
+
+async def _read(request: Request, model: type[_Model]) -> _Model:
+    """FastAPI's own parsing has no limit on size or time, and echoes what it refuses."""
+    too_large = HTTPException(413, f"the body is over the limit of {wire.MAX_REQUEST_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > wire.MAX_REQUEST_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > wire.MAX_REQUEST_BYTES:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
+    return model.model_validate_json(body)
+
+
+def _answer(message: BaseModel) -> Response:
+    return Response(message.model_dump_json(), media_type="application/json")

@@ -1,0 +1,83 @@
+"""Which seeds a replica is handed, whichever store holds them."""
+
+import asyncio
+import heapq
+from collections.abc import AsyncIterator
+from functools import lru_cache
+
+from rfork.planner_wire import Found, Heartbeat, Lookup, Page, split_marks
+from seed_server.planner.store import KIND_PREFIX, Entry, Store
+
+_COMPLETE_PER_ANSWER = 8
+_PARTIAL_PER_ANSWER = 4
+_NEAREST_PER_ANSWER = 3
+_KINDS_COMPARED = 1024
+_SCAN_PAGE = 250
+
+
+def pool_of(key: str, *, complete: bool) -> str:
+    return f"{'complete' if complete else 'partial'}:{key}"
+
+
+def _urls(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(name.partition(" ")[0] for name in names))
+
+
+@lru_cache(_KINDS_COMPARED)
+def _marks_of_kind(kind: str) -> set[str]:
+    return split_marks(kind.removeprefix(KIND_PREFIX))
+
+
+class Registry:
+    """A seed's name is its URL. On the RFork routes each key is announced alone, and a suffix follows it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def announce(self, name: str, heartbeat: Heartbeat) -> None:
+        pools: dict[str, int] = {}
+        # A process's offers share one network link, so each is as loaded as all of them together.
+        load = sum(offer.readers + offer.queued for offer in heartbeat.offers)
+        for offer in heartbeat.offers:
+            pools |= {pool_of(key, complete=offer.complete): load for key in offer.keys}
+            if offer.marks:
+                pools[KIND_PREFIX + offer.marks] = load
+        record = heartbeat.model_dump_json(exclude_defaults=True)
+        await self._store.put(Entry(name, record, pools), heartbeat.lifetime)
+
+    async def withdraw(self, name: str) -> None:
+        await self._store.remove(name)
+
+    async def seed(self, name: str) -> Heartbeat | None:
+        record = await self._store.record(name)
+        return None if record is None else Heartbeat.model_validate_json(record)
+
+    async def look_up(self, lookup: Lookup) -> Found:
+        complete = await self._store.pick(
+            pool_of(lookup.key, complete=True), _COMPLETE_PER_ANSWER, charge=True
+        )
+        partial = await self._store.pick(
+            pool_of(lookup.key, complete=False), _PARTIAL_PER_ANSWER, charge=True
+        )
+        nearest = [] if complete or partial else await self._nearest(split_marks(lookup.marks))
+        return Found(complete=_urls(complete), partial=_urls(partial), nearest=_urls(nearest))
+
+    async def page(self, after: str, count: int) -> Page:
+        names = [name for name, _ in await self._store.page(after, count)]
+        return Page(seeds=_urls(names), after=names[-1] if len(names) == count else None)
+
+    async def scan(self) -> AsyncIterator[Heartbeat]:
+        after = ""
+        while page := await self._store.page(after, _SCAN_PAGE):
+            for _, record in page:
+                yield Heartbeat.model_validate_json(record)
+            after = page[-1][0]
+            await asyncio.sleep(0)  # Look-ups go first.
+
+    async def _nearest(self, marks: set[str]) -> list[str]:
+        kinds = await self._store.kinds(_KINDS_COMPARED)
+        nearest = heapq.nsmallest(
+            _NEAREST_PER_ANSWER, kinds, key=lambda kind: len(marks ^ _marks_of_kind(kind))
+        )
+        # Charged, so that replicas that keep asking do not all query one seed.
+        return [name for kind in nearest for name in await self._store.pick(kind, 1, charge=True)]

@@ -1,0 +1,82 @@
+"""What the planner keeps, and the few atomic steps that a store must offer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from rfork.errors import RforkError
+
+KIND_PREFIX = "kind:"
+"""Pools whose names start with this can be listed."""
+
+_LEAST_COST = 1024
+
+
+class StoreUnavailable(RforkError):
+    """The store is down, frozen or refusing."""
+
+
+class StoreFull(RforkError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the planner holds as many {what} as it can")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    seed_bytes: int = 64 << 20
+    claims: int = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One seed, as a store sees it."""
+
+    name: str
+    record: str
+    pools: dict[str, int]
+    """The pools that it is handed out from, and its load in each."""
+
+    @property
+    def cost(self) -> int:
+        """Its share of `Capacity.seed_bytes`. The floor bounds the number of seeds as well."""
+        return max(len(self.record), _LEAST_COST)
+
+
+class Store(ABC):
+    """Each method is atomic, never shows anything expired, and may raise StoreUnavailable."""
+
+    @abstractmethod
+    async def put(self, entry: Entry, lifetime: float) -> None:
+        """Add or replace a seed, or raise StoreFull."""
+
+    @abstractmethod
+    async def remove(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def record(self, name: str) -> str | None: ...
+
+    @abstractmethod
+    async def page(self, after: str, count: int) -> list[tuple[str, str]]:
+        """Names that sort after `after`, in order, each with its record."""
+
+    @abstractmethod
+    async def pick(self, pool: str, count: int, *, charge: bool) -> list[str]:
+        """The least loaded names of a pool, least first.
+
+        `charge` adds 1, 1/2, 1/3... to their loads until their next `put`. Equal charges would never
+        reorder a pool that fits into one answer.
+        """
+
+    @abstractmethod
+    async def kinds(self, count: int) -> list[str]:
+        """Names of pools that start with KIND_PREFIX: a random sample, if there are more than `count`."""
+
+    @abstractmethod
+    async def claim(self, name: str, candidate: str, lifetime: float, *, renew: bool = True) -> str:
+        """Give a free claim to `candidate`, or renew its own. Returns the holder, or raises StoreFull."""
+
+    @abstractmethod
+    async def holders(self, names: list[str]) -> list[str | None]: ...
+
+    @abstractmethod
+    async def resign(self, name: str, holder: str) -> bool:
+        """Free a claim, if `holder` has it."""
