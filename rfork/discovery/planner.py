@@ -1,17 +1,83 @@
-"""The planner's client."""
+"""The `planner` setting: seeds and elections through rfork-planner, or seeds through an RFork planner."""
 
-from rfork.discovery.base import Discovery
+import time
+
+from rfork.discovery.base import Discovery, Verdict
+from rfork.discovery.planner_herald import Herald
+from rfork.discovery.planner_link import Link
 from rfork.errors import ForkError, Reason
 from rfork.identity import Identity
+from rfork.planner_wire import Claim, Page, Ruling, keys_of
 from rfork.settings import Settings
+from rfork.wire import Status
+
+_MAX_PAGES = 100
 
 
 class Planner(Discovery):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._lease_seconds = settings.stall_timeout
+        self._link = Link(settings, on_change=lambda: self._herald.repeat())
+        self._herald: Herald = Herald(settings, self._link)
+        self._rulings: dict[tuple[str, ...], Ruling] = {}
 
     def find(self, identity: Identity) -> list[str]:
-        return self.everyone()
+        return self._link.call(lambda routes, deadline: routes.find(identity, deadline))
 
     def everyone(self) -> list[str]:
-        raise ForkError(Reason.DISCOVERY_FAILED, "the planner's client is not written yet")
+        urls: list[str] = []
+        after = ""
+        for _ in range(_MAX_PAGES):
+            page = self._page(after)
+            urls += page.seeds
+            if page.after is None:
+                return list(dict.fromkeys(urls))
+            after = page.after
+        raise ForkError(Reason.DISCOVERY_FAILED, f"the list of seeds goes on after {_MAX_PAGES} pages")
+
+    def announce(self, status: Status) -> None:
+        self._herald.announce(status)
+
+    def elect(self, identity: Identity, candidate: str | None) -> Verdict | None:
+        keys = keys_of(identity)
+        claim = Claim(
+            keys=keys, candidate=candidate, lifetime=self._lease_seconds, previous=self._rulings.get(keys)
+        )
+        try:
+            ruling = self._link.call(lambda routes, deadline: routes.elect(claim, deadline))
+        except ForkError:
+            ruling = None
+        if candidate is not None:
+            self._follow_up(claim, ruling)
+        if ruling is None:
+            return None
+        self._rulings[keys] = ruling
+        return Verdict(ruling.holder)
+
+    def release(self, identity: Identity) -> None:
+        keys = keys_of(identity)
+        self._rulings.pop(keys, None)
+        self._herald.resign(keys)
+        self._settle()
+
+    def close(self) -> None:
+        self._herald.close()
+        self._settle()
+        self._link.close()
+
+    def _follow_up(self, claim: Claim, ruling: Ruling | None) -> None:
+        latest = ruling or claim.previous
+        won = latest is not None and latest.holder == claim.candidate
+        if won or ruling is None:
+            self._herald.keep(claim.model_copy(update={"previous": latest if won else None}))
+        else:
+            self._herald.forget(claim.keys)
+
+    def _page(self, after: str) -> Page:
+        return self._link.call(lambda routes, deadline: routes.page(after, deadline))
+
+    def _settle(self) -> None:
+        deadline = time.monotonic() + self._link.patience
+        if not self._link.is_down:
+            self._herald.flush(deadline)
+        self._link.await_leases(deadline)

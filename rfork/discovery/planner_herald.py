@@ -1,0 +1,161 @@
+"""The thread that keeps a planner told of this process's offers and claims.
+
+One thread sends them all, in order: a finished offer arrives before its claim goes, and no renewal
+overtakes a resignation.
+"""
+
+import math
+import threading
+import time
+from functools import partial
+
+from rfork.discovery.planner_link import Action, Link
+from rfork.discovery.planner_routes import Declined, Routes
+from rfork.errors import ForkError
+from rfork.log import logger
+from rfork.planner_wire import Claim, Resignation
+from rfork.settings import Settings
+from rfork.wire import Status
+
+_COALESCE_SECONDS = 0.03
+_RENEWALS_PER_LEASE = 4
+_LONGEST_RENEWAL_PAUSE = 1
+
+
+class Herald:
+    """No method but `flush` blocks. The thread starts with the first thing to say."""
+
+    def __init__(self, settings: Settings, link: Link) -> None:
+        self._link = link
+        self._heartbeat_interval = settings.heartbeat_interval
+        self._renewal_interval = min(settings.stall_timeout / _RENEWALS_PER_LEASE, _LONGEST_RENEWAL_PAUSE)
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._status: Status | None = None
+        self._claims: dict[tuple[str, ...], Claim] = {}
+        self._resignations: dict[tuple[str, ...], Resignation] = {}
+        self._heartbeat_due = self._renewal_due = 0.0
+        self._rounds_asked = self._rounds_done = 0
+        self._closed = False
+        self._last_complaint = ""
+
+    def announce(self, status: Status) -> None:
+        with self._changed:
+            if not self._closed:
+                self._status, self._heartbeat_due = status, 0
+                self._wake()
+
+    def keep(self, claim: Claim) -> None:
+        """Renew a claim while it `_stands`. Its `previous` is the ruling that it won, if any."""
+        with self._changed:
+            if self._closed:
+                return
+            is_new = claim.keys not in self._claims
+            self._claims[claim.keys] = claim
+            self._resignations.pop(claim.keys, None)
+            if is_new:
+                self._wake()
+
+    def forget(self, keys: tuple[str, ...]) -> None:
+        with self._changed:
+            self._claims.pop(keys, None)
+
+    def resign(self, keys: tuple[str, ...]) -> None:
+        with self._changed:
+            claim = self._claims.pop(keys, None)
+            if claim and claim.candidate:
+                self._resignations[keys] = Resignation(keys=keys, candidate=claim.candidate)
+                self._wake()
+
+    def repeat(self) -> None:
+        """Say everything again, now."""
+        with self._changed:
+            self._heartbeat_due = self._renewal_due = 0
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            if self._thread is not None and not self._closed:
+                for keys in list(self._claims):
+                    self.resign(keys)
+                self._wake()
+            self._closed = True
+
+    def flush(self, deadline: float) -> None:
+        """Wait until all that was asked so far has been sent, or has failed."""
+        with self._changed:
+            asked = self._rounds_asked
+            self._changed.wait_for(lambda: self._rounds_done >= asked, deadline - time.monotonic())
+
+    def _wake(self) -> None:
+        self._rounds_asked += 1
+        self._changed.notify_all()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="rfork-planner-herald", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        closed = False
+        while not closed:
+            with self._changed:
+                while self._rounds_done == self._rounds_asked and (idle := self._idle_seconds()) > 0:
+                    self._changed.wait(min(idle, threading.TIMEOUT_MAX))
+                asked, closed, actions = self._rounds_asked, self._closed, self._take_actions()
+            for action in actions:
+                self._send(action)
+            with self._changed:
+                self._rounds_done = asked
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._closed, _COALESCE_SECONDS)
+
+    def _idle_seconds(self) -> float:
+        heartbeat = self._heartbeat_due if self._status else math.inf
+        renewal = self._renewal_due if self._claims else math.inf
+        return min(heartbeat, renewal) - time.monotonic()
+
+    def _take_actions(self) -> list[Action[object]]:
+        now = time.monotonic()
+        actions: list[Action[object]] = []
+        if self._status and self._closed:
+            actions.append(partial(_withdraw, self._status))
+        elif self._status and now >= self._heartbeat_due:
+            self._heartbeat_due = now + self._heartbeat_interval
+            actions.append(partial(self._beat, self._status, now))
+        if now >= self._renewal_due:
+            self._renewal_due = now + self._renewal_interval
+            actions += [partial(_renew, claim) for claim in self._claims.values() if self._stands(claim)]
+        actions += [partial(_resign, resignation) for resignation in self._resignations.values()]
+        self._resignations.clear()
+        return actions
+
+    def _stands(self, claim: Claim) -> bool:
+        """Won, or given to us by the peers during an outage. Renewing any other could win it unnoticed."""
+        intents = self._status.intents if self._status else {}
+        return claim.previous is not None or any(intents.get(key) == "reading" for key in claim.keys)
+
+    def _beat(self, status: Status, started: float, routes: Routes, deadline: float) -> None:
+        with self._changed:
+            self._heartbeat_due = min(self._heartbeat_due, started + routes.longest_silence)
+        routes.announce(status, deadline)
+
+    def _send(self, action: Action[object]) -> None:
+        try:
+            self._link.call(action)
+        except Declined as error:
+            if error.detail != self._last_complaint:
+                logger.warning("rfork: the planner declined an announcement: %s", error.detail)
+            self._last_complaint = error.detail
+        except ForkError:
+            pass  # The link has logged the outage, and calls `repeat` when it ends. What we held expires.
+
+
+def _withdraw(status: Status, routes: Routes, deadline: float) -> None:
+    routes.withdraw(status, deadline)
+
+
+def _renew(claim: Claim, routes: Routes, deadline: float) -> None:
+    routes.elect(claim, deadline)
+
+
+def _resign(resignation: Resignation, routes: Routes, deadline: float) -> None:
+    routes.resign(resignation, deadline)

@@ -1,0 +1,150 @@
+"""Fail-over between planners, and the memory of their outages.
+
+The planners share one `stall_timeout`. One that fails is not asked again until a probe, in the background,
+finds it working. So no caller waits twice for the same outage.
+"""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from rfork.discovery.planner_rfork import RforkRoutes
+from rfork.discovery.planner_routes import Declined, OwnRoutes, Routes
+from rfork.errors import ForkError, Reason
+from rfork.log import logger
+from rfork.settings import Settings
+
+_PATIENCE = 0.9  # Of `stall_timeout`: the rest covers the calls that fail at once.
+_LEAST_PROBE_PAUSE = 0.2
+
+_Result = TypeVar("_Result")
+Action = Callable[[Routes, float], _Result]
+
+
+def _within(seconds: float, work: Callable[[float], _Result]) -> _Result:
+    """Run `work(deadline)` on a thread, as resolving the planner's name takes no time-out."""
+    deadline = time.monotonic() + seconds
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(deadline))
+        except Exception as error:  # noqa: BLE001 - raised again, in the caller
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="rfork-planner-call", daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise ForkError(Reason.STALLED, f"no answer within {seconds:.3g} s")
+    return outcome.result()
+
+
+class _Endpoint:
+    """One planner."""
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self.url = url
+        self.outage: ForkError | None = None
+        self.wanted = threading.Event()
+        self.rfork = RforkRoutes(url, settings)
+        self._own = OwnRoutes(url, settings)
+        self._routes: Routes | None = None
+
+    def routes(self, deadline: float) -> Routes:
+        return self._routes or self._detect(deadline)
+
+    def probe(self, deadline: float) -> None:
+        # Anew, as another kind of planner may have taken the address.
+        if self._detect(deadline) is self.rfork:
+            self.rfork.check_lends(deadline)
+
+    def _detect(self, deadline: float) -> Routes:
+        if self._own.are_spoken(deadline):
+            self._routes = self._own
+        else:
+            self.rfork.check_health(deadline)
+            self._routes = self.rfork
+        return self._routes
+
+
+class Link:
+    def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when a planner fails or returns: the next one asked may not know us."""
+        self.patience = _PATIENCE * settings.stall_timeout
+        self._endpoints = [_Endpoint(url, settings) for url in dict.fromkeys(settings.planners)]
+        self._share = self.patience / len(self._endpoints)
+        self._longest_probe_pause = min(settings.heartbeat_interval, RforkRoutes.longest_silence)
+        self._on_change = on_change
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+
+    @property
+    def is_down(self) -> bool:
+        return all(endpoint.outage for endpoint in self._endpoints)
+
+    def call(self, action: Action[_Result]) -> _Result:
+        """Run `action(routes, deadline)` on the first planner that works."""
+        outages = {}
+        for endpoint in self._endpoints:
+            if outage := endpoint.outage:
+                endpoint.wanted.set()
+                outages[endpoint.url] = outage
+                continue
+            try:
+                return self._ask(endpoint, action)
+            except Declined:
+                raise
+            except ForkError as error:
+                self._failed(endpoint, error)
+                outages[endpoint.url] = error
+        refused = any(outage.reason is Reason.UNAUTHORIZED for outage in outages.values())
+        raise ForkError(
+            Reason.UNAUTHORIZED if refused else Reason.DISCOVERY_FAILED,
+            "; ".join(f"{url}: {outage.detail}" for url, outage in outages.items()),
+        )
+
+    def await_leases(self, deadline: float) -> None:
+        """Wait until the planners that work have their leases back."""
+        for endpoint in self._endpoints:
+            if endpoint.outage is None:
+                endpoint.rfork.await_returns(deadline)
+
+    def close(self) -> None:
+        self._closed.set()
+        for endpoint in self._endpoints:
+            endpoint.wanted.set()
+
+    def _ask(self, endpoint: _Endpoint, action: Action[_Result]) -> _Result:
+        return _within(self._share, lambda deadline: action(endpoint.routes(deadline), deadline))
+
+    def _failed(self, endpoint: _Endpoint, error: ForkError) -> None:
+        with self._lock:
+            if endpoint.outage is not None:
+                return
+            endpoint.outage = error
+        logger.warning("rfork: the planner at %s failed, and is being probed: %s", endpoint.url, error.detail)
+        threading.Thread(
+            target=self._probe, args=(endpoint,), name="rfork-planner-probe", daemon=True
+        ).start()
+        self._on_change()
+
+    def _probe(self, endpoint: _Endpoint) -> None:
+        pause = 0.0
+        while not self._closed.wait(_LEAST_PROBE_PAUSE):
+            # Idle seeds back off, so that thousands do not storm a planner as it starts. A load does not.
+            endpoint.wanted.wait(pause * random.uniform(0.5, 1))
+            if self._closed.is_set():
+                return
+            endpoint.wanted.clear()
+            try:
+                _within(self._share, endpoint.probe)
+            except ForkError as error:
+                endpoint.outage = error
+                pause = min(2 * pause + _LEAST_PROBE_PAUSE, self._longest_probe_pause)
+            else:
+                endpoint.outage = None
+                logger.info("rfork: the planner at %s is back", endpoint.url)
+                self._on_change()
+                return

@@ -1,0 +1,108 @@
+"""What a client asks of one planner, and how it asks on rfork's own routes."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from pydantic import BaseModel
+
+from rfork import planner_wire as wire
+from rfork.errors import ForkError, Reason, printable
+from rfork.http import Client, Response
+from rfork.identity import Identity
+from rfork.settings import Settings
+from rfork.wire import Status
+
+_MISSED_HEARTBEATS = 3
+_LEAST_LIFETIME = 1
+
+
+class Declined(ForkError):
+    """The planner works, but will not do this. It is no outage."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(Reason.DISCOVERY_FAILED, detail)
+
+
+class Routes(ABC):
+    """One planner, through one family of routes. Deadlines are on the monotonic clock."""
+
+    longest_silence = math.inf
+    """Seconds that may pass between heartbeats, whatever `heartbeat_interval` says."""
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self._url = url
+        self._settings = settings
+
+    @abstractmethod
+    def find(self, identity: Identity, deadline: float) -> list[str]: ...
+
+    @abstractmethod
+    def page(self, after: str, deadline: float) -> wire.Page: ...
+
+    @abstractmethod
+    def announce(self, status: Status, deadline: float) -> None: ...
+
+    @abstractmethod
+    def withdraw(self, status: Status, deadline: float) -> None: ...
+
+    @abstractmethod
+    def elect(self, claim: wire.Claim, deadline: float) -> wire.Ruling | None: ...
+
+    @abstractmethod
+    def resign(self, resignation: wire.Resignation, deadline: float) -> None: ...
+
+    def _request(
+        self,
+        method: str,
+        route: str,
+        deadline: float,
+        *,
+        query: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: BaseModel | None = None,
+    ) -> Response:
+        client = Client(self._settings.security, max(round(deadline - time.monotonic(), 2), 0.01))
+        return client.request(method, self._url, route, query=query, headers=headers, body=body)
+
+
+def accepted(response: Response) -> Response:
+    """A 200 answer. Any other raises."""
+    if response.status in (400, 413, 422, 429):
+        raise Declined(f"HTTP {response.status}: {printable(response.body[:200].decode(errors='replace'))}")
+    response.checked()
+    return response
+
+
+class OwnRoutes(Routes):
+    def are_spoken(self, deadline: float) -> bool:
+        response = self._request("GET", wire.HELLO_ROUTE, deadline)
+        if response.status in (400, 404, 405, 501):
+            return False
+        response.parsed(wire.Hello)
+        return True
+
+    def find(self, identity: Identity, deadline: float) -> list[str]:
+        lookup = wire.Lookup(key=wire.keys_of(identity)[0], marks=wire.marks_of(identity))
+        found = self._post(wire.LOOKUP_ROUTE, lookup, deadline).parsed(wire.Found)
+        return list(dict.fromkeys(found.complete + found.partial + found.nearest))
+
+    def page(self, after: str, deadline: float) -> wire.Page:
+        return self._request("GET", wire.SEEDS_ROUTE, deadline, query={"after": after}).parsed(wire.Page)
+
+    def announce(self, status: Status, deadline: float) -> None:
+        lifetime = max(_MISSED_HEARTBEATS * self._settings.heartbeat_interval, _LEAST_LIFETIME)
+        self._post(wire.HEARTBEAT_ROUTE, wire.Heartbeat.of(status, lifetime), deadline)
+
+    def withdraw(self, status: Status, deadline: float) -> None:
+        self._post(wire.WITHDRAW_ROUTE, wire.Withdrawal(url=status.url), deadline)
+
+    def elect(self, claim: wire.Claim, deadline: float) -> wire.Ruling:
+        return self._post(wire.ELECT_ROUTE, claim, deadline).parsed(wire.Ruling)
+
+    def resign(self, resignation: wire.Resignation, deadline: float) -> None:
+        self._post(wire.RESIGN_ROUTE, resignation, deadline)
+
+    def _post(self, route: str, message: BaseModel, deadline: float) -> Response:
+        return accepted(self._request("POST", route, deadline, body=message))
