@@ -1,6 +1,7 @@
 """The `rfork-planner` command."""
 
 import argparse
+import gc
 import logging
 import os
 import re
@@ -105,6 +106,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     address = join_host_port(arguments.host, listener.getsockname()[1])
     server = HttpServer(create_app(store, security), listener, security)
+    gc.freeze()  # Or each full collection walks every imported module, and stalls the look-ups.
     logger.info("listening on %s://%s with its state in %s", security.scheme, address, store_name)
     received = signal.sigwait(_STOP_SIGNALS)
     server.close()

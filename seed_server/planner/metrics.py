@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Collection
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rfork.planner_wire import Heartbeat
+from seed_server.planner.registry import Record
 from seed_server.planner.store import StoreUnavailable
 
 _PREFIX = "rfork_planner_"
@@ -31,7 +31,7 @@ class Metrics:
             registry=self._registry,
         )
 
-    async def render(self, seeds: AsyncIterator[Heartbeat]) -> bytes:
+    async def render(self, seeds: AsyncIterator[Record]) -> bytes:
         # Counted anew at each scrape: other planners write to the same store.
         census = CollectorRegistry()
         store_up = Gauge(f"{_PREFIX}store_up", "Whether the store answered this scrape", registry=census)
@@ -49,7 +49,7 @@ class Metrics:
         return counter
 
 
-async def _take_census(seeds: AsyncIterator[Heartbeat], census: CollectorRegistry) -> None:
+async def _take_census(seeds: AsyncIterator[Record], census: CollectorRegistry) -> None:
     urls = set()
     complete = partial = readers = queued = retained = 0
     async for seed in seeds:

@@ -1,6 +1,6 @@
 """The store's steps in Lua, which Redis runs atomically and on its own clock, so planners' clocks may differ.
 
-The script takes a step's name and its arguments as a JSON list, and answers with JSON.
+The script takes a JSON list of steps, each a name and its arguments, and answers with a JSON list.
 """
 
 from seed_server.planner.store import KIND_PREFIX
@@ -120,6 +120,8 @@ end
 
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', SEEDS_DUE, '-inf', now)) do drop(name, filing_of(name)) end
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', CLAIMS_DUE, '-inf', now)) do free(name) end
-return cjson.encode(steps[ARGV[1]](unpack(cjson.decode(ARGV[2]))))
+local answers = {}
+for place, step in ipairs(cjson.decode(ARGV[1])) do answers[place] = steps[step[1]](unpack(step, 2)) end
+return cjson.encode(answers)
 """
 )

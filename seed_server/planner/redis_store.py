@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
@@ -17,7 +17,9 @@ from seed_server.planner.redis_script import SCRIPT
 from seed_server.planner.store import Capacity, Entry, Store, StoreFull, StoreUnavailable
 
 _TIMEOUT_SECONDS = 1
-_MAX_CONNECTIONS = 16
+_MAX_BATCH = 64
+
+_Step = tuple[object, ...]
 
 
 class RedisStore(Store):
@@ -26,6 +28,8 @@ class RedisStore(Store):
     def __init__(self, url: str, capacity: Capacity) -> None:
         self._capacity = capacity
         self._failing = False
+        self._waiting: list[tuple[_Step, asyncio.Future[Any]]] = []
+        self._sender: asyncio.Task[None] | None = None
         try:
             parts = urlsplit(url)
             # An unescaped / ? or # would move part of the password into the address, which is logged.
@@ -36,9 +40,9 @@ class RedisStore(Store):
             ):
                 raise ValueError
             self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-            pool = BlockingConnectionPool.from_url(
+            pool = ConnectionPool.from_url(
                 url,
-                max_connections=_MAX_CONNECTIONS,
+                socket_timeout=None,  # `_call` has one deadline for everything.
                 # Once, for a pooled connection that died with the server's last restart.
                 retry=Retry(NoBackoff(), 1, (exceptions.ConnectionError,)),
                 retry_on_error=[exceptions.ConnectionError],
@@ -87,11 +91,34 @@ class RedisStore(Store):
     async def close(self) -> None:
         await self._redis.connection_pool.disconnect()
 
-    async def _run(self, step: str, *arguments: object) -> Any:
+    async def _run(self, *step: object) -> Any:
         """One step's answer. Lua gives false for a missing value, and {} for an empty list."""
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append((step, answer))
+        if self._sender is None or self._sender.done():
+            self._sender = asyncio.create_task(self._send_waiting())
+        return await answer
+
+    async def _send_waiting(self) -> None:
+        """Steps that gather during one call share the next, so a busier planner spends less on each."""
+        while batch := self._waiting[:_MAX_BATCH]:
+            try:
+                results = await self._call([step for step, _ in batch])
+            except Exception as error:  # noqa: BLE001 - raised again, in each request that waits
+                for _, answer in self._waiting:
+                    if not answer.cancelled():
+                        answer.set_exception(error)
+                self._waiting.clear()
+                return
+            del self._waiting[: len(batch)]
+            for (_, answer), result in zip(batch, results, strict=True):
+                if not answer.cancelled():
+                    answer.set_result(result)
+
+    async def _call(self, steps: list[_Step]) -> Any:
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
-                answer = await self._script(args=[step, json.dumps(arguments)])
+                answer = await self._script(args=[json.dumps(steps)])
         except (exceptions.RedisError, OSError) as error:
             why = printable(str(error), 200) or f"no answer within {_TIMEOUT_SECONDS} s"
             if not self._failing:

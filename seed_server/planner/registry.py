@@ -5,14 +5,23 @@ import heapq
 from collections.abc import AsyncIterator
 from functools import lru_cache
 
-from rfork.planner_wire import Found, Heartbeat, Lookup, Page, split_marks
+from rfork.planner_wire import Found, Heartbeat, Listing, Lookup, Page, split_marks
+from rfork.wire import Message
 from seed_server.planner.store import KIND_PREFIX, Entry, Store
 
 _COMPLETE_PER_ANSWER = 8
 _PARTIAL_PER_ANSWER = 4
 _NEAREST_PER_ANSWER = 3
 _KINDS_COMPARED = 1024
-_SCAN_PAGE = 250
+_SCAN_PAGE = 100
+_SCAN_PAUSE = 0.002
+
+
+class Record(Message):
+    """A heartbeat as it is stored. Checking its URL again would be most of the cost of a scan."""
+
+    url: str
+    offers: list[Listing]
 
 
 def pool_of(key: str, *, complete: bool) -> str:
@@ -20,7 +29,7 @@ def pool_of(key: str, *, complete: bool) -> str:
 
 
 def _urls(names: list[str]) -> list[str]:
-    return list(dict.fromkeys(name.partition(" ")[0] for name in names))
+    return list(dict.fromkeys(name.partition("\n")[0] for name in names))
 
 
 @lru_cache(_KINDS_COMPARED)
@@ -29,7 +38,7 @@ def _marks_of_kind(kind: str) -> set[str]:
 
 
 class Registry:
-    """A seed's name is its URL. On the RFork routes each key is announced alone, and a suffix follows it."""
+    """A seed's name is its URL. On the RFork routes each key is announced alone, on a second line."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -42,15 +51,15 @@ class Registry:
             pools |= {pool_of(key, complete=offer.complete): load for key in offer.keys}
             if offer.marks:
                 pools[KIND_PREFIX + offer.marks] = load
-        record = heartbeat.model_dump_json(exclude_defaults=True)
+        record = heartbeat.model_dump_json(exclude={"offers": {"__all__": {"marks"}}}, exclude_defaults=True)
         await self._store.put(Entry(name, record, pools), heartbeat.lifetime)
 
     async def withdraw(self, name: str) -> None:
         await self._store.remove(name)
 
-    async def seed(self, name: str) -> Heartbeat | None:
+    async def seed(self, name: str) -> Record | None:
         record = await self._store.record(name)
-        return None if record is None else Heartbeat.model_validate_json(record)
+        return None if record is None else Record.model_validate_json(record)
 
     async def look_up(self, lookup: Lookup) -> Found:
         complete = await self._store.pick(
@@ -66,13 +75,13 @@ class Registry:
         names = [name for name, _ in await self._store.page(after, count)]
         return Page(seeds=_urls(names), after=names[-1] if len(names) == count else None)
 
-    async def scan(self) -> AsyncIterator[Heartbeat]:
+    async def scan(self) -> AsyncIterator[Record]:
         after = ""
         while page := await self._store.page(after, _SCAN_PAGE):
             for _, record in page:
-                yield Heartbeat.model_validate_json(record)
+                yield Record.model_validate_json(record)
             after = page[-1][0]
-            await asyncio.sleep(0)  # Look-ups go first.
+            await asyncio.sleep(_SCAN_PAUSE)  # Look-ups go first.
 
     async def _nearest(self, marks: set[str]) -> list[str]:
         kinds = await self._store.kinds(_KINDS_COMPARED)

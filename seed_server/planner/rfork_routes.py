@@ -46,7 +46,7 @@ class _Seed(_Wanted, _Address):
 
     @property
     def name(self) -> str:
-        return f"{self.url} {self.seed_rank} {self.seed_key}"
+        return f"{self.url}\n{self.seed_rank} {self.seed_key}"
 
 
 class _Addition(_Seed):

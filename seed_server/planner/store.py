@@ -38,7 +38,7 @@ class Entry:
     @property
     def cost(self) -> int:
         """Its share of `Capacity.seed_bytes`. The floor bounds the number of seeds as well."""
-        return max(len(self.record), _LEAST_COST)
+        return max(len(self.record) + sum(map(len, self.pools)), _LEAST_COST)
 
 
 class Store(ABC):
