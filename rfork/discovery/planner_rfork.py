@@ -56,7 +56,7 @@ class RforkRoutes(Routes):
         for tries in range(1, _FIND_TRIES + 1):
             if urls := self._addresses(key, late):
                 return urls
-            pause = random.uniform(*_FIND_PAUSE)
+            pause = tries * random.uniform(*_FIND_PAUSE)
             if tries == _FIND_TRIES or time.monotonic() + pause > last_try:
                 break
             time.sleep(pause)
