@@ -1,0 +1,1 @@
+"""Tensors, their manifest and their digests. Nothing here touches the network."""

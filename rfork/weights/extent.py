@@ -1,0 +1,57 @@
+"""A run of bytes that moves as one piece."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from rfork.errors import ForkError, Reason
+from rfork.log import format_bytes
+
+HOST = -1
+
+
+@dataclass(slots=True)
+class Extent:
+    """The part of a torch storage that tensors use. Holding it keeps that memory alive."""
+
+    storage: torch.UntypedStorage
+    offset: int
+    nbytes: int
+
+    @classmethod
+    def allocate(cls, nbytes: int, device: torch.device | str = "cpu", offset: int = 0) -> "Extent":
+        try:
+            storage = torch.empty(offset + nbytes, dtype=torch.uint8, device=device).untyped_storage()
+        except RuntimeError as error:
+            raise ForkError(
+                Reason.OUT_OF_MEMORY, f"cannot allocate {format_bytes(nbytes)} on {device}"
+            ) from error
+        return cls(storage, offset, nbytes)
+
+    @property
+    def address(self) -> int:
+        return self.storage.data_ptr() + self.offset
+
+    @property
+    def device_index(self) -> int:
+        """The CUDA device, or HOST."""
+        device = self.storage.device
+        return HOST if device.type == "cpu" else device.index
+
+    def as_bytes(self) -> torch.Tensor:
+        return self.as_tensor(torch.uint8, 0, (self.nbytes,), (1,))
+
+    def as_tensor(
+        self, dtype: torch.dtype, offset: int, shape: Iterable[int], stride: Iterable[int]
+    ) -> torch.Tensor:
+        """`offset` is in bytes from the start of the extent."""
+        start = (self.offset + offset) // dtype.itemsize
+        tensor = torch.empty(0, dtype=dtype, device=self.storage.device)
+        return tensor.set_(self.storage, start, tuple(shape), tuple(stride))
+
+
+def finish_device_work(extents: Iterable[Extent]) -> None:
+    """Wait for queued kernels, which a transfer engine would otherwise race with."""
+    for index in {extent.device_index for extent in extents} - {HOST}:
+        torch.cuda.synchronize(index)

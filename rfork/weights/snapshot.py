@@ -1,0 +1,78 @@
+"""Weights as they were at one moment, while something else goes on to change them."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from rfork.errors import ForkError, Reason
+from rfork.memory import fault_in, prefer_huge_pages
+from rfork.weights.digests import digest_in_parallel, worker_count
+from rfork.weights.extent import Extent, finish_device_work
+from rfork.weights.manifest import Manifest
+
+
+class Snapshot:
+    """Refers to the live storages weakly, so it keeps no accelerator memory from being freed."""
+
+    def __init__(self, manifest: Manifest, extents: Sequence[Extent], no_copy: ForkError | None) -> None:
+        """Takes a host copy, unless `no_copy` says why not. `settle` raises that error if one was needed."""
+        self.manifest = manifest
+        self._live = [(StorageWeakRef(extent.storage), extent.offset) for extent in extents]
+        self._no_copy = no_copy or ForkError(Reason.WEIGHTS_CHANGED, "the weights have changed")
+        self._copies = {} if no_copy else dict(enumerate(_host_copies(extents)))
+
+    @property
+    def retained_bytes(self) -> int:
+        return sum(copy.nbytes for copy in self._copies.values())
+
+    def settle(self) -> list[Extent]:
+        """An extent for each storage: the live one where it is unchanged. Copies not needed are freed."""
+        storages = self.manifest.storages
+        kept = {
+            (storages[index].nbytes, storages[index].digests): e for index, e in self._unchanged().items()
+        }
+        extents = []
+        for index, storage in enumerate(storages):
+            # By content, so that a head which was re-tied is served from the embedding.
+            extent = kept.get((storage.nbytes, storage.digests))
+            if extent is not None:
+                self._copies.pop(index, None)
+            elif (extent := self._copies.get(index)) is None:
+                name = self.manifest.views_by_storage[index][0].name
+                raise ForkError(self._no_copy.reason, f"{name} was changed or freed: {self._no_copy.detail}")
+            extents.append(extent)
+        return extents
+
+    def _unchanged(self) -> dict[int, Extent]:
+        alive = {}
+        for index, (reference, offset) in enumerate(self._live):
+            storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+            nbytes = self.manifest.storages[index].nbytes
+            if storage is not None and storage.nbytes() >= offset + nbytes:
+                alive[index] = Extent(storage, offset, nbytes)
+        # Being alive is not enough: some kernels repack in place.
+        finish_device_work(alive.values())
+        chunks = self.manifest.chunks
+        ids = chunks.of_storages(list(alive))
+        differs = (
+            digest_in_parallel(alive, chunks, ids, self.manifest.algorithm) != self.manifest.digests[ids]
+        )
+        for index in np.unique(chunks.storage[ids[differs]]).tolist():
+            del alive[index]
+        return alive
+
+
+def _host_copies(extents: Sequence[Extent]) -> list[Extent]:
+    copies = [Extent.allocate(extent.nbytes) for extent in extents]
+    prefer_huge_pages((copy.address, copy.address + copy.nbytes) for copy in copies)
+
+    def fill(copy: Extent, extent: Extent) -> None:
+        fault_in([(copy.address, copy.address + copy.nbytes)])
+        copy.as_bytes().copy_(extent.as_bytes())
+
+    with ThreadPoolExecutor(worker_count(), "rfork-copy") as pool:
+        list(pool.map(fill, copies, extents))
+    return copies
