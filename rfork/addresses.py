@@ -84,7 +84,9 @@ def detect_host(peer_urls: Iterable[str]) -> str:
         named = [str(info[4][0]) for info in socket.getaddrinfo(socket.gethostname(), None)]
     except OSError:
         named = []
-    return next((host for host in named if not is_loopback(host) and not host.startswith("fe80")), "127.0.0.1")
+    return next(
+        (host for host in named if not is_loopback(host) and not host.startswith("fe80")), "127.0.0.1"
+    )
 
 
 def listen(host: str, port: int, backlog: int = 512) -> socket.socket:

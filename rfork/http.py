@@ -3,7 +3,7 @@
 import http.client
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.message import Message as Headers
@@ -59,7 +59,7 @@ class Exchange:
                 # The plain method: SSLSocket's own drops the TLS state under the thread that is reading.
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
-    def lines(self, route: str, query: Mapping[str, object], limit: int) -> Iterator[bytes]:
+    def lines(self, route: str, query: Mapping[str, object], limit: int) -> Generator[bytes, None, None]:
         """The lines of a streamed answer. The time-out applies to each silence."""
         with self._failures_named():
             response = self._send("GET", route, query, {}, None)
@@ -96,7 +96,12 @@ class Exchange:
             deadline.cancel()
 
     def _send(
-        self, method: str, route: str, query: Mapping[str, object], headers: Mapping[str, str], body: bytes | None
+        self,
+        method: str,
+        route: str,
+        query: Mapping[str, object],
+        headers: Mapping[str, str],
+        body: bytes | None,
     ) -> http.client.HTTPResponse:
         self._connection.connect()
         self._socket = self._connection.sock
@@ -107,7 +112,9 @@ class Exchange:
             sent["Authorization"] = f"Bearer {self._token}"
         if body is not None:
             sent["Content-Type"] = "application/json"
-        self._connection.request(method, self._prefix + route + (f"?{urlencode(query)}" if query else ""), body, sent)
+        self._connection.request(
+            method, self._prefix + route + (f"?{urlencode(query)}" if query else ""), body, sent
+        )
         self._response = self._connection.getresponse()
         return self._response
 

@@ -1,6 +1,7 @@
 """What the seed's and the planner's HTTP servers share: the token check, and uvicorn on a thread."""
 
 import asyncio
+import logging
 import socket
 import threading
 from collections.abc import Collection
@@ -13,6 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rfork.security import Security
 
 _STOP_SECONDS = 5
+_THREAD_NAME = "rfork-http"
+
+
+def _not_our_chatter(record: logging.LogRecord) -> bool:
+    return record.threadName != _THREAD_NAME or record.levelno >= logging.ERROR
 
 
 class TokenGuard:
@@ -35,7 +41,9 @@ class TokenGuard:
 
 class _Config(uvicorn.Config):
     def configure_logging(self) -> None:
-        """Leave logging alone: the process that we live in may run a uvicorn of its own."""
+        """Quieten only our own thread: the process that we live in may run a uvicorn of its own."""
+        for name in ("uvicorn.error", "uvicorn.access"):
+            logging.getLogger(name).addFilter(_not_our_chatter)
 
 
 class HttpServer:
@@ -54,7 +62,7 @@ class HttpServer:
         config.ssl = security.server_tls
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._server.serve([listener])), name="rfork-http", daemon=True
+            target=lambda: asyncio.run(self._server.serve([listener])), name=_THREAD_NAME, daemon=True
         )
         self._thread.start()
 

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
 
+MAX_RECENT_REPORTS = 16
 _MAX_ATTEMPTS = 64
 # Being told that there is nothing for us explains less than a transfer that broke.
 _LEAST_TELLING = (Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.DISCOVERY_FAILED, Reason.UNREACHABLE)
@@ -76,6 +77,10 @@ class Report(BaseModel):
 
     def to_json(self) -> builtins.bytes:
         return json.dumps(self.model_dump(mode="json"), indent=1).encode()
+
+
+class RecentReports(BaseModel):
+    reports: list[Report]
 
 
 class Journal:

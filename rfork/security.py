@@ -72,7 +72,9 @@ def read_token(path: Path) -> str:
     # PowerShell writes UTF-16, and Notepad a byte-order mark.
     encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     if len(raw) > _MAX_TOKEN_BYTES:
-        raise SettingsError(f"`token_file` {path} is longer than {_MAX_TOKEN_BYTES} bytes: is it the right file?")
+        raise SettingsError(
+            f"`token_file` {path} is longer than {_MAX_TOKEN_BYTES} bytes: is it the right file?"
+        )
     return clean_token(raw.decode(encoding, "replace"), f"`token_file` {path}")
 
 

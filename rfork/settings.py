@@ -170,7 +170,9 @@ class Settings(BaseModel):
         has_token = "token_file" in values or os.environ.get("RFORK_TOKEN", "").strip()
         if origins.get("planner", "").lower() == "rfork_scheduler_url" and not has_token:
             values.setdefault("insecure", True)
-            _warn_once("`rfork_scheduler_url` with no token implies `insecure`: set RFORK_TOKEN to guard the seed")
+            _warn_once(
+                "`rfork_scheduler_url` with no token implies `insecure`: set RFORK_TOKEN to guard the seed"
+            )
         try:
             settings = cls(**values)
         except ValidationError as error:
@@ -229,6 +231,8 @@ def _check_known(key: str) -> None:
     if key in known:
         return
     if key.lower() in ("token", "rfork_token"):
-        raise SettingsError("the token is never given inline, as vLLM logs it: use `token_file` or RFORK_TOKEN")
+        raise SettingsError(
+            "the token is never given inline, as vLLM logs it: use `token_file` or RFORK_TOKEN"
+        )
     nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
     raise SettingsError(f"unknown rfork setting `{printable(key, 80)}`: did you mean `{nearest}`?")

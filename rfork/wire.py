@@ -13,6 +13,8 @@ WATCH_ROUTE = "/rfork/v1/watch"
 RENEW_ROUTE = "/rfork/v1/renew"
 REPORTS_ROUTE = "/rfork/v1/reports"
 DRAIN_ROUTE = "/rfork/v1/drain"
+RFORK_INFO_ROUTE = "/get_rfork_transfer_engine_info"
+RFORK_SHAPE_ROUTE = "/get_rfork_transfer_engine_shape_info"
 
 MAX_MANIFEST_BYTES = 64 << 20
 MAX_MESSAGE_BYTES = 4 << 20
@@ -58,8 +60,8 @@ class Status(Message):
     version: Literal[1] = 1
     url: Url
     offers: Annotated[list[Offer], Field(max_length=1024)] = []
-    siblings: Annotated[list[Url], Field(max_length=1024)] = []
-    """The other ranks of the same instance."""
+    siblings: Annotated[list[Url | None], Field(max_length=1024)] = []
+    """The seeds of this instance, by rank."""
     intents: Annotated[dict[Key, Intent], Field(max_length=64)] = {}
     """Identity keys for which this process stands in the election of a storage reader."""
     draining: bool = False
@@ -93,3 +95,7 @@ class Event(Message):
     lease_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """The reader loses its place unless it renews within this time."""
     withdrawn: bool = False
+
+
+class Drained(Message):
+    readers_finished: bool

@@ -29,9 +29,13 @@ def _private_folder() -> Path:
         folder.mkdir(mode=0o700, exist_ok=True)
         info = folder.lstat()
     except OSError as error:
-        raise ForkError(Reason.DISCOVERY_FAILED, f"no writable temporary folder (set TMPDIR): {error}") from error
+        raise ForkError(
+            Reason.DISCOVERY_FAILED, f"no writable temporary folder (set TMPDIR): {error}"
+        ) from error
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
-        raise ForkError(Reason.DISCOVERY_FAILED, f"{folder} is not private to this user: remove it or set TMPDIR")
+        raise ForkError(
+            Reason.DISCOVERY_FAILED, f"{folder} is not private to this user: remove it or set TMPDIR"
+        )
     return folder
 
 
@@ -47,7 +51,9 @@ class Registration:
             self._file.write(record.model_dump_json().encode())
             unfinished.replace(self._path)
         except OSError as error:
-            raise ForkError(Reason.DISCOVERY_FAILED, f"cannot write {unfinished}: {error.strerror}") from error
+            raise ForkError(
+                Reason.DISCOVERY_FAILED, f"cannot write {unfinished}: {error.strerror}"
+            ) from error
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)

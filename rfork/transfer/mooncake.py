@@ -1,5 +1,6 @@
 """The Mooncake back end: RDMA where there is a device, else TCP."""
 
+import uuid
 from collections import deque
 from collections.abc import Callable, Mapping
 
@@ -7,7 +8,7 @@ from rfork.errors import ForkError, Reason, SettingsError
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.descriptor import Descriptor
 from rfork.transfer.mooncake_engine import Engine
-from rfork.transfer.ranges import engine_regions
+from rfork.transfer.ranges import RangeSet, engine_regions
 from rfork.transfer.status import PolledStatus, TransferStatus
 from rfork.transfer.types import (
     AgentConfig,
@@ -118,3 +119,17 @@ class MooncakeAgent(TransferAgent):
 
     def _stop(self) -> None:
         self.engine.stop()
+
+
+def describe_stock_engine(session: str, registered: list[MemoryDescs]) -> AgentDesc:
+    """A descriptor for a Mooncake engine that runs no agent, such as an RFork seed's."""
+    descriptor = Descriptor(
+        backend=MooncakeAgent.backend,
+        agent_id=uuid.uuid4().hex,
+        host="localhost",
+        port=None,
+        tls=False,
+        spans=RangeSet.of(registered).spans,
+        engine=session,
+    )
+    return AgentDesc(descriptor.model_dump_json())

@@ -49,6 +49,7 @@ class StreamAgent(TransferAgent):
     fails_cleanly = True
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
+        self.sent_bytes = 0
         self._workers = ThreadPoolExecutor(config.num_workers, "rfork-stream")
         self._pacer = Pacer(config.max_rate)
         self._changed = threading.Condition()
@@ -168,6 +169,8 @@ class StreamAgent(TransferAgent):
             channel.send_code(Code.OK if allowed else Code.REFUSED)
             if allowed:
                 self._send(channel, wanted)
+                with self._changed:
+                    self.sent_bytes += sum(desc.len for desc in wanted.descs)
         finally:
             with self._changed:
                 self._sending.pop(channel, None)

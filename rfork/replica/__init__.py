@@ -1,0 +1,1 @@
+"""The replica: finding seeds, and fetching verified chunks from them."""

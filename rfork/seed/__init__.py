@@ -1,0 +1,1 @@
+"""The seed: publications, and the servers that offer them."""
