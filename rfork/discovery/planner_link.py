@@ -6,11 +6,10 @@ finds it working. So no caller waits twice for the same outage.
 
 import random
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from rfork.deadline import within
 from rfork.discovery.planner_rfork import RforkRoutes
 from rfork.discovery.planner_routes import Declined, OwnRoutes, Routes
 from rfork.errors import ForkError, Reason
@@ -22,23 +21,6 @@ _LEAST_PROBE_PAUSE = 0.2
 
 _Result = TypeVar("_Result")
 Action = Callable[[Routes, float], _Result]
-
-
-def _within(seconds: float, work: Callable[[float], _Result]) -> _Result:
-    """Run `work(deadline)` on a thread, as resolving the planner's name takes no time-out."""
-    deadline = time.monotonic() + seconds
-    outcome: Future[_Result] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work(deadline))
-        except Exception as error:  # noqa: BLE001 - raised again, in the caller
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="rfork-planner-call", daemon=True).start()
-    if not wait([outcome], seconds).done:
-        raise ForkError(Reason.STALLED, f"no answer within {seconds:.3g} s")
-    return outcome.result()
 
 
 class _Endpoint:
@@ -117,7 +99,7 @@ class Link:
             endpoint.wanted.set()
 
     def _ask(self, endpoint: _Endpoint, action: Action[_Result]) -> _Result:
-        return _within(self._share, lambda deadline: action(endpoint.routes(deadline), deadline))
+        return within(self._share, lambda deadline: action(endpoint.routes(deadline), deadline))
 
     def _failed(self, endpoint: _Endpoint, error: ForkError) -> None:
         with self._lock:
@@ -139,7 +121,7 @@ class Link:
                 return
             endpoint.wanted.clear()
             try:
-                _within(self._share, endpoint.probe)
+                within(self._share, endpoint.probe)
             except ForkError as error:
                 endpoint.outage = error
                 pause = min(2 * pause + _LEAST_PROBE_PAUSE, self._longest_probe_pause)
