@@ -92,18 +92,26 @@ class Journal:
         )
         self._started = time.monotonic()
         self._lock = threading.Lock()
+        self._current = threading.local()
         self._failures: dict[tuple[str, Reason], ForkError] = {}
         self._bytes_by_transport: dict[str, int] = {}
         self._finished = False
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Time spent in a phase within this one counts for the inner one alone."""
         started = time.monotonic()
+        outer = getattr(self._current, "phase", None)
+        self._current.phase = name
         try:
             yield
         finally:
+            self._current.phase = outer
+            seconds, phases = time.monotonic() - started, self.report.phases
             with self._lock:
-                self.report.phases[name] = self.report.phases.get(name, 0) + time.monotonic() - started
+                phases[name] = phases.get(name, 0) + seconds
+                if outer is not None:
+                    phases[outer] = phases.get(outer, 0) - seconds
 
     def passed_over(self, source: str, error: ForkError, seconds: float = 0) -> None:
         with self._lock:
@@ -111,7 +119,8 @@ class Journal:
                 return
             if len(self._failures) >= _MAX_ATTEMPTS and error.reason in _LEAST_TELLING:
                 return
-            self._failures[source, error.reason] = error
+            # A copy: the original's traceback would keep a discarded model's memory alive.
+            self._failures[source, error.reason] = ForkError(error.reason, error.detail, error.differences)
             self.report.attempts.append(_attempt(source, error, seconds))
         level = logger.info if error.reason in _LEAST_TELLING else logger.warning
         level("rfork: passed over %s: %s", source, error)
@@ -138,10 +147,14 @@ class Journal:
     def read_storage(self, why: ForkError) -> None:
         self.report.source = "storage"
         self.report.reason, self.report.detail = why.reason.value, why.detail
+        logger.info("rfork: %s reads storage: %s", printable(self.report.model), why)
 
-    def failed(self, why: ForkError) -> None:
+    def failed(self, error: Exception) -> None:
         self.report.failed = True
-        self.report.reason, self.report.detail = why.reason.value, why.detail
+        if isinstance(error, ForkError):
+            self.report.reason, self.report.detail = error.reason.value, error.detail
+        else:
+            self.report.detail = f"{self.report.detail}; then {error!r}".removeprefix("; ")
 
     def not_seeding(self, why: ForkError) -> None:
         self.report.not_seeding = _attempt("this replica", why, 0)

@@ -60,8 +60,6 @@ class Acquisition:
         """
         self.finder = Finder(discovery, settings, journal, node.url if node else None)
         self.survey: Survey
-        self.manifest: Manifest | None = None
-        """The last manifest for which memory was placed. Unless the outcome is FORKED, that memory is spoilt."""
         self.failure = ForkError(Reason.NO_SEED, "no seed offers these weights")
         self._identity = identity
         self._place = place
@@ -105,6 +103,13 @@ class Acquisition:
                     time.sleep(_POLL_SECONDS)
 
     @property
+    def manifest(self) -> Manifest:
+        """What was forked, until `let_go`."""
+        if self._destination is None:
+            raise ForkError(Reason.INCOMPLETE, "nothing was forked")
+        return self._destination.manifest
+
+    @property
     def extents(self) -> list[Extent]:
         return list(self._destination.extents.values()) if self._destination else []
 
@@ -114,8 +119,6 @@ class Acquisition:
             relay, self._relay = self._relay, None
             relay.mark_complete()
             return relay
-        if self.manifest is None:
-            raise ForkError(Reason.INCOMPLETE, "nothing was forked")
         return node.publish(
             self.manifest, self.extents, model=self._journal.report.model, rank=self._journal.report.rank
         )
@@ -150,7 +153,7 @@ class Acquisition:
             return []
         found = [c for c in self.survey.candidates(self._identity) if c.offer.complete or self._trusts_relays]
         # Going on with the same bytes keeps the chunks that are here.
-        ours = self.manifest.fingerprint if self._destination and self.manifest else None
+        ours = self.manifest.fingerprint if self._destination else None
         return sorted(found, key=lambda c: (not c.offer.complete, c.offer.fingerprint != ours))
 
     def _fork_from(self, candidates: list[Candidate]) -> bool:
@@ -192,7 +195,6 @@ class Acquisition:
         self.let_go()
         with self._journal.phase("prepare"):
             extents = self._place(manifest) if self._place else ()
-            self.manifest = manifest
             self._destination = Destination(manifest, dict(enumerate(extents)))
             self._start_relay(self._destination)
         return self._destination

@@ -87,6 +87,8 @@ class Manifest(BaseModel):
     """Those that post-processing set."""
     witnesses: dict[_Name, _Name] = {}
     """Digests of values that are not moved, but must come out equal on the replica."""
+    checkpoint_dtypes: dict[_Name, _Name] = {}
+    """What vLLM learns from the checkpoint's headers, for a replica that has no files."""
 
     @model_validator(mode="after")
     def _check_consistent(self) -> Self:
