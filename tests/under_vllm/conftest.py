@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.under_vllm import checkpoints
+from tests.under_vllm.forks import Forks
 from tests.under_vllm.instances import Instance
 from tests.under_vllm.official_wheel import OfficialInstance
 from tests.under_vllm.servers import Server
@@ -71,6 +72,11 @@ def start_server(_launch):
 @pytest.fixture
 def start_official(_launch):
     return functools.partial(_launch, OfficialInstance)
+
+
+@pytest.fixture
+def forks(start, tmp_path):
+    return Forks(start, tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,90 @@
+"""Building a model, running vLLM's own steps on it, and throwing it away without a trace."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.utils import weights_already_processed
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from rfork.vllm.installing import release_memory
+
+
+class _Continuation(BaseModelLoader):  # type: ignore[misc]
+    """Runs vLLM's `load_model` on a model that exists, so every step after loading stays vLLM's own."""
+
+    def __init__(self, load_config: Any, model: nn.Module, fill: Callable[[], None]) -> None:
+        super().__init__(load_config)
+        self._model = model
+        self._fill = fill
+
+    def create_model(self, *_: Any, **__: Any) -> nn.Module:
+        return self._model
+
+    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        self._fill()
+
+    def download_model(self, model_config: Any) -> None:
+        """Never called."""
+
+
+class Builder:
+    def __init__(self, storage: Any, vllm_config: Any, model_config: Any, prefix: str) -> None:
+        self._storage = storage
+        self._vllm_config = vllm_config
+        self._model_config = model_config
+        self.prefix = prefix
+        self._undo: Callable[[], None] = lambda: None
+        self.device = torch.device(vllm_config.load_config.device or vllm_config.device_config.device)
+        self.model: nn.Module
+
+    def build(self) -> None:
+        self._undo = self._remember()
+        with set_default_torch_dtype(self._model_config.dtype), self.device:
+            self.model = self._storage.create_model(
+                vllm_config=self._vllm_config, model_config=self._model_config, prefix=self.prefix
+            )
+
+    def discard(self) -> None:
+        """Free the model, so that two are never alive at once and the next may reuse its layer names."""
+        for module in self.model.modules():
+            module._parameters.clear()  # Even if a cache in vLLM still refers to the module.
+        del self.model
+        self._undo()
+        release_memory()
+
+    def fill_and_process(self, fill: Callable[[], None]) -> None:
+        continuation = _Continuation(self._storage.load_config, self.model, fill)
+        self.model = continuation.load_model(self._vllm_config, self._model_config, self.prefix)
+
+    def process_preprocessed(self) -> None:
+        with set_default_torch_dtype(self._model_config.dtype), weights_already_processed():
+            process_weights_after_loading(self.model, self._model_config, self.device)
+        self.model.eval()
+
+    def _remember(self) -> Callable[[], None]:
+        """Construction registers layers globally, and rewrites configurations in place."""
+        compilation, model_config = self._vllm_config.compilation_config, self._model_config
+        layers, moe_layers = dict(compilation.static_forward_context), list(compilation.static_all_moe_layers)
+        ropes = dict(rotary_embedding._ROPE_DICT)
+        quant_config, hf_config, text_config = copy.deepcopy(
+            (self._vllm_config.quant_config, model_config.hf_config, model_config.hf_text_config)
+        )
+
+        def undo() -> None:
+            for table, entries in (
+                (compilation.static_forward_context, layers),
+                (rotary_embedding._ROPE_DICT, ropes),
+            ):
+                table.clear()
+                table.update(entries)
+            compilation.static_all_moe_layers[:] = moe_layers
+            self._vllm_config.quant_config = quant_config
+            model_config.hf_config, model_config.hf_text_config = hf_config, text_config
+
+        return undo

@@ -1,0 +1,80 @@
+"""What vLLM learns from a checkpoint's headers: whether it stores a tied head, and which layers are quantized.
+
+A replica with no weight files would build another model than storage does, so it borrows this from a seed.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+from rfork.errors import ForkError
+from rfork.identity import Identity
+from rfork.replica.acquisition import Acquisition
+from rfork.replica.finder import Candidate
+
+_STORED_HEAD = "lm_head.weight"
+_FLOATS = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
+_SAME_CHECKPOINT = {"weights_version", "model_config", "role", "model_url"}
+
+
+def _reads_headers(quant_config: Any) -> bool:
+    return (
+        quant_config is not None
+        and type(quant_config).maybe_update_config is not QuantizationConfig.maybe_update_config
+    )
+
+
+def own_dtypes(vllm_config: Any, model_config: Any) -> dict[str, str]:
+    if _reads_headers(vllm_config.quant_config):
+        metadata = get_safetensors_params_metadata(model_config.model, revision=model_config.revision)
+        return {name: str(info["dtype"]) for name, info in sorted(metadata.items()) if "dtype" in info}
+    return {_STORED_HEAD: "F32"} if model_config.word_embeddings_untied_by_checkpoint else {}
+
+
+def borrow_dtypes(
+    acquisition: Acquisition, identity: Identity, checkpoint: Identity | None
+) -> dict[str, str]:
+    """From any seed of the same checkpoint that the search came across."""
+    for url, status in acquisition.survey.statuses.items():
+        for offer in status.offers:
+            is_checkpoint = checkpoint is not None and not checkpoint.differences(offer.identity)
+            if not is_checkpoint and identity.differences(offer.identity).keys() & _SAME_CHECKPOINT:
+                continue
+            try:
+                manifest = acquisition.finder.manifest_of(Candidate(url, offer), offer.identity)
+            except ForkError as error:
+                acquisition.finder.give_up_on(url, offer.generation, error, 0)
+                continue
+            if is_checkpoint:
+                return {view.name: _FLOATS.get(view.dtype, "U8") for view in manifest.views}
+            return manifest.checkpoint_dtypes
+    return {}
+
+
+def would_change(dtypes: dict[str, str], vllm_config: Any, model_config: Any) -> bool:
+    return bool(dtypes) and (_reads_headers(vllm_config.quant_config) or _must_untie(dtypes, model_config))
+
+
+def apply(dtypes: dict[str, str], vllm_config: Any, model_config: Any) -> None:
+    """Have vLLM draw its own conclusions, from a file that has the header alone."""
+    header = {name: {"dtype": dtype, "shape": [0], "data_offsets": [0, 0]} for name, dtype in dtypes.items()}
+    encoded = json.dumps(header).encode()
+    real_folder = model_config.model
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded)
+        model_config.model = folder
+        try:
+            model_config.maybe_untie_word_embeddings()
+        finally:
+            model_config.model = real_folder
+        if _reads_headers(vllm_config.quant_config):
+            vllm_config.quant_config.maybe_update_config(folder, hf_config=model_config.hf_config)
+
+
+def _must_untie(dtypes: dict[str, str], model_config: Any) -> bool:
+    tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
+    return bool(tied) and any(name.endswith(_STORED_HEAD) for name in dtypes)

@@ -1,0 +1,66 @@
+"""A vLLM model's state at one moment, in a form that keeps none of its tensors alive."""
+
+from torch import Tensor, nn
+
+from rfork.weights import attributes
+from rfork.weights.digests import digest_tensor
+from rfork.weights.inventory import Inventory, why_unmovable
+from rfork.weights.walk import Contents, walk
+
+_NOT_THE_MODEL = (
+    "vllm.config",
+    "vllm.distributed",
+    "vllm.platforms",
+    "vllm.compilation",
+    "vllm.transformers_utils",
+    "vllm.tokenizers",
+    "vllm.multimodal",
+    "transformers",
+    "tokenizers",
+    "triton",
+)
+
+
+def walk_model(model: nn.Module) -> Contents:
+    return walk(model, _NOT_THE_MODEL)
+
+
+def weight_names(contents: Contents) -> list[str]:
+    """The state dict. Other tensors, such as rotary caches and scratch space, each replica builds itself."""
+    return [name for name, kind in contents.kinds.items() if kind not in ("transient_buffer", "tensor")]
+
+
+def inventory_of(contents: Contents, names: list[str]) -> Inventory:
+    return Inventory({name: contents.tensors[name] for name in names}, contents.kinds)
+
+
+class State:
+    def __init__(self, contents: Contents) -> None:
+        weights = weight_names(contents)
+        self.plain = attributes.encoded(contents)
+        self.opaque = contents.tokens | contents.arrays
+        self.objects = set(contents.owners) - set(contents.tensors)
+        self.local: dict[str, str] = {}
+        """Digests of the tensors that are not weights, nor views of weights."""
+        self._writes: dict[str, int] = {}
+        weight_storages = {_storage_id(contents.tensors[name]) for name in weights} - {None}
+        digests: dict[int, str] = {}
+        for name in contents.tensors.keys() - set(weights):
+            tensor = contents.tensors[name]
+            if _storage_id(tensor) not in weight_storages:
+                if id(tensor) not in digests:
+                    digests[id(tensor)] = why_unmovable(tensor) or digest_tensor(tensor)
+                self.local[name] = digests[id(tensor)]
+                self._writes[name] = 0 if tensor.is_inference() else tensor._version
+
+    def locals_changed_since(self, before: "State", or_written: bool = False) -> list[str]:
+        """`or_written` adds those that were written with the bytes that they happened to hold."""
+        return sorted(
+            name
+            for name, digest in self.local.items()
+            if before.local.get(name) != digest or (or_written and before._writes[name] != self._writes[name])
+        )
+
+
+def _storage_id(tensor: Tensor) -> int | None:
+    return None if why_unmovable(tensor) else tensor.untyped_storage()._cdata

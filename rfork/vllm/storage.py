@@ -1,0 +1,37 @@
+"""The settings in vLLM's load config, and the vLLM loader that reads storage."""
+
+import copy
+from typing import Any
+
+from vllm.model_executor.model_loader import get_model_loader
+
+from rfork.errors import SettingsError
+from rfork.settings import Settings
+
+OBJECT_STORE_SCHEMES = ("s3://", "gs://", "az://")
+
+
+def settings_of(load_config: Any) -> Settings:
+    given = load_config.model_loader_extra_config or {}
+    if not isinstance(given, dict):
+        raise SettingsError("--model-loader-extra-config must be a JSON object of rfork's settings")
+    return Settings.resolve(given)
+
+
+def weights_location(model_config: Any) -> str:
+    """For an object-store model, `model` is a local folder that has only the configuration."""
+    return str(model_config.model_weights or model_config.model)
+
+
+def storage_loader(load_config: Any, settings: Settings, model_config: Any) -> Any:
+    config = copy.copy(load_config)
+    config.load_format = settings.storage_format
+    config.model_loader_extra_config = dict(settings.storage_config)
+    if config.load_format == "auto" and weights_location(model_config).lower().startswith(
+        OBJECT_STORE_SCHEMES
+    ):
+        config.load_format = "runai_streamer"
+    try:
+        return get_model_loader(config)
+    except ValueError as error:
+        raise SettingsError(f"bad rfork setting `storage_format` or `storage_config`: {error}") from error

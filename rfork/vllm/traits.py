@@ -1,0 +1,144 @@
+"""The fields of an identity under vLLM. None has a default: a renamed one must fail, not merge two pools."""
+
+import json
+import os
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from vllm import distributed
+from vllm.platforms import current_platform
+
+from rfork.errors import ForkError, Reason
+from rfork.identity import digest_of
+from rfork.vllm import versions
+from rfork.vllm.state import walk_model, weight_names
+from rfork.wire import Layout
+
+_WHERE_IT_CAME_FROM = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
+_READ_THE_USUAL_FILES = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"}
+_KERNEL_HOLDERS = re.compile(r"(^|\.)(quant_method|scheme|impl)(\.\w+)?$")
+_KERNEL_SWITCHES = re.compile(
+    "VLLM_.*(GEMM|MOE|FP4|FP8|MARLIN|CUTLASS|AITER|KERNEL|PADDING|PREPACK|INVARIANT|MLA)"
+)
+
+
+def is_draft(vllm_config: Any, model_config: Any) -> bool:
+    speculation = vllm_config.speculative_config
+    return speculation is not None and model_config is speculation.draft_model_config
+
+
+def reads_the_usual_files(storage_format: str) -> bool:
+    return storage_format in _READ_THE_USUAL_FILES
+
+
+def config_traits(vllm_config: Any, model_config: Any, prefix: str, storage_format: str) -> dict[str, str]:
+    """Take these before the model is built, which may change the configuration."""
+    try:
+        traits = {
+            "role": ("draft" if is_draft(vllm_config, model_config) else "target")
+            + (prefix and f":{prefix}"),
+            "storage_format": "auto" if reads_the_usual_files(storage_format) else storage_format,
+            **_model_traits(model_config),
+            **_parallel_traits(vllm_config.parallel_config, model_config.is_moe),
+            "kv_cache_dtype": vllm_config.cache_config.cache_dtype,
+            "moe_backend": vllm_config.kernel_config.moe_backend,
+            "linear_backend": vllm_config.kernel_config.linear_backend,
+            "linear_backend_per_quant": _as_json(vllm_config.kernel_config.linear_backend_per_quant),
+            "attention_backend": vllm_config.attention_config.backend,
+            "vllm_version": versions.vllm_version(),
+            "torch_version": torch.__version__,
+            "device": _device_kind(),
+        }
+    except AttributeError as error:
+        raise ForkError(
+            Reason.UNSUPPORTED_VLLM, f"vLLM {versions.vllm_version()} differs: {error}"
+        ) from error
+    return {name: str(value) for name, value in traits.items()}
+
+
+def model_traits(model: nn.Module, layout: Layout) -> dict[str, str]:
+    contents = walk_model(model)
+    tensors = [
+        (n, str(contents.tensors[n].dtype), list(contents.tensors[n].shape)) for n in weight_names(contents)
+    ]
+    classes = {
+        path: type(owner).__qualname__
+        for path, owner in contents.owners.items()
+        if isinstance(owner, nn.Module) or (_KERNEL_HOLDERS.search(path) and not callable(owner))
+    }
+    choices = {path: token for path, token in contents.tokens.items() if _KERNEL_HOLDERS.search(path)}
+    traits = {"layout": str(layout), "structure": digest_of([tensors, classes, choices])}
+    if layout == "processed":
+        switches = sorted(
+            f"{name}={value}" for name, value in os.environ.items() if _KERNEL_SWITCHES.match(name)
+        )
+        traits["kernel_switches"] = " ".join(s for s in switches if not re.search("_(DIR|PATH|FOLDER)=", s))[
+            :4096
+        ]
+    return traits
+
+
+def _model_traits(model_config: Any) -> dict[str, object]:
+    config = _without_origin(model_config.hf_config.to_dict())
+    if model_config.word_embeddings_untied_by_checkpoint:
+        # That is the checkpoint's doing, which a replica without its files has yet to learn.
+        for level in (config, config.get("text_config") or {}):
+            if "tie_word_embeddings" in level:
+                level["tie_word_embeddings"] = True
+    return {
+        "architecture": ",".join(model_config.architectures),
+        "model_config": digest_of(_as_json(config)),
+        "untied_by_checkpoint": model_config.word_embeddings_untied_by_checkpoint,
+        "task": f"{model_config.runner_type}/{model_config.convert_type}/{model_config.model_impl}",
+        "dtype": model_config.dtype,
+        "quantization": model_config.quantization,
+        "online_quantization": model_config.quantization_config
+        and digest_of(repr(model_config.quantization_config)),
+    }
+
+
+def _parallel_traits(parallel: Any, is_moe: bool) -> dict[str, object]:
+    traits = {
+        "tp_size": parallel.tensor_parallel_size,
+        "tp_rank": distributed.get_tp_group().rank_in_group,
+        "pp_size": parallel.pipeline_parallel_size,
+        "pp_rank": distributed.get_pp_group().rank_in_group,
+        "dcp_size": parallel.decode_context_parallel_size,
+    }
+    if is_moe:  # Only experts are sharded across data-parallel and prefill-context ranks.
+        pcp_size = parallel.prefill_context_parallel_size
+        traits |= {
+            "expert_parallel": parallel.enable_expert_parallel,
+            "expert_placement": parallel.expert_placement_strategy,
+            "all2all_backend": parallel.all2all_backend,
+            "dp_size": parallel.data_parallel_size,
+            "dp_rank": parallel.data_parallel_rank,
+            "pcp_size": pcp_size,
+            "pcp_rank": distributed.get_pcp_group().rank_in_group if pcp_size > 1 else 0,
+        }
+    return traits
+
+
+def _device_kind() -> str:
+    if current_platform.is_cuda_alike():
+        major, minor = torch.cuda.get_device_capability()
+        return f"{current_platform.device_name} {major}.{minor}"
+    return f"{current_platform.device_type} {os.uname().machine}"
+
+
+def _without_origin(config: Any) -> Any:
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if not isinstance(config, dict):
+        return config
+    return {
+        str(key): _without_origin(value) for key, value in config.items() if key not in _WHERE_IT_CAME_FROM
+    }
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(
+        value, sort_keys=True, default=lambda odd: sorted(odd) if isinstance(odd, set) else str(odd)
+    )

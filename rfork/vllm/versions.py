@@ -1,0 +1,82 @@
+"""What rfork relies on in vLLM, and how versions differ. Importing this file does not import vLLM."""
+
+import importlib
+from typing import Any
+
+from rfork.errors import ForkError, Reason
+
+TESTED_VERSIONS = ("0.32", "0.35")
+
+# A worker lacks some of these in each version. 0.35 also tells the loader about sleep, but 0.32 does not.
+WORKER_METHODS_THAT_UNMAP_WEIGHTS = ("sleep", "discard", "checkpoint_prepare")
+WORKER_METHODS_THAT_CHANGE_WEIGHTS = (
+    "start_weight_update",
+    "start_draft_weight_update",
+    "update_weights",
+    "reset_weights",
+    "elastic_ep_execute",
+)
+WORKER_METHODS_THAT_END_AN_UPDATE = ("reload_weights", "finish_weight_update")
+
+_LOADERS = "vllm.model_executor.model_loader"
+_RELIED_ON = (
+    (f"{_LOADERS}.base_loader", "BaseModelLoader.create_model"),
+    (f"{_LOADERS}.default_loader", "DefaultModelLoader.get_all_weights"),
+    (f"{_LOADERS}.ep_weight_filter", "should_skip_weight"),
+    (f"{_LOADERS}.utils", "process_weights_after_loading"),
+    ("vllm.model_executor.utils", "weights_already_processed"),
+    (
+        "vllm.model_executor.layers.quantization.base_config",
+        "QuantizeMethodBase.supports_pre_processed_weights",
+    ),
+    ("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT"),
+    ("vllm.model_executor.models.utils", "is_pp_missing_parameter"),
+    ("vllm.config", "CompilationConfig.static_forward_context"),
+    ("vllm.config", "CompilationConfig.static_all_moe_layers"),
+    ("vllm.config", "VllmConfig.try_verify_and_update_config"),
+    ("vllm.distributed", "get_world_group"),
+    ("vllm.distributed", "get_tp_group"),
+    ("vllm.distributed", "get_pp_group"),
+    ("vllm.utils.torch_utils", "set_default_torch_dtype"),
+    ("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_device"),
+    ("vllm.v1.worker.worker_base", "WorkerBase.load_model"),
+    ("vllm.v1.worker.worker_base", "WorkerBase.shutdown"),
+)
+
+
+def vllm_version() -> str:
+    return str(importlib.import_module("vllm.version").__version__)
+
+
+def unsupported() -> ForkError | None:
+    """Why this vLLM can only read storage, if it lacks something."""
+    for module, path in _RELIED_ON:
+        if _find(module, path) is None:
+            tested = " and ".join(TESTED_VERSIONS)
+            return ForkError(
+                Reason.UNSUPPORTED_VLLM, f"vLLM {vllm_version()} lacks {module}.{path}; tested are {tested}"
+            )
+    return None
+
+
+def bind_loader(model: Any, loader: Any) -> None:
+    """0.35 reloads a model through the loader that is bound to it."""
+    if bind := _find(f"{_LOADERS}.base_loader", "bind_model_loader"):
+        bind(model, loader)
+
+
+def tracks_loaded_parameters() -> bool:
+    """0.35's direct reload records each `weight_loader` call of the first load, and a fork makes none."""
+    enabled = _find(f"{_LOADERS}.reload.direct", "direct_reload_enabled")
+    return bool(enabled and enabled())
+
+
+def _find(module: str, path: str) -> Any:
+    try:
+        found: Any = importlib.import_module(module)
+        for name in path.split("."):
+            # A dataclass field with a default factory is no attribute of its class.
+            found = getattr(found, "__dataclass_fields__", {}).get(name) or getattr(found, name)
+    except (ImportError, AttributeError):
+        return None
+    return found
