@@ -1,0 +1,1 @@
+"""rfork-seed: weights kept in host memory, with no vLLM and no accelerator."""

@@ -1,0 +1,30 @@
+"""How much host memory the daemon may still fill with weights."""
+
+from rfork.errors import ForkError, Reason
+from rfork.log import format_bytes
+from rfork.memory import available_memory
+
+MARGIN_BYTES = 400 << 20
+"""Left free for the process itself."""
+
+
+class Budget:
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+        self.used = 0
+
+    @property
+    def room(self) -> int:
+        """Asked anew each time, as other processes come and go. Below zero if they have taken the margin."""
+        free = available_memory() - MARGIN_BYTES
+        return free if self.limit is None else min(free, self.limit - self.used)
+
+    def check(self, subject: str, nbytes: int) -> None:
+        if nbytes <= (room := self.room):
+            return
+        needs = f"{subject} needs {format_bytes(nbytes)} of memory"
+        if self.limit is not None and nbytes > self.limit - self.used:
+            detail = f"{needs}, and --max-memory leaves {format_bytes(self.limit - self.used)}: raise it"
+        else:
+            detail = f"{needs}, and {format_bytes(max(room, 0))} can be had here: give the seed more memory"
+        raise ForkError(Reason.OUT_OF_MEMORY, f"{detail}, or hold fewer models")

@@ -1,0 +1,143 @@
+"""Which files of a checkpoint vLLM's default loader reads, and the tensors in them, in its order."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from rfork.errors import SettingsError
+from rfork.weights.safetensors_file import CheckpointError, Entry, read_entries
+from rfork.wire import MAX_STORAGES
+
+Family = Literal["consolidated", "shards"]
+
+_FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "instanttensor")
+_PATTERN_AND_INDEX: dict[Family, tuple[str, str]] = {
+    "consolidated": ("consolidated*.safetensors", "consolidated.safetensors.index.json"),
+    "shards": ("*.safetensors", "model.safetensors.index.json"),
+}
+# Safetensors' name to torch's, and the bits of an element. Spelt out, so that checking needs no torch.
+_DTYPES = {
+    "BOOL": ("bool", 8),
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
+    "BF16": ("bfloat16", 16),
+    "C64": ("complex64", 64),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F4": ("float4_e2m1fn_x2", 4),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    """As torch spells it."""
+    shape: tuple[int, ...]
+    path: Path
+    start: int
+    nbytes: int
+
+
+def check_storage_format(storage_format: str) -> None:
+    if storage_format not in _FORMATS:
+        raise SettingsError(
+            f"rfork-seed cannot read `storage_format` {storage_format}: use one of {', '.join(_FORMATS)}"
+        )
+
+
+def choose_files(
+    where: str, names: Collection[str], storage_format: str, locate: Callable[[str], Path]
+) -> tuple[Family, list[str]]:
+    """`names` are all the files of the checkpoint, and `locate` gives the path of one that must be read."""
+    names = {name for name in names if "/" not in name and not name.startswith(".")}
+    has_consolidated = any(fnmatchcase(name, _PATTERN_AND_INDEX["consolidated"][0]) for name in names)
+    wants_consolidated = storage_format == "mistral" or (storage_format == "auto" and has_consolidated)
+    family: Family = "consolidated" if wants_consolidated else "shards"
+    pattern, index = _PATTERN_AND_INDEX[family]
+    chosen = {name for name in names if fnmatchcase(name, pattern)}
+    if index in names:
+        indexed = _indexed_files(locate(index))
+        if missing := sorted(indexed - chosen):
+            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+            raise CheckpointError(
+                f"{where} is missing {missing[0]}{more}, which {index} names: download it again"
+            )
+        chosen = indexed
+    if chosen:
+        return family, sorted(chosen, key=_natural_order)
+    if pickles := sorted(name for name in names if name.endswith((".bin", ".pt", ".pth", ".gguf"))):
+        raise CheckpointError(
+            f"{where} has {pickles[0]} but no {pattern}: convert the weights to safetensors, "
+            "or start one replica and keep its weights with `rfork-seed --mirror`"
+        )
+    raise CheckpointError(f"{where} has no {pattern}: name the folder that holds the weights")
+
+
+def list_tensors(paths: list[Path]) -> list[StoredTensor]:
+    """File by file, and by name within a file."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        for entry in sorted(_entries(path), key=lambda entry: entry.name):
+            tensors.pop(entry.name, None)  # vLLM would load both, the later over the earlier.
+            tensors[entry.name] = _checked(entry, path)
+    if not 0 < sum(tensor.nbytes > 0 for tensor in tensors.values()) <= MAX_STORAGES:
+        raise CheckpointError(
+            f"{paths[0].parent} has {len(tensors)} tensors, and a seed holds 1 to {MAX_STORAGES} that are not empty"
+        )
+    return list(tensors.values())
+
+
+def _indexed_files(index: Path) -> set[str]:
+    try:
+        return set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index} is damaged ({error!r}): download it again") from None
+
+
+def _natural_order(name: str) -> list[int | str]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _entries(path: Path) -> list[Entry]:
+    if path.is_symlink() and not path.exists():
+        raise CheckpointError(
+            f"{path} is a link to {path.readlink()}, which is missing: mount that too, or download it again"
+        )
+    with path.open("rb", buffering=0) as file:
+        entries = read_entries(file, path)
+    end = 0
+    for entry in entries:
+        if entry.nbytes and entry.start < end:
+            raise CheckpointError(f"{path} is damaged, as {entry.name} overlaps a tensor: download it again")
+        end = max(end, entry.start + entry.nbytes)
+    return entries
+
+
+def _checked(entry: Entry, path: Path) -> StoredTensor:
+    if entry.dtype not in _DTYPES:
+        raise CheckpointError(
+            f"{path}: {entry.name} has the unknown dtype {entry.dtype}: upgrade rfork, or download it again"
+        )
+    dtype, bits = _DTYPES[entry.dtype]
+    shape = entry.shape
+    if entry.numel * bits != entry.nbytes * 8 or (bits == 4 and shape[-1] % 2):
+        raise CheckpointError(
+            f"{path}: the {entry.nbytes} bytes of {entry.name} do not fit its shape, "
+            f"{entry.dtype}{list(shape)}: download it again"
+        )
+    describable = len(shape) <= 64 and math.prod(size or 1 for size in shape) < 1 << 44
+    if not (describable and len(entry.name) <= 4096 and entry.name.isprintable()):
+        raise CheckpointError(f"{path} has a damaged name or shape at {entry.name[:80]}: download it again")
+    if bits == 4:
+        shape = (*shape[:-1], shape[-1] // 2)  # Torch counts pairs.
+    return StoredTensor(entry.name, dtype, shape, path, entry.start, entry.nbytes)
