@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+Endpoint = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
+
 _SO_PEERNAME = 28  # Unlike getpeername, it also answers while the connection is being made.
 _ADDRESS_BYTES = {socket.AF_INET.value: 16, socket.AF_INET6.value: 28}
 _libc = ctypes.CDLL(None)
@@ -27,11 +29,11 @@ def _number(descriptor: int, name: int) -> int:
     return int(struct.unpack("i", _option(descriptor, name, 4) or bytes(4))[0])
 
 
-def _set_option(descriptor: int, name: int, value: bytes) -> bool:
+def set_option(descriptor: int, name: int, value: bytes) -> bool:
     return bool(_libc.setsockopt(descriptor, socket.SOL_SOCKET, name, value, len(value)) == 0)
 
 
-def _endpoint(raw: bytes) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
+def _endpoint(raw: bytes) -> Endpoint:
     port = int.from_bytes(raw[2:4], "big")
     if len(raw) == 16:
         return ipaddress.IPv4Address(raw[4:8]), port
@@ -45,21 +47,24 @@ def _internet_sockets() -> Iterator[tuple[int, int]]:
             yield int(entry.name), size
 
 
+def local_endpoints() -> Iterator[tuple[int, Endpoint]]:
+    for descriptor, size in _internet_sockets():
+        raw = ctypes.create_string_buffer(size)
+        if _libc.getsockname(descriptor, raw, ctypes.byref(ctypes.c_uint(size))) == 0:
+            yield descriptor, _endpoint(raw.raw)
+
+
+def listeners() -> dict[Endpoint, int]:
+    return {end: found for found, end in local_endpoints() if _number(found, socket.SO_ACCEPTCONN)}
+
+
 def wildcard_listeners() -> dict[int, int]:
     """Port to descriptor, for sockets that listen on every interface."""
-    found = {}
-    for descriptor, size in _internet_sockets():
-        if _number(descriptor, socket.SO_ACCEPTCONN):
-            raw = ctypes.create_string_buffer(size)
-            _libc.getsockname(descriptor, raw, ctypes.byref(ctypes.c_uint(size)))
-            address, port = _endpoint(raw.raw)
-            if address.is_unspecified:
-                found[port] = descriptor
-    return found
+    return {port: found for (address, port), found in listeners().items() if address.is_unspecified}
 
 
 def confine_to_loopback(descriptor: int) -> bool:
-    return _set_option(descriptor, socket.SO_BINDTODEVICE, b"lo\0")
+    return set_option(descriptor, socket.SO_BINDTODEVICE, b"lo\0")
 
 
 def keep_from_children(descriptor: int) -> None:
@@ -69,7 +74,7 @@ def keep_from_children(descriptor: int) -> None:
 
 def shorten_accept(descriptor: int) -> None:
     """Make each later accept() give up after a millisecond."""
-    _set_option(descriptor, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))
+    set_option(descriptor, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))
 
 
 def sever(host: str, port: int) -> None:

@@ -1,0 +1,247 @@
+"""One NIXL agent on UCX, which frees nothing that a transfer still uses, and whose stop is quick and final."""
+
+import os
+import re
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from rfork.addresses import is_loopback
+from rfork.errors import Reason
+from rfork.transfer import foreign_sockets
+from rfork.transfer.nixl_metadata import Metadata
+from rfork.transfer.nixl_sockets import Doors
+from rfork.transfer.types import AgentConfig, MemoryDesc, MemoryType, TransferError, TransferOp
+
+Rows = list[tuple[int, int, int]]
+"""Address, length and device."""
+
+# Traffic wakes the progress thread. This is only how often it looks unasked; at 0 it spins.
+_PROGRESS_MICROSECONDS = 50_000
+_DRAIN_SECONDS = 0.25
+# UCX rates no TCP link above 2,200 MiB/s. A slower RDMA link is taken for TCP, which only costs speed.
+_FASTEST_TCP_BYTES_A_MICROSECOND = 2400
+_HEADER_ROOM = 256
+_SEGMENT = str((1 << 20) + _HEADER_ROOM)
+
+# For this agent alone. NIXL lets a UCX_ variable of the same name win.
+_UCX_SETTINGS = {
+    "TCP_TX_SEG_SIZE": _SEGMENT,
+    "TCP_RX_SEG_SIZE": _SEGMENT,
+    # Or a host that drops packets holds connect() for two minutes.
+    "TCP_CONN_NB": "y",
+    # Each worker greets a peer when it is loaded, so connections arrive there in order.
+    "RESOLVE_REMOTE_EP_ID": "on",
+    # The kernel's probes would fail connections while this process is frozen, and UCX would abort on waking.
+    "TCP_KEEPIDLE": "inf",
+    # Threads that share a worker sleep through each other's copies, where they would spin.
+    "USE_MT_MUTEX": "y",
+    # The TCP settings are unused where UCX_TLS leaves TCP out.
+    "WARN_INVALID_CONFIG": "n",
+}
+
+
+def import_engine() -> Any:
+    """The bindings: the wrapper over them spins a core, and unpickles."""
+    # One process cannot load both builds. Take the one that is loaded, else the one for torch's CUDA.
+    cuda = getattr(sys.modules.get("torch.version"), "cuda", None) or "13"
+    packages = sorted(
+        ("nixl_cu13", "nixl_cu12"), key=lambda name: (name not in sys.modules, not name.endswith(cuda[:2]))
+    )
+    problems = []
+    for package in packages:
+        try:
+            return import_module(f"{package}._bindings")
+        except (ImportError, OSError) as error:
+            problems.append(str(error))
+    raise TransferError(
+        f"NIXL does not import ({'; '.join(problems)}): install rfork's extra `nixl` (CUDA 13, or no GPU) "
+        "or `nixl-cuda12`",
+        Reason.TRANSPORT_UNAVAILABLE,
+    )
+
+
+def segment_bytes() -> int:
+    """The most that one TCP message carries, either way. A larger one overruns the receiver's buffer."""
+    sizes = []
+    for name in ("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"):
+        match = re.fullmatch(r"(\d+)([km]?)b?", os.getenv(name, _SEGMENT).lower())
+        size = int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]] if match else 0
+        if not 1 << 10 <= size <= 1 << 30:
+            raise TransferError(f"{name} must be a size from 1k to 1024m", Reason.TRANSPORT_UNAVAILABLE)
+        sizes.append(size)
+    return min(sizes) - _HEADER_ROOM
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One request to NIXL. No row crosses the edge of a registered region."""
+
+    op: TransferOp
+    local_type: MemoryType
+    local: Rows
+    remote_type: MemoryType
+    remote: Rows
+
+
+class Engine:
+    def __init__(self, config: AgentConfig) -> None:
+        self._module = module = import_engine()
+        # They have no common base but Exception.
+        self._errors = (
+            RuntimeError,
+            *(kind for name, kind in vars(module).items() if name.endswith("Error")),
+        )
+        self._changed = threading.Condition()
+        self._users = 0
+        self._stopping = False
+        self._unfinished: dict[int, tuple[Batch, str]] = {}
+        self._native: Any = None
+        self.segment_bytes = segment_bytes()
+
+        options = module.nixlAgentConfig()
+        options.useProgThread = config.use_prog_thread
+        options.pthrDelay = _PROGRESS_MICROSECONDS
+        options.syncMode = module.NIXL_THREAD_SYNC_RW
+        settings = dict(_UCX_SETTINGS)
+        if is_loopback(config.bind_host or config.host):
+            settings["NET_DEVICES"] = "lo"
+        parameters = {
+            "num_workers": str(config.num_workers),
+            "ucx_error_handling_mode": "peer",
+            "engine_config": ",".join(f"{key}={value}" for key, value in settings.items()),
+        }
+        earlier = set(foreign_sockets.listeners())
+        try:
+            with self._calling("start (see its log)", Reason.TRANSPORT_UNAVAILABLE):
+                self._native = module.nixlAgent(f"rfork-{uuid.uuid4().hex}", options)
+                self._native.createBackend("UCX", parameters)
+            self._doors = Doors(earlier, Metadata.parse(self.describe()).address)
+        except TransferError:
+            self._native = None
+            raise
+
+    @contextmanager
+    def _calling(self, purpose: str, reason: Reason = Reason.TRANSFER_FAILED) -> Iterator[None]:
+        """Holds `stop` off. Keep no reference to `_native`: only its destructor ends its transfers."""
+        with self._changed:
+            if self._stopping:
+                raise TransferError("the agent is closed")
+            self._users += 1
+        try:
+            yield
+        except self._errors as error:
+            raise TransferError(f"NIXL could not {purpose}: {error}", reason) from None
+        finally:
+            with self._changed:
+                self._users -= 1
+                self._changed.notify_all()
+
+    def _segment(self, kind: MemoryType) -> Any:
+        return getattr(self._module, f"{kind.name}_SEG")
+
+    def _region_list(self, kind: MemoryType, regions: list[MemoryDesc]) -> Any:
+        return self._module.nixlRegDList(self._segment(kind), [(*region, "") for region in regions])
+
+    def register(self, kind: MemoryType, regions: list[MemoryDesc]) -> None:
+        purpose = (
+            f"register {len(regions)} regions of {kind.name} (`ulimit -l` must allow them, and for VRAM, "
+            "UCX_TLS must not leave out cuda_copy)"
+        )
+        with self._calling(purpose, Reason.TRANSPORT_UNAVAILABLE):
+            self._native.registerMem(self._region_list(kind, regions))
+
+    def deregister(self, kind: MemoryType, regions: list[MemoryDesc]) -> None:
+        with self._calling("deregister memory (close the agent before freeing it)"):
+            self._native.deregisterMem(self._region_list(kind, regions))
+
+    def describe(self) -> bytes:
+        with self._calling("describe this agent"):
+            return bytes(self._native.getLocalMD())
+
+    def load(self, metadata: Metadata) -> str:
+        """Returns a new name each time: NIXL would merge two loads of one name, and keep stale keys."""
+        name = f"peer-{uuid.uuid4().hex}"
+        with self._calling("load a peer (it may be gone, or on no network of ours)"):
+            self._native.loadRemoteMD(metadata.named(name))
+        return name
+
+    def unload(self, name: str) -> None:
+        """A peer with unfinished transfers stays until `stop`: UCX would go on using its freed keys."""
+        if not any(peer == name for _, peer in self._unfinished.copy().values()):
+            # NIXL forgets a disconnected peer by itself.
+            with suppress(TransferError), self._calling("forget a peer"):
+                self._native.invalidateRemoteMD(name)
+
+    def unfinished(self) -> list[Batch]:
+        return [batch for batch, _ in self._unfinished.copy().values()]
+
+    def _request(self, batch: Batch, peer: str) -> int:
+        handle: int = self._native.createXferReq(
+            getattr(self._module, f"NIXL_{batch.op.name}"),
+            self._module.nixlXferDList(self._segment(batch.local_type), batch.local),
+            self._module.nixlXferDList(self._segment(batch.remote_type), batch.remote),
+            peer,
+        )
+        return handle
+
+    def outruns_tcp(self, batch: Batch, peer: str) -> bool:
+        """Moves nothing. UCX's estimate is the only sign that NIXL gives of the path it will take."""
+        with self._calling("rate the path to a peer"):
+            handle = self._request(batch, peer)
+            try:
+                microseconds: int = self._native.estimateXferCost(handle)[0]
+            finally:
+                self._native.releaseXferReq(handle)
+        return sum(length for _, length, _ in batch.local) > _FASTEST_TCP_BYTES_A_MICROSECOND * (
+            microseconds + 1
+        )
+
+    def start(self, batch: Batch, peer: str) -> int | None:
+        """The handle to poll, or None if the batch is done: on one host, this call makes the copy."""
+        with self._calling("start a transfer"):
+            handle = self._request(batch, peer)
+            self._unfinished[handle] = (batch, peer)
+            return None if self._settle(handle, self._native.postXferReq(handle)) else handle
+
+    def is_done(self, handle: int) -> bool:
+        with self._calling("finish a transfer"):
+            return self._settle(handle, self._native.getXferStatus(handle))
+
+    def _settle(self, handle: int, status: Any) -> bool:
+        if status != self._module.NIXL_SUCCESS:
+            return False
+        del self._unfinished[handle]
+        self._native.releaseXferReq(handle)
+        return True
+
+    def stop(self) -> None:
+        """Destroy the agent: nothing else stops the bytes of a failed read from landing."""
+        with self._changed:
+            self._stopping = True
+            # No call waits for a peer.
+            self._changed.wait_for(lambda: self._users == 0)
+            if self._native is not None:
+                self._drain()
+                self._doors.shut()
+                self._native = None
+
+    def _drain(self) -> None:
+        """Let moving transfers end: the destructor frees their keys before it stops the progress thread."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for handle in self._unfinished:
+            with suppress(*self._errors):
+                while (
+                    self._native.getXferStatus(handle) == self._module.NIXL_IN_PROG
+                    and time.monotonic() < deadline
+                ):
+                    time.sleep(0.001)
+            with suppress(*self._errors):
+                self._native.releaseXferReq(handle)
+        self._unfinished.clear()
