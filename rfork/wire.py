@@ -65,6 +65,8 @@ class Status(Message):
     intents: Annotated[dict[Key, Intent], Field(max_length=64)] = {}
     """Identity keys for which this process stands in the election of a storage reader."""
     draining: bool = False
+    mirror: bool = False
+    """Its offers are copies, and so no sign that anybody wants them."""
 
 
 class Placement(Message):

@@ -52,11 +52,13 @@ class Acquisition:
         gather: Gather = alone,
         leads: bool = True,
         can_read_storage: bool = True,
+        waits: bool = True,
         checkpoint: Identity | None = None,
     ) -> None:
         """`place` gives the memory for a manifest's storages, or raises ForkError. None rules live seeds out.
 
         With a `node`, verified chunks are relayed, and the instance may be elected to read storage.
+        Unless it `waits`, it takes no part in an election, and gives up once no seed is left.
         """
         self.finder = Finder(discovery, settings, journal, node.url if node else None)
         self.survey: Survey
@@ -72,6 +74,7 @@ class Acquisition:
         standing = node if leads and can_read_storage and settings.fallback else None
         self._election = Election(identity, discovery, standing)
         self._leads = leads
+        self._waits = waits
         self._destination: Destination | None = None
         self._relay: Publication | None = None
         self._failed_rounds = 0
@@ -213,7 +216,7 @@ class Acquisition:
             destination.on_verified = self._relay.verified.extend
 
     def _elect(self) -> Step:
-        if self._place is None or self._waited_too_long:
+        if self._place is None or not self._waits or self._waited_too_long:
             return Step(read_storage=True)
         step = self._election.step(self.survey.statuses)
         if step.wait_for:

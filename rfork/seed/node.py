@@ -36,6 +36,7 @@ class Node:
         self.reports: deque[Report] = deque(maxlen=MAX_RECENT_REPORTS)
         self.totals = Totals()
         self.draining = False
+        self.mirror = False
         self.drain_secret = uuid.uuid4().hex
         self.ready_when: Callable[[], bool] = lambda: any(p.complete for p in self.offered())
         self._discovery = discovery
@@ -134,7 +135,12 @@ class Node:
         intents = dict(self._intents)
         offers = [publication.offer() for publication in self.offered()]
         return Status(
-            url=self.url, offers=offers, siblings=self.siblings, intents=intents, draining=self.draining
+            url=self.url,
+            offers=offers,
+            siblings=self.siblings,
+            intents=intents,
+            draining=self.draining,
+            mirror=self.mirror,
         )
 
     def set_intent(self, key: str, intent: Intent | None) -> None:

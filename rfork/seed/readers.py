@@ -24,6 +24,8 @@ class Readers:
         self.admitted: list[Reader] = []
         self.queued: list[Reader] = []
         self.revision = 0
+        self.changed_at = 0.0
+        """When a reader last came or went."""
         self._on_change = on_change
         self._changed = threading.Condition()
 
@@ -57,4 +59,5 @@ class Readers:
             reader.renewed_at = time.monotonic()
         self.admitted, self.queued = self.admitted + self.queued[:room], self.queued[room:]
         self.revision += 1
+        self.changed_at = time.monotonic()
         self._changed.notify_all()
