@@ -96,6 +96,10 @@ class Peer:
         self._process.join(PATIENCE)
         self._collector.join(PATIENCE)
 
+    def discard(self):
+        self.kill()
+        self._log.unlink(missing_ok=True)
+
     @property
     def alive(self):
         return self._process.is_alive()
