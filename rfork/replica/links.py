@@ -25,6 +25,7 @@ from rfork.transfer import (
 )
 from rfork.transfer.backends import ENGINES, is_installed, rdma_devices
 from rfork.transfer.devices import memory_type
+from rfork.weights.digests import worker_count
 from rfork.wire import Placement
 
 MAX_REQUESTS = 64
@@ -34,11 +35,12 @@ class Interrupted(Exception):
     """The read was stopped because of another seed's failure. Its own seed is not to blame."""
 
 
-def reader_config(settings: Settings, seed_url: str) -> AgentConfig:
+def reader_config(settings: Settings, transport: str, seed_url: str) -> AgentConfig:
     host = settings.advertised_host if settings.host else detect_host([seed_url])
     return AgentConfig(
         "reader",
-        num_workers=MAX_REQUESTS,
+        # For stream a worker is an idle thread. For NIXL it is a dozen descriptors and a connection to each seed.
+        num_workers=MAX_REQUESTS if transport == "stream" else worker_count(),
         host=host,
         timeout=settings.stall_timeout,
         security=settings.security,
@@ -132,7 +134,7 @@ class Links:
                 raise Interrupted
             if transport not in self._links:
                 self._links[transport] = _Link(
-                    create_agent(transport, reader_config(self._settings, source.url))
+                    create_agent(transport, reader_config(self._settings, transport, source.url))
                 )
                 try:
                     for descs in self._destination.descs:

@@ -64,7 +64,7 @@ def read_unverified(inventory: Inventory, url: str, keys: Sequence[str], setting
     local = descs_by_type((ours, size, device) for ours, _, size, device in reads.values())
     remote = descs_by_type((theirs, size, device) for _, theirs, size, device in reads.values())
     finish_device_work(inventory.extents)
-    with MooncakeAgent(reader_config(settings, url)) as agent:
+    with MooncakeAgent(reader_config(settings, "mooncake", url)) as agent:
         agent.load_remote_agent(url, describe_stock_engine(session, remote))
         for ours, theirs in zip(local, remote, strict=True):
             agent.register_memory(ours)
