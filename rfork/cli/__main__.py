@@ -1,0 +1,5 @@
+"""`python -m rfork.cli`, for an image whose PATH lacks the script."""
+
+from rfork.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,63 @@
+"""`rfork doctor`."""
+
+import argparse
+import json
+from collections.abc import Iterator
+
+from rfork.cli.census import ACCESS_SETTINGS
+from rfork.cli.doctor import configuration, engines, network, plugin, transfers
+from rfork.cli.doctor.finding import Finding, Level
+from rfork.cli.flags import add_settings, resolve_settings
+from rfork.cli.terminal import say
+from rfork.errors import SettingsError
+
+SUMMARY = "Check the installation, the settings and the network, and try a transfer on each transport."
+
+
+def _json_object(text: str) -> dict[str, object]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("expected a JSON object")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model-loader-extra-config",
+        dest="extra_config",
+        type=_json_object,
+        default={},
+        metavar="JSON",
+        help="check the settings that vLLM is given; they win over the flags",
+    )
+    parser.add_argument("--no-transfers", action="store_true", help="skip the trial transfers")
+    add_settings(parser, "seeds", "planner", "transport", "host", "listen_port", "stall_timeout")
+    add_settings(parser, *ACCESS_SETTINGS, "tls_cert", "tls_key", "insecure")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    failures = 0
+    for finding in _examine(arguments):
+        say(f"{finding.level:<6}{finding.subject:<15}{finding.text}")
+        if finding.fix:
+            say(f"{'':<21}Fix: {finding.fix}")
+        failures += finding.level is Level.FAIL
+    say(f"Failures: {failures}." if failures else "No failures.")
+    return 1 if failures else 0
+
+
+def _examine(arguments: argparse.Namespace) -> Iterator[Finding]:
+    yield from plugin.check()
+    try:
+        settings = resolve_settings(arguments, **arguments.extra_config)
+    except SettingsError as error:
+        yield Finding(Level.FAIL, "settings", str(error), "Correct it: the other checks need the settings.")
+        return
+    yield from engines.check(settings)
+    yield from configuration.check(settings)
+    yield from network.check(settings)
+    if not arguments.no_transfers:
+        yield from transfers.check(settings)

@@ -1,0 +1,126 @@
+"""What Mooncake and NIXL need of a host: wheels, libraries, devices, locked memory and the allocator."""
+
+import ctypes
+import os
+import re
+import resource
+from collections.abc import Iterator
+from importlib.metadata import distributions
+from pathlib import Path
+
+from rfork.cli.doctor.finding import Finding, Level, fails_if
+from rfork.log import format_bytes
+from rfork.settings import Settings
+from rfork.transfer.backends import ENGINES, is_installed, rdma_devices
+
+_WHEEL_PREFIXES = {"mooncake": "mooncake-transfer-engine", "nixl": "nixl-cu"}
+_EXTRAS = {
+    "mooncake": "`mooncake` (CUDA 12), `mooncake-cuda13` or `mooncake-cpu`",
+    "nixl": "`nixl` (CUDA 13, or no GPU) or `nixl-cuda12`",
+}
+# With the Debian package of each.
+_MOONCAKE_LIBRARIES = {
+    "libibverbs.so.1": "libibverbs1",
+    "libnuma.so.1": "libnuma1",
+    "libcurl.so.4": "libcurl4",
+}
+_CAP_IPC_LOCK = 14
+
+
+def check(settings: Settings) -> Iterator[Finding]:
+    for engine in ENGINES:
+        yield _check_wheel(engine, settings.transport)
+    if is_installed("mooncake"):
+        yield _check_libraries(settings.transport in ("auto", "mooncake"))
+    devices = rdma_devices()
+    uses_engine = settings.transport in ENGINES or (
+        settings.transport == "auto" and bool(devices) and any(map(is_installed, ENGINES))
+    )
+    yield _check_rdma(devices)
+    yield _check_memlock(uses_engine and bool(devices))
+    yield _check_allocator(uses_engine)
+
+
+def _check_wheel(engine: str, transport: str) -> Finding:
+    if not is_installed(engine):
+        asked = transport == engine
+        fix = f"Install rfork's extra {_EXTRAS[engine]}, or set transport=stream." if asked else ""
+        return Finding(fails_if(asked), engine, "not installed", fix)
+    wheels = {
+        name: wheel.version
+        for wheel in distributions()
+        if (name := (wheel.metadata["Name"] or "").replace("_", "-")).startswith(_WHEEL_PREFIXES[engine])
+    }
+    listed = ", ".join(f"{name} {version}" for name, version in sorted(wheels.items()))
+    if engine == "mooncake" and len(wheels) > 1:
+        return Finding(
+            fails_if(transport in ("auto", engine)),
+            engine,
+            f"{listed} overwrite each other's files",
+            "Uninstall them all, then install one.",
+        )
+    return Finding(Level.OK, engine, listed or "installed, but not from a wheel")
+
+
+def _check_libraries(matters: bool) -> Finding:
+    missing = []
+    for library, package in _MOONCAKE_LIBRARIES.items():
+        try:
+            ctypes.CDLL(library)
+        except OSError:
+            missing.append(package)
+    if missing:
+        return Finding(
+            fails_if(matters),
+            "libraries",
+            f"Mooncake lacks {', '.join(missing)}",
+            f"apt-get install --no-install-recommends {' '.join(missing)}",
+        )
+    return Finding(Level.OK, "libraries", ", ".join(_MOONCAKE_LIBRARIES))
+
+
+def _check_rdma(devices: list[str]) -> Finding:
+    if devices:
+        return Finding(Level.OK, "RDMA", ", ".join(devices))
+    if any(Path("/sys/class/infiniband").glob("*")):
+        return Finding(
+            Level.NOTE,
+            "RDMA",
+            "the host has devices, but /dev/infiniband has none, so bytes move over TCP",
+            "Pass /dev/infiniband to the container; on Kubernetes, request it from an RDMA device plugin.",
+        )
+    return Finding(Level.NOTE, "RDMA", "no devices, so bytes move over TCP, and `auto` picks stream")
+
+
+def _may_lock_any_amount() -> bool:
+    try:
+        effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    except OSError:
+        return False
+    return effective is not None and bool(int(effective[1], 16) >> _CAP_IPC_LOCK & 1)
+
+
+def _check_memlock(matters: bool) -> Finding:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
+        return Finding(Level.OK, "memlock", "unlimited")
+    if not matters:
+        return Finding(Level.NOTE, "memlock", f"{format_bytes(limit)}, which limits only RDMA")
+    return Finding(
+        Level.FAIL,
+        "memlock",
+        f"{format_bytes(limit)}, and RDMA locks all the memory that it registers",
+        "Run `ulimit -l unlimited`, or give the container the IPC_LOCK capability.",
+    )
+
+
+def _check_allocator(matters: bool) -> Finding:
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")):
+            return Finding(
+                fails_if(matters),
+                "allocator",
+                f"{name} has expandable_segments:True, whose CUDA memory an engine cannot register; stream can",
+                f"Remove it from {name}, or set transport=stream." if matters else "",
+            )
+    return Finding(Level.OK, "allocator", "expandable_segments is off")

@@ -1,0 +1,69 @@
+"""`rfork drain`."""
+
+import argparse
+import math
+
+from rfork.cli.census import ACCESS_SETTINGS, ask_each
+from rfork.cli.flags import add_settings, resolve_settings
+from rfork.cli.terminal import complain, say
+from rfork.discovery.local import Record, local_records
+from rfork.http import Client
+from rfork.wire import DRAIN_ROUTE, Drained
+
+SUMMARY = "Withdraw this user's seeds on this host for good, once their readers have finished."
+
+# Past the time-out, a seed still tells its readers and stops its engines.
+_CLOSING_SECONDS = 5
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 86400:
+        raise argparse.ArgumentTypeError("expected seconds, from 0 to 86400")
+    return seconds
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=20,  # With the closing, inside Kubernetes' default grace period of 30 s.
+        metavar="SECONDS",
+        help="how long readers may go on before they are cut off (default: %(default)s)",
+    )
+    add_settings(parser, *ACCESS_SETTINGS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    client = Client(resolve_settings(arguments).security, arguments.timeout + _CLOSING_SECONDS)
+
+    def drain(record: Record) -> Drained:
+        return client.request(
+            "POST",
+            record.url,
+            DRAIN_ROUTE,
+            query={"timeout": arguments.timeout},
+            headers={"Drain-Secret": record.drain_secret},
+        ).parsed(Drained)
+
+    answers = ask_each(local_records(), drain, client.timeout)
+    if not answers:
+        say("No seeds of this user run on this host.")
+    alive, failures = local_records(), []
+    for record, answer in answers.items():
+        if isinstance(answer, Drained) and answer.readers_finished:
+            say(f"{record.url}: drained")
+        elif isinstance(answer, Drained):
+            failures.append(
+                f"{record.url}: withdrawn, but readers were cut off after {arguments.timeout:g} s"
+            )
+        elif record not in alive:
+            say(f"{record.url}: has stopped")
+        else:
+            failures.append(f"{record.url}: not drained: {answer}")
+    for failure in failures:
+        complain(failure)
+    return 1 if failures else 0

@@ -1,0 +1,92 @@
+"""One load's report, told for a person."""
+
+from rfork.cli.terminal import format_time, say, table
+from rfork.errors import Reason
+from rfork.log import format_bytes
+from rfork.report import Attempt, Report
+
+_PHASES_OF_FORKING = ("discover", "wait", "manifest", "prepare", "transfer", "checkpoint")
+
+
+def narrate(report: Report, origin: str) -> None:
+    say(f"{report.model} rank {report.rank} on {report.host or 'an unknown host'}: {_outcome(report)}")
+    _entry("report", f"{origin}, of a load begun at {format_time(report.started_at)}")
+    if report.reason is not None:
+        _entry("why", f"{report.reason}: {report.detail}")
+        _entry("remedy", _remedy(report.reason))
+    elif report.detail:
+        _entry("why", report.detail)
+    _show_nearest(report.attempts)
+    for url, count in report.seeds.items():
+        _entry("read", f"{format_bytes(count)} from {url}")
+    if not report.verified:
+        _entry("warning", "the seed had no digests, so these bytes were not verified")
+    _show_time(report)
+    if report.retained_bytes:
+        _entry("retained", f"{format_bytes(report.retained_bytes)} of host memory, in order to seed")
+    if report.not_seeding:
+        _entry("not seeding", f"{report.not_seeding.reason}: {report.not_seeding.detail}")
+        _entry("remedy", _remedy(report.not_seeding.reason))
+    _show_attempts(report)
+
+
+def _entry(label: str, text: str) -> None:
+    say(f"  {label:<13}{text}")
+
+
+def _outcome(report: Report) -> str:
+    if report.failed:
+        return f"FAILED after {report.seconds:.1f} s"
+    if report.source == "storage":
+        return f"read storage in {report.seconds:.1f} s"
+    return (
+        f"forked {format_bytes(report.bytes)} in {report.seconds:.1f} s "
+        f"({report.transport}, {report.layout} layout)"
+    )
+
+
+def _remedy(code: str) -> str:
+    try:
+        return Reason(code).remedy
+    except ValueError:
+        return "This rfork does not know the code: use the release that wrote the report."
+
+
+def _show_nearest(attempts: list[Attempt]) -> None:
+    if mismatches := [attempt for attempt in attempts if attempt.differences]:
+        nearest = min(mismatches, key=lambda attempt: len(attempt.differences))
+        _entry("nearest seed", f"{nearest.source}, which differs in:")
+        _show_differences(nearest)
+
+
+def _show_differences(attempt: Attempt) -> None:
+    rows = [
+        (name, *("(not set)" if value is None else value for value in values))
+        for name, values in attempt.differences.items()
+    ]
+    table(("FIELD", "THIS REPLICA", "THAT SEED"), rows, indent=" " * 15)
+
+
+def _show_time(report: Report) -> None:
+    if report.phases:
+        _entry("time", ", ".join(f"{name} {seconds:.2f} s" for name, seconds in report.phases.items()))
+    if report.source == "storage":
+        # Sources are asked at once, so their own times overlap, and their sum would overstate it.
+        in_vain = sum(report.phases.get(name, 0) for name in _PHASES_OF_FORKING)
+        _entry("time lost", f"{in_vain:.2f} s on peers, before storage was read")
+    if report.wasted_bytes:
+        _entry("wasted", f"{format_bytes(report.wasted_bytes)} that failed or did not verify")
+
+
+def _show_attempts(report: Report) -> None:
+    advised = {report.reason}
+    # Seeds of other weights come first, and among them the nearest.
+    for attempt in sorted(report.attempts, key=lambda a: (not a.differences, len(a.differences))):
+        _entry("passed over", f"{attempt.source} after {attempt.seconds:.2f} s: {attempt.reason}")
+        if attempt.differences:
+            _show_differences(attempt)
+        else:
+            _entry("", attempt.detail)
+        if attempt.reason not in advised:
+            advised.add(attempt.reason)
+            _entry("", f"Remedy: {_remedy(attempt.reason)}")
