@@ -34,7 +34,7 @@ def folder_content(folder: Path) -> str | None:
             return hub_content(folder.resolve().name)
         with ThreadPoolExecutor(16, "rfork-content") as pool:
             digests = list(pool.map(_file_digest, files))
-        indexes = {path.name: _weight_map(path) for path in folder.glob("*.index.json")}
+        indexes = {path.name: weight_map(path) for path in folder.glob("*.index.json")}
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename or folder}: {error.strerror}") from error
     named = {
@@ -60,13 +60,14 @@ def weight_files(folder: Path) -> list[Path]:
     found = [path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file()]
     files = {path for path in found if path.suffix == ".safetensors"}
     for index in folder.glob("*.safetensors.index.json"):
-        files |= {folder / name for name in _weight_map(index).values() if (folder / name).is_file()}
+        files |= {folder / name for name in weight_map(index).values() if (folder / name).is_file()}
     return sorted(
         files or (p for p in found if p.suffix in _OTHER_WEIGHTS and not p.name.startswith(_TRAINING_STATE))
     )
 
 
-def _weight_map(index: Path) -> dict[str, str]:
+def weight_map(index: Path) -> dict[str, str]:
+    """Each tensor's file, from a sharded checkpoint's index."""
     try:
         return {str(name): str(file) for name, file in json.loads(index.read_bytes())["weight_map"].items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -95,13 +96,20 @@ def _file_digest(path: Path) -> str | None:
                 digest.update(_samples(file, entry.start, entry.nbytes))
         elif zipfile.is_zipfile(file):
             # torch.save writes a member for each storage, with a checksum of all its bytes.
-            for member in zipfile.ZipFile(file).infolist():
+            for member in _zip_members(file, path):
                 digest.update(repr((member.filename, member.file_size, member.CRC)).encode())
                 digest.update(_samples(file, member.header_offset, member.compress_size))
         else:
             file.seek(0)
             return hashlib.file_digest(file, "sha256").hexdigest()
         return digest.hexdigest()
+
+
+def _zip_members(file: BinaryIO, path: Path) -> list[zipfile.ZipInfo]:
+    try:
+        return zipfile.ZipFile(file).infolist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        raise CheckpointError(f"{path} is damaged ({error}): download it again") from None
 
 
 def _samples(file: BinaryIO, start: int, nbytes: int) -> bytes:

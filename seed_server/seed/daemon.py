@@ -57,6 +57,7 @@ class Daemon:
         # These import torch, which takes seconds that a mistyped MODEL should not cost.
         from rfork.seed.presence import Presence
         from seed_server.seed.holding import Holding
+        from seed_server.seed.mirror import Mirror
 
         with self._opening:
             if self._stopping.is_set():
@@ -65,6 +66,7 @@ class Daemon:
         if (node := presence.node) is None:
             raise SettingsError(str(presence.cannot_listen))
         node.ready_when = lambda: self._ready
+        node.mirror = self._options.mirror
         logger.info("rfork: listening on %s", node.url)
         print(node.url, flush=True)
         try:
@@ -76,3 +78,8 @@ class Daemon:
             raise
         self._ready = True
         logger.info("rfork: ready at %s, holding %s", node.url, format_bytes(self._budget.used))
+        if self._options.mirror:
+            mirror = Mirror(node, presence.discovery, self._budget, self._options.mirrored_models)
+            while not node.draining:
+                if not mirror.step():
+                    self._stopping.wait(self._options.poll_interval)

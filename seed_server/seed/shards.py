@@ -1,6 +1,5 @@
 """Which files of a checkpoint vLLM's default loader reads, and the tensors in them, in its order."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Collection
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from rfork.errors import SettingsError
+from rfork.weights.content import weight_map
 from rfork.weights.safetensors_file import CheckpointError, Entry, read_entries
 from rfork.wire import MAX_STORAGES
 
@@ -66,7 +66,7 @@ def choose_files(
     pattern, index = _PATTERN_AND_INDEX[family]
     chosen = {name for name in names if fnmatchcase(name, pattern)}
     if index in names:
-        indexed = _indexed_files(locate(index))
+        indexed = set(weight_map(locate(index)).values())
         if missing := sorted(indexed - chosen):
             more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
             raise CheckpointError(
@@ -95,13 +95,6 @@ def list_tensors(paths: list[Path]) -> list[StoredTensor]:
             f"{paths[0].parent} has {len(tensors)} tensors, and a seed holds 1 to {MAX_STORAGES} that are not empty"
         )
     return list(tensors.values())
-
-
-def _indexed_files(index: Path) -> set[str]:
-    try:
-        return set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"{index} is damaged ({error!r}): download it again") from None
 
 
 def _natural_order(name: str) -> list[int | str]:

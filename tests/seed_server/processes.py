@@ -19,6 +19,11 @@ _ROOT = Path(__file__).parents[2]
 _START_SECONDS = 120
 
 
+def memory_of(pid, counter="VmRSS"):
+    """Bytes. VmHWM is the peak."""
+    return int(re.search(rf"{counter}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+
+
 class SeedProcess:
     def __init__(self, process, log, security):
         self.process = process
@@ -58,9 +63,7 @@ class SeedProcess:
         return self.get(REPORTS_ROUTE).parsed(RecentReports).reports
 
     def memory(self, counter="VmRSS"):
-        """Bytes. VmHWM is the peak."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(rf"{counter}:\s+(\d+)", status)[1]) << 10
+        return memory_of(self.process.pid, counter)
 
     def stop(self, number=signal.SIGTERM, seconds=30):
         """The exit status."""

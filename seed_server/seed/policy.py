@@ -1,0 +1,102 @@
+"""What a mirror copies, and what it gives up for it. Pure functions."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rfork.identity import Identity
+from rfork.wire import Offer, Status
+
+Key = tuple[str, str | None]
+
+
+def key_of(identity: Identity) -> Key:
+    """With a `weights_version`, the identity's own key leaves the content out."""
+    return identity.key, identity.content
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Offers that are only of use together, such as the ranks of an instance with its draft."""
+
+    offers: list[Offer]
+    in_demand: bool
+    """Worth an eviction. Not so part of an instance, or a mirror's copy: two mirrors would swap for ever."""
+
+
+class Amount(NamedTuple):
+    nbytes: int
+    copies: int
+
+
+class Held(NamedTuple):
+    keys: frozenset[Key]
+    amount: Amount
+    used_at: float
+
+
+def bundles_of(statuses: Iterable[Status], models: Collection[str]) -> list[Bundle]:
+    """With `models`, only the bundles in which one of them takes part."""
+    by_url = {status.url: status for status in statuses}
+    bundles = [
+        Bundle(run, not status.mirror)
+        for status in by_url.values()
+        if not status.siblings
+        for run in _runs_of_ranks(_complete(status))
+    ]
+    for urls in dict.fromkeys(tuple(status.siblings) for status in by_url.values() if status.siblings):
+        ranks = [by_url[url] for url in urls if url in by_url]
+        settled = all(rank.offers and _complete(rank) == rank.offers for rank in ranks)
+        offers = [offer for rank in ranks for offer in _complete(rank)]
+        bundles.append(Bundle(offers, settled and len(ranks) == len(urls)))
+    return [bundle for bundle in bundles if any(_is_among(offer.model, models) for offer in bundle.offers)]
+
+
+def choose_victims(shortfall: Amount, held: Iterable[Held], wanted_since: float) -> list[Held] | None:
+    """The least recently used that make up the shortfall, or None if those that may go do not.
+
+    What was used since the newcomer appeared stays. So offers that do not fit together never take turns.
+    """
+    victims: list[Held] = []
+    for candidate in sorted(held, key=lambda candidate: candidate.used_at):
+        if candidate.used_at < wanted_since and not _covers(victims, shortfall):
+            victims.append(candidate)
+    if not _covers(victims, shortfall):
+        return None
+    for victim in victims[::-1]:
+        # A small one is spared if the large one after it has to go anyway.
+        if _covers(others := [other for other in victims if other is not victim], shortfall):
+            victims = others
+    return victims
+
+
+def _covers(victims: Sequence[Held], shortfall: Amount) -> bool:
+    return (
+        sum(victim.amount.nbytes for victim in victims) >= shortfall.nbytes
+        and sum(victim.amount.copies for victim in victims) >= shortfall.copies
+    )
+
+
+def _complete(status: Status) -> list[Offer]:
+    return [offer for offer in status.offers if offer.complete]
+
+
+def _runs_of_ranks(offers: list[Offer]) -> Iterator[list[Offer]]:
+    """A mirror has no siblings, but lists each instance's ranks in order."""
+    runs: dict[tuple[str, str | None], list[Offer]] = {}
+    for offer in offers:
+        run = runs.setdefault((offer.model, offer.identity.content), [])
+        if run and offer.rank <= run[-1].rank:
+            yield run.copy()
+            run.clear()
+        run.append(offer)
+    yield from runs.values()
+
+
+def _is_among(model: str, names: Collection[str]) -> bool:
+    """A name may be the end of a path, or the hub id of a snapshot in the cache."""
+    path = f"/{model.rstrip('/')}"
+    return not names or any(
+        path.endswith(f"/{name}") or f"/models--{name.replace('/', '--')}/snapshots/" in path
+        for name in (name.rstrip("/") for name in names)
+    )

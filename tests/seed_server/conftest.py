@@ -1,0 +1,25 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.seed_server import checkpoints
+from tests.seed_server.processes import running_seed
+
+
+@pytest.fixture
+def seed():
+    """`seed(*arguments)`: an rfork-seed that is killed when the test ends."""
+    with ExitStack() as stack:
+
+        def start(*arguments, ready=True, **options):
+            process = stack.enter_context(running_seed(*arguments, ready=False, **options))
+            # pytest shows this only for a test that failed.
+            stack.callback(lambda: print(f"--- rfork-seed {arguments} ---\n{process.log}"))
+            return process.wait_until_ready() if ready else process
+
+        yield start
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return checkpoints.sharded(tmp_path / "model")

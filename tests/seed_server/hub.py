@@ -1,0 +1,75 @@
+"""A stand-in for the Hugging Face Hub, on loopback, with one model."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+MODEL = "acme/tiny"
+COMMIT = "c0ffee" + "0" * 34
+_REVISIONS = ("main", "v2", COMMIT)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        if MODEL not in path:
+            return self._answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if path.startswith("/api/"):
+            if path.rpartition("/")[2] not in _REVISIONS:
+                return self._answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in hub.folder.iterdir()]
+            return self._answer(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}).encode(), {})
+        name = path.removeprefix(f"/{MODEL}/resolve/{COMMIT}/")
+        body = (hub.folder / name).read_bytes()
+        if self.command == "GET" and name.endswith(".safetensors"):
+            hub.downloads.append(name)
+            hub.lets_weights_through.wait(60)
+        self._answer(200, body, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'})
+
+    do_HEAD = do_GET
+
+    def _answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = folder
+        self.downloads = []
+        self.lets_weights_through = threading.Event()
+        self.lets_weights_through.set()
+
+    def env(self, home):
+        """For a process that has its cache in `home`, and knows of no other hub."""
+        return {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(home / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "no_proxy": "*",
+        }
+
+
+@contextmanager
+def running_hub(folder):
+    with Hub(folder) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.lets_weights_through.set()
+            hub.shutdown()
