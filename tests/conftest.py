@@ -3,6 +3,8 @@ import tempfile
 
 import pytest
 
+pytest.register_assert_rewrite("tests.transfer.cases", "tests.transfer.harness", "tests.under_vllm.forks")
+
 
 @pytest.fixture(autouse=True)
 def _a_host_of_its_own(monkeypatch, tmp_path_factory):

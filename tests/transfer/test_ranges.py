@@ -1,0 +1,78 @@
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from rfork.transfer import MemoryDescs, MemoryType, RegionExtractor
+from rfork.transfer.ranges import RangeSet, engine_regions
+
+
+def host(*ranges):
+    return MemoryDescs(MemoryType.DRAM, [(address, length, 0) for address, length in ranges])
+
+
+@pytest.mark.parametrize(
+    ("ranges", "regions"),
+    [
+        ([], []),
+        ([(100, 0)], []),
+        ([(100, 10), (100, 10)], [(100, 10)]),
+        ([(110, 10), (100, 10)], [(100, 20)]),
+        ([(100, 50), (110, 5), (140, 20)], [(100, 60)]),
+        ([(200, 10), (100, 10)], [(100, 10), (200, 10)]),
+    ],
+)
+def test_engine_regions_are_disjoint_and_not_empty(ranges, regions):
+    assert engine_regions(host(*ranges)) == list(host(*regions).descs)
+
+
+def test_beyond_the_limit_the_narrowest_gaps_are_bridged():
+    memory = np.zeros(1000, np.uint8)
+    base = memory.ctypes.data
+    descs = host(*((base + offset, 10) for offset in (0, 12, 500, 515, 900)))
+    assert engine_regions(descs, limit=3) == list(host((base, 22), (base + 500, 25), (base + 900, 10)).descs)
+
+
+def test_a_gap_that_is_not_writable_memory_is_never_bridged():
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
+    base = memory.ctypes.data
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(base + page), ctypes.c_size_t(page), 0) == 0
+    descs = host((base, 1), (base + page - 1, 1), (base + 2 * page, 1))
+    assert engine_regions(descs, limit=1) == list(host((base, page), (base + 2 * page, 1)).descs)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "covered"),
+    [
+        ((100, 20), True),
+        ((119, 1), True),
+        ((0, 0), True),
+        ((99, 2), False),
+        ((119, 2), False),
+        ((110, 95), False),
+        ((110, -1), False),
+    ],
+)
+def test_a_range_set_covers_only_what_was_registered(wanted, covered):
+    assert RangeSet.of([host((100, 10), (200, 10)), host((110, 10))]).covers(host(wanted)) is covered
+
+
+def test_the_extractor_maps_block_ids_to_addresses():
+    group = RegionExtractor(1 << 46, 1 << 30, num_regions=100).extract(np.array([99, 0, 7], np.int32))
+    assert group.ptrs.tolist() == [(1 << 46) + (block << 30) for block in (99, 0, 7)]
+    assert group.bytes_per_region == 1 << 30
+    assert RegionExtractor(np.array([1000, 5000]), 10).extract([1, 2]).ptrs.tolist() == [1010, 5020]
+    assert RegionExtractor(1000, 10).extract([]).ptrs.tolist() == []
+
+
+@pytest.mark.parametrize("ids", [[-1], [0, 4], [1.5], [True]])
+def test_the_extractor_refuses_ids_outside_the_pool(ids):
+    with pytest.raises(ValueError, match="block ids"):
+        RegionExtractor(1000, 10, num_regions=4).extract(ids)
+
+
+def test_the_extractor_refuses_empty_blocks():
+    with pytest.raises(ValueError, match="positive"):
+        RegionExtractor(1000, 0)
