@@ -1,5 +1,6 @@
 """`serve`, `fork` and `load`, for any nn.Module. `name` is the caller's word for what the weights are."""
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -100,7 +101,7 @@ def load(module: nn.Module, name: str, from_storage: Callable[[Any], object], **
             stack.callback(journal.finish, config.report_dir)
             try:
                 serving = _Load(module, identity, presence, journal).run(from_storage, stack)
-            except ForkError as error:
+            except Exception as error:
                 journal.failed(error)
                 raise
         if presence.node:
@@ -168,7 +169,7 @@ class _Load:
 
 
 def _configure(name: str, given: dict[str, Any]) -> tuple[Settings, Identity]:
-    if not isinstance(name, str) or not 0 < len(name) <= 1024:
+    if not isinstance(name, str) or not re.fullmatch(r"[^\ud800-\udfff]{1,1024}", name):
         raise SettingsError("`name` must be text of 1 to 1,024 characters that says which weights these are")
     settings = Settings.resolve(given)
     return settings, Identity.of("named", {"layout": "module", "name": name}, settings)

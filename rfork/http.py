@@ -2,6 +2,7 @@
 
 import http.client
 import socket
+import ssl
 import threading
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -125,6 +126,14 @@ class Exchange:
         except (OSError, http.client.HTTPException, ValueError) as error:
             if self._aborted or isinstance(error, TimeoutError):
                 raise ForkError(Reason.STALLED, f"no answer within {self._timeout:g} s") from error
+            if isinstance(error, ssl.SSLCertVerificationError):
+                detail = f"its TLS certificate is not trusted ({error.verify_message}): set `tls_ca`"
+                raise ForkError(Reason.BAD_RESPONSE, detail) from error
+            if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+                raise ForkError(Reason.BAD_RESPONSE, f"the answer is not TLS: {error}") from error
+            if isinstance(error, http.client.RemoteDisconnected):
+                detail = "it hung up without an answer: it is stopping, or it expects TLS"
+                raise ForkError(Reason.UNREACHABLE, detail) from error
             if isinstance(error, OSError | http.client.IncompleteRead):
                 raise ForkError(Reason.UNREACHABLE, f"the connection failed: {error}") from error
             raise ForkError(Reason.BAD_RESPONSE, f"the answer is not HTTP: {error!r}") from error

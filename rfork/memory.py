@@ -68,7 +68,8 @@ def writable_mappings() -> list[Span]:
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process may still take: the least that the machine and its cgroups allow."""
     room = [_counters(root / "proc/meminfo")["MemAvailable:"] * 1024]
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers == "":
             top, limit, usage, prefix = root / "sys/fs/cgroup", "memory.max", "memory.current", ""

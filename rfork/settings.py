@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -64,10 +65,21 @@ def _lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _expand_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]} has no home folder") from None
+
+
+def _scheme_of_peers(tls_cert: Path | None, tls_ca: Path | None) -> str:
+    return "https" if tls_cert or tls_ca else "http"
+
+
 _Seconds = Annotated[float, Field(gt=0, le=86400), BeforeValidator(_not_a_bool)]
 _Label = Annotated[str, Field(max_length=1024), BeforeValidator(_number_as_text)]
 _Host = Annotated[str, AfterValidator(clean_host)]
-_Path = Annotated[Path, AfterValidator(Path.expanduser)]
+_Path = Annotated[Path, AfterValidator(_expand_home)]
 _AnyCase = BeforeValidator(_lower_case)
 
 
@@ -121,10 +133,10 @@ class Settings(BaseModel):
         if value is None:
             return value
         if isinstance(value, str):
-            value = json.loads(value) if value.startswith(('["', "[]", '[ "')) else [value]
+            value = json.loads(value) if re.match(r'\[\s*["\]]', value) else [value]
         if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
             raise ValueError("expected addresses, as a list or separated by commas")
-        scheme = "https" if info.data.get("tls_cert") or info.data.get("tls_ca") else "http"
+        scheme = _scheme_of_peers(info.data.get("tls_cert"), info.data.get("tls_ca"))
         typed = [text for item in value for text in item.replace(",", " ").split()]
         if info.field_name == "planner":
             return ",".join(clean_url(text, scheme=scheme, port=PLANNER_PORT) for text in typed) or None
@@ -196,6 +208,11 @@ class Settings(BaseModel):
         elif os.environ.get("RFORK_TOKEN", "").strip():
             token = clean_token(os.environ["RFORK_TOKEN"], "RFORK_TOKEN")
         return Security(token, self.insecure, self.tls_cert, self.tls_key, self.tls_ca)
+
+    @property
+    def peer_scheme(self) -> str:
+        """For a peer's address that comes without one."""
+        return _scheme_of_peers(self.tls_cert, self.tls_ca)
 
     @property
     def planners(self) -> list[str]:

@@ -92,7 +92,7 @@ class Event(Message):
     """Other readers, which relay what they have."""
     stripe: tuple[Count, Count] | None = None
     """This reader's place among those admitted, and their number."""
-    rate: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    rate: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
     """This reader's share of `max_rate`, in bytes a second."""
     lease_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """The reader loses its place unless it renews within this time."""

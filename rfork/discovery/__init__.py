@@ -11,7 +11,7 @@ __all__ = ["Discovery", "Verdict", "open_discovery"]
 
 def open_discovery(settings: Settings) -> dict[str, Discovery]:
     """The ways that `settings` name, each under the label that a report gives it."""
-    scheme = "https" if settings.tls_cert or settings.tls_ca else "http"
+    scheme = settings.peer_scheme
     ways: dict[str, Discovery] = {
         url: DnsSeeds(url, scheme, settings.stall_timeout) if url.startswith("dns://") else FixedSeed(url)
         for url in settings.seeds

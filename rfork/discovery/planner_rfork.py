@@ -108,7 +108,7 @@ class RforkRoutes(Routes):
         return list(dict.fromkeys(map(self._seed_url, leases)))
 
     def _seed_url(self, lease: _Lease) -> str:
-        scheme = "https" if self._settings.tls_cert or self._settings.tls_ca else "http"
+        scheme = self._settings.peer_scheme
         try:
             return clean_url(
                 join_host_port(clean_host(lease["SEED_IP"]), int(lease["SEED_PORT"])), scheme=scheme

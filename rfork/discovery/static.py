@@ -1,10 +1,9 @@
 """The `seeds` setting: fixed URLs, and DNS names that stand for all their addresses."""
 
-import queue
 import socket
-import threading
 
 from rfork.addresses import join_host_port, split_url
+from rfork.deadline import within
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.identity import Identity
@@ -31,23 +30,18 @@ class DnsSeeds(Discovery):
         return self.everyone()
 
     def everyone(self) -> list[str]:
-        answers: queue.SimpleQueue[list[str] | OSError] = queue.SimpleQueue()
-
-        def resolve() -> None:
-            try:
-                found = socket.getaddrinfo(self._name, self._port, type=socket.SOCK_STREAM)
-                answers.put(sorted({str(info[4][0]) for info in found}))
-            except OSError as error:
-                answers.put(error)
-
-        # The resolver takes no time-out.
-        threading.Thread(target=resolve, name="rfork-dns", daemon=True).start()
         try:
-            answer = answers.get(timeout=self._timeout)
-        except queue.Empty:
-            answer = TimeoutError(f"no answer within {self._timeout:g} s")
-        if isinstance(answer, OSError):
+            found = within(self._timeout, self._resolve)
+        except (OSError, ForkError) as error:
             # A headless Service has no record until it has a pod.
-            reason = Reason.NO_SEED if answer.errno == socket.EAI_NONAME else Reason.DISCOVERY_FAILED
-            raise ForkError(reason, f"cannot resolve {self._name}: {answer}") from answer
-        return [f"{self._scheme}://{join_host_port(host, self._port)}" for host in answer]
+            absent = isinstance(error, OSError) and error.errno == socket.EAI_NONAME
+            detail = error.detail if isinstance(error, ForkError) else error
+            raise ForkError(
+                Reason.NO_SEED if absent else Reason.DISCOVERY_FAILED,
+                f"cannot resolve {self._name}: {detail}",
+            ) from error
+        return [f"{self._scheme}://{join_host_port(host, self._port)}" for host in found]
+
+    def _resolve(self, _deadline: float) -> list[str]:
+        found = socket.getaddrinfo(self._name, self._port, type=socket.SOCK_STREAM)
+        return sorted({str(info[4][0]) for info in found})

@@ -100,12 +100,14 @@ class Fetcher:
     def _check_still_worthwhile(self) -> None:
         if self._cancelled:
             raise ForkError(Reason.INCOMPLETE, "the fetch was cancelled")
-        if self._reading:
-            return
-        if self._sources.exhausted:
-            raise self._sources.last_error or ForkError(Reason.WITHDRAWN, "every seed withdrew these weights")
         idle = time.monotonic() - self._progressed_at
-        if any(source.complete for source in self._sources.live.values()):
+        if self._reading:
+            # A trickle is progress to the socket. A stall has its own deadline, and its own reason.
+            if idle > self._settings.wait_timeout + self._settings.stall_timeout:
+                raise ForkError(Reason.WAIT_TIMEOUT, f"not one chunk arrived in {idle:.0f} s")
+        elif self._sources.exhausted:
+            raise self._sources.last_error or ForkError(Reason.WITHDRAWN, "every seed withdrew these weights")
+        elif any(source.complete for source in self._sources.live.values()):
             if idle > self._settings.wait_timeout:
                 raise ForkError(
                     Reason.WAIT_TIMEOUT, f"no seed had a place for another reader in {idle:.0f} s"

@@ -144,10 +144,14 @@ class Node:
         )
 
     def set_intent(self, key: str, intent: Intent | None) -> None:
+        before = self._intents.get(key)
         if intent is None:
             self._intents.pop(key, None)
         else:
             self._intents[key] = intent
+        # A planner that comes back from an outage must learn who reads storage.
+        if (before == "reading") != (intent == "reading"):
+            self._announce()
 
     def record(self, report: Report) -> None:
         self.reports.append(report)

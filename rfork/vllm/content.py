@@ -1,13 +1,13 @@
 """The content of the checkpoint that vLLM would read, without downloading it."""
 
 import os
-import queue
 import re
-import threading
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from rfork.deadline import within
+from rfork.errors import ForkError
 from rfork.identity import digest_of
 from rfork.vllm.storage import OBJECT_STORE_SCHEMES, weights_location
 from rfork.weights.content import folder_content, hub_content
@@ -51,22 +51,12 @@ def _content_at(location: str, revision: Any, timeout: float) -> str | None:
 def _object_store_content(uri: str, timeout: float) -> str | None:
     parts = urlsplit(uri)
     prefix = f"{parts.path.strip('/')}/".lstrip("/")
-    answers: queue.SimpleQueue[dict[str, str] | Exception] = queue.SimpleQueue()
-
-    def list_objects() -> None:
-        try:
-            answers.put(_LISTERS[parts.scheme](parts.netloc, prefix))
-        except Exception as error:  # noqa: BLE001 - each SDK has a tree of its own, and may be missing.
-            answers.put(error)
-
-    # The SDKs retry for minutes.
-    threading.Thread(target=list_objects, name="rfork-etags", daemon=True).start()
     try:
-        answer = answers.get(timeout=timeout)
-    except queue.Empty:
-        raise CheckpointError(f"listing {uri} took over {timeout:g} s") from None
-    if isinstance(answer, Exception):
-        raise CheckpointError(f"cannot list {uri}: {answer!r}") from answer
+        # The SDKs retry for minutes.
+        answer = within(timeout, lambda _: _LISTERS[parts.scheme](parts.netloc, prefix))
+    except Exception as error:  # Each SDK has a tree of its own, and may be missing.
+        why = error.detail if isinstance(error, ForkError) else repr(error)
+        raise CheckpointError(f"cannot list {uri}: {why}") from error
     tags = {name.removeprefix(prefix): tag for name, tag in answer.items() if name.endswith(".safetensors")}
     return f"etags:{digest_of(tags)}" if tags else None
 

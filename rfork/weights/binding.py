@@ -38,6 +38,7 @@ class Binding:
         theirs = {view.name: view for view in manifest.views}
         check_same_names(self._ours, theirs)
         homes: dict[int | None, View] = {}
+        namesakes: dict[int, View] = {}
         for name, ours in self._ours.items():
             view = theirs[name]
             if view.dtype != ours.dtype or (view.shape != ours.shape and view.numel != ours.numel):
@@ -45,7 +46,11 @@ class Binding:
                     Reason.TENSOR_MISMATCH,
                     f"{name} is {ours.dtype}{list(ours.shape)} here and {view.dtype}{list(view.shape)} on the seed",
                 )
-            if (other := homes.setdefault(ours.storage, view)).storage != view.storage:
+            other = homes.setdefault(ours.storage, view)
+            # One tensor under two names can take only one shape.
+            namesake = namesakes.setdefault(id(self._tensors[name]), view)
+            if other.storage != view.storage or _elements(namesake) != _elements(view):
+                other = other if other.storage != view.storage else namesake
                 raise ForkError(Reason.TENSOR_MISMATCH, f"{name} shares memory with {other.name} only here")
         self.extents: list[Extent] = []
         self._moved: list[View] = []
@@ -96,6 +101,10 @@ class Binding:
         return self.extents[view.storage or 0].as_tensor(
             DTYPES[view.dtype], view.offset, view.shape, view.stride
         )
+
+
+def _elements(view: View) -> tuple[object, ...]:
+    return view.shape, view.numel and (view.offset, view.stride)
 
 
 def _aligned(views: list[View], offset: int) -> bool:

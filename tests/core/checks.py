@@ -9,6 +9,9 @@ from rfork.http import Client
 from rfork.security import Security
 from rfork.wire import STATUS_ROUTE, Status
 from tests.core import models, roles
+from tests.core.peers import TRANSPORTS
+
+needs_mooncake = pytest.mark.skipif("mooncake" not in TRANSPORTS, reason="Mooncake is not installed")
 
 
 @functools.cache

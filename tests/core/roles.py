@@ -1,5 +1,7 @@
 """What a peer can be told to do. It holds one module, and perhaps a seed, at a time."""
 
+import os
+import signal
 import threading
 import time
 from types import SimpleNamespace
@@ -27,6 +29,14 @@ def fork(mib=None, name="m", **settings):
     if mib is not None:
         build(models.weights, mib, 0)
     return rfork.fork(here.module, name, **settings)
+
+
+def fork_and_die(mib, **settings):
+    """SIGKILL, as soon as the first bytes have landed."""
+    build(models.weights, mib, 0)
+    threading.Thread(target=fork, kwargs=settings).start()
+    await_mib(1)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def load(mib=None, stored=1, name="m", storage_seconds=0, **settings):
