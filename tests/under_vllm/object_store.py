@@ -1,4 +1,4 @@
-"""An S3 server on loopback, for models named by `s3://` URIs."""
+"""A local S3 server, for models named by `s3://` URIs."""
 
 import os
 from unittest import mock
@@ -13,8 +13,8 @@ BUCKET = "models"
 class ObjectStore:
     """`env` points a vLLM at this server and nowhere else; `client` is a boto3 client for it."""
 
-    def __init__(self, cache):
-        self._server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    def __init__(self, cache, host="127.0.0.1"):
+        self._server = ThreadedMotoServer(host, port=0, verbose=False)
         self._server.start()
         endpoint = "http://{}:{}".format(*self._server.get_host_and_port())
         self.env = {
