@@ -65,7 +65,8 @@ def model_traits(model: nn.Module, layout: Layout) -> dict[str, str]:
     ]
     classes = {
         path: type(owner).__qualname__
-        for path, owner in contents.owners.items()
+        # Under every path: which objects are shared differs in a model that was built a second time.
+        for path, owner in (contents.owners | contents.objects).items()
         if isinstance(owner, nn.Module) or (_KERNEL_HOLDERS.search(path) and not callable(owner))
     }
     choices = {path: token for path, token in contents.tokens.items() if _KERNEL_HOLDERS.search(path)}

@@ -43,7 +43,10 @@ class Contents:
     """Digests of NumPy values, which are compared and never moved."""
     tokens: dict[str, str] = field(default_factory=dict)
     """Enums and dtypes, as text."""
+    objects: dict[str, Any] = field(default_factory=dict)
+    """What each attribute refers to, if that is none of the above."""
     owners: dict[str, Any] = field(default_factory=dict)
+    """What was entered, under the first path that reached it."""
 
 
 def walk(root: nn.Module, skip_packages: tuple[str, ...] = ()) -> Contents:
@@ -90,6 +93,7 @@ def walk(root: nn.Module, skip_packages: tuple[str, ...] = ()) -> Contents:
             elif not isinstance(value, _NOT_STATE) and not str(type(value).__module__).startswith(
                 _FOREIGN_PACKAGES + skip_packages
             ):
+                contents.objects[path] = value
                 enter(path, value)
     return contents
 
