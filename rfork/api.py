@@ -106,7 +106,7 @@ def load(module: nn.Module, name: str, from_storage: Callable[[Any], object], **
                 raise
         if presence.node:
             presence.node.record(journal.report)
-        if serving:
+            # Even with nothing on offer: replicas that waited for this one must see that it lives.
             undo.pop_all()
     return Seed(presence, identity.key, journal.report, serving)
 

@@ -1,12 +1,9 @@
 """Asking many seeds at once what they offer and how they loaded."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import TypeVar
 
-from rfork.deadline import within
+from rfork.deadline import ask_each
 from rfork.discovery import open_discovery
 from rfork.errors import ForkError, Reason
 from rfork.http import Client
@@ -16,29 +13,6 @@ from rfork.wire import REPORTS_ROUTE, STATUS_ROUTE, Status
 
 ACCESS_SETTINGS = ("token_file", "tls_ca")
 """What a command needs to be let in by a seed."""
-
-_MAX_AT_ONCE = 128
-# Lets a call's own time-out, which says more, come first.
-_MARGIN_SECONDS = 1
-
-_Item = TypeVar("_Item")
-_Answer = TypeVar("_Answer")
-
-
-def ask_each(
-    items: Iterable[_Item], ask: Callable[[_Item], _Answer], seconds: float
-) -> dict[_Item, _Answer | ForkError]:
-    """Each item's answer, or why it gave none within `seconds`."""
-
-    def attempt(item: _Item) -> _Answer | ForkError:
-        try:
-            return within(seconds + _MARGIN_SECONDS, lambda _: ask(item))
-        except ForkError as error:
-            return error
-
-    distinct = list(dict.fromkeys(items))
-    with ThreadPoolExecutor(_MAX_AT_ONCE) as pool:
-        return dict(zip(distinct, pool.map(attempt, distinct), strict=True))
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,13 @@
 import argparse
 import math
 
-from rfork.cli.census import ACCESS_SETTINGS, ask_each
+from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.flags import add_settings, resolve_settings
 from rfork.cli.terminal import complain, say
-from rfork.discovery.local import Record, local_records
-from rfork.http import Client
-from rfork.wire import DRAIN_ROUTE, Drained
+from rfork.discovery.local import drain_seeds, local_records
+from rfork.wire import Drained
 
 SUMMARY = "Withdraw this user's seeds on this host for good, once their readers have finished."
-
-# Past the time-out, a seed still tells its readers and stops its engines.
-_CLOSING_SECONDS = 5
 
 
 def _seconds(text: str) -> float:
@@ -38,18 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    client = Client(resolve_settings(arguments).security, arguments.timeout + _CLOSING_SECONDS)
-
-    def drain(record: Record) -> Drained:
-        return client.request(
-            "POST",
-            record.url,
-            DRAIN_ROUTE,
-            query={"timeout": arguments.timeout},
-            headers={"Drain-Secret": record.drain_secret},
-        ).parsed(Drained)
-
-    answers = ask_each(local_records(), drain, client.timeout)
+    answers = drain_seeds(local_records(), resolve_settings(arguments).security, arguments.timeout)
     if not answers:
         say("No seeds of this user run on this host.")
     alive, failures = local_records(), []

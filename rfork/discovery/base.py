@@ -32,6 +32,9 @@ class Discovery(ABC):
     def announce(self, status: Status) -> None:  # noqa: B027
         """Make this process findable, with its offers as they are now. Never blocks on the network."""
 
+    def flush(self) -> None:  # noqa: B027
+        """Wait until what was announced has been sent, or has failed."""
+
     def elect(self, identity: Identity, candidate: str | None) -> Verdict | None:
         """Say who reads storage, making it `candidate` if nobody does and keeping that claim alive.
 

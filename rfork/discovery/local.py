@@ -5,15 +5,22 @@ import os
 import stat
 import tempfile
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 from pydantic import ValidationError
 
+from rfork.deadline import ask_each
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
+from rfork.http import Client
 from rfork.identity import Identity
-from rfork.wire import Key, Message, Url
+from rfork.security import Security
+from rfork.wire import DRAIN_ROUTE, Drained, Key, Message, Url
+
+# Past its readers' time, a seed still tells them and the planner, and stops its engines.
+_CLOSING_SECONDS = 5
 
 
 class Record(Message):
@@ -60,9 +67,12 @@ class Registration:
         self._file.close()
 
 
-def local_records() -> list[Record]:
+def local_records(among: Collection[Path] | None = None) -> list[Record]:
+    """Of the living seeds. `among` limits them to those with one of these files."""
     records = []
-    for path in sorted(_private_folder().glob("*.json")):
+    for path in sorted(_private_folder().resolve().glob("*.json")):
+        if among is not None and path not in among:
+            continue
         try:
             with path.open("rb") as file:
                 try:
@@ -74,6 +84,19 @@ def local_records() -> list[Record]:
         except (OSError, ValidationError):
             continue  # Removed meanwhile, or written by another release.
     return records
+
+
+def drain_seeds(
+    records: list[Record], security: Security, seconds: float
+) -> dict[Record, Drained | ForkError]:
+    """Withdraw them for good, all at once. Their readers have `seconds` to finish."""
+    client = Client(security, seconds + _CLOSING_SECONDS)
+
+    def drain(record: Record) -> Drained:
+        query, headers = {"timeout": seconds}, {"Drain-Secret": record.drain_secret}
+        return client.request("POST", record.url, DRAIN_ROUTE, query=query, headers=headers).parsed(Drained)
+
+    return ask_each(records, drain, client.timeout)
 
 
 class SameHost(Discovery):

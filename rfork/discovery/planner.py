@@ -38,6 +38,12 @@ class Planner(Discovery):
     def announce(self, status: Status) -> None:
         self._herald.announce(status)
 
+    def flush(self) -> None:
+        deadline = time.monotonic() + self._link.patience
+        if not self._link.is_down:
+            self._herald.flush(deadline)
+        self._link.await_leases(deadline)
+
     def elect(self, identity: Identity, candidate: str | None) -> Verdict | None:
         keys = keys_of(identity)
         claim = Claim(
@@ -58,11 +64,11 @@ class Planner(Discovery):
         keys = keys_of(identity)
         self._rulings.pop(keys, None)
         self._herald.resign(keys)
-        self._settle()
+        self.flush()
 
     def close(self) -> None:
         self._herald.close()
-        self._settle()
+        self.flush()
         self._link.close()
 
     def _follow_up(self, claim: Claim, ruling: Ruling | None) -> None:
@@ -75,9 +81,3 @@ class Planner(Discovery):
 
     def _page(self, after: str) -> Page:
         return self._link.call(lambda routes, deadline: routes.page(after, deadline))
-
-    def _settle(self) -> None:
-        deadline = time.monotonic() + self._link.patience
-        if not self._link.is_down:
-            self._herald.flush(deadline)
-        self._link.await_leases(deadline)

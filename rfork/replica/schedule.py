@@ -84,7 +84,8 @@ class Schedule:
         supplier.requests -= 1
         if not len(failed):
             rate = float(self._chunks.length[asked].sum()) / max(seconds, 1e-6)
-            supplier.rate = rate if supplier.rate is None else (supplier.rate + rate) / 2
+            # The harmonic mean forgets a burst at once, so a slow seed is not given long requests.
+            supplier.rate = 2 / (1 / (supplier.rate or rate) + 1 / rate)
 
     def _take(self, supplier: _Supplier) -> Integers:
         if supplier.requests and not self._deserves_another_lane(supplier):

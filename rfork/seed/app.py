@@ -87,6 +87,8 @@ def create_app(node: "Node") -> FastAPI:
     ) -> wire.Drained:
         if not hmac.compare_digest(drain_secret.encode(), node.drain_secret.encode()):
             raise HTTPException(403, "only the seed's own user, on its own host, may drain it")
-        return wire.Drained(readers_finished=node.drain(timeout))
+        drained = wire.Drained(readers_finished=node.drain(timeout))
+        node.flush_announcements()  # The caller may kill this process next.
+        return drained
 
     return app

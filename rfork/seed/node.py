@@ -175,6 +175,10 @@ class Node:
         self.drain(drain_seconds)
         self._undo.close()
 
+    def flush_announcements(self) -> None:
+        for way in self._discovery.values():
+            way.flush()
+
     def _announce(self) -> None:
         with self._lock:  # Or an older status could overtake a newer one.
             status = self.status()

@@ -3,9 +3,12 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rfork.vllm import LOAD_FORMAT, versions
+
+if TYPE_CHECKING:
+    from rfork.security import Security
 
 _SHUTDOWN_DRAIN_SECONDS = 1
 
@@ -44,11 +47,25 @@ def _verify_config(vllm_config: Any, original: Callable[[], None]) -> None:
     settings = settings_of(load_config)
     if settings.serve:
         settings.checked_bind_host()
+        _drain_before_stopping(settings.security)
     load_config.load_format = settings.storage_format
     try:
         original()
     finally:
         load_config.load_format = LOAD_FORMAT
+
+
+@functools.cache
+def _drain_before_stopping(security: "Security") -> None:
+    def drain_first(manager: Any, original: Callable[[], None]) -> None:
+        from rfork.vllm.stopping import drain_workers
+
+        try:
+            drain_workers(getattr(manager, "processes", ()), security, _SHUTDOWN_DRAIN_SECONDS)
+        finally:
+            original()
+
+    _wrap_method("vllm.v1.engine.utils", "CoreEngineProcManager", "shutdown", drain_first)
 
 
 def _init_device(wrapper: Any, original: Callable[[], Any]) -> Any:

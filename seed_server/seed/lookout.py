@@ -1,9 +1,9 @@
 """A mirror's view of its peers: the status of every seed that discovery names, and of their other ranks."""
 
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from rfork.deadline import ask_each
 from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.http import Client
@@ -11,8 +11,6 @@ from rfork.log import logger
 from rfork.settings import Settings
 from rfork.wire import STATUS_ROUTE, Status
 from seed_server.seed.backoff import Backoff
-
-_MAX_AT_ONCE = 32
 
 _Answer = TypeVar("_Answer")
 
@@ -43,15 +41,9 @@ class Lookout:
     def _ask_each(
         self, sources: Iterable[str], ask: Callable[[str], _Answer], failures: dict[str, ForkError]
     ) -> dict[str, _Answer]:
-        answers = {}
-        with ThreadPoolExecutor(_MAX_AT_ONCE, "rfork-lookout") as pool:
-            asked = {source: pool.submit(ask, source) for source in sources if self._stalled.allows(source)}
-        for source, answer in asked.items():
-            try:
-                answers[source] = answer.result()
-            except ForkError as error:
-                failures[source] = error
-        return answers
+        outcomes = ask_each(filter(self._stalled.allows, sources), ask, self._client.timeout)
+        failures |= {source: error for source, error in outcomes.items() if isinstance(error, ForkError)}
+        return {source: answer for source, answer in outcomes.items() if not isinstance(answer, ForkError)}
 
     def _note(self, failures: dict[str, ForkError]) -> None:
         for source, error in failures.items():

@@ -1,5 +1,7 @@
 """Replicas that start together when nobody has the weights."""
 
+import time
+
 import pytest
 import torch
 
@@ -82,6 +84,7 @@ def test_an_elected_reader_that_cannot_seed_does_not_serialise_the_others(cluste
     (elected,) = eventually(lambda: storage_readers(loads))
     others = [replica for replica in loads if replica is not elected]
     await_waiting(others)
+    time.sleep(2)  # They may have seen only its claim so far. Real storage takes longer than one look.
     elected.call(roles.finish_storage)
     assert loads[elected].result(PATIENCE).not_seeding.reason == "unsupported_model"
     eventually(lambda: storage_readers(others) == others, 20)

@@ -1,6 +1,7 @@
 """Real planner and Redis processes on loopback, as context managers."""
 
 import os
+import random
 import re
 import signal
 import socket
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 PLANNER_COMMAND = [sys.executable, "-m", "seed_server.planner.main"]
@@ -16,8 +17,13 @@ _START_SECONDS = 60
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """With the next ones, which a seed takes too. Below the range that outgoing connections draw from."""
+    for first in random.SystemRandom().sample(range(20000, 32000, 8), 100):
+        with suppress(OSError), ExitStack() as probes:
+            for port in range(first, first + 8):
+                probes.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise AssertionError("no free ports")
 
 
 def eventually(condition, seconds=10):

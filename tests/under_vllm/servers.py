@@ -16,7 +16,7 @@ from tests.under_vllm.processes import ProcessGroup, environment
 class Server(ProcessGroup):
     """Starts `vllm serve` on a free loopback port and returns at once. Takes the options of `Instance`."""
 
-    def __init__(self, model, *, env=None, **options):
+    def __init__(self, model, *, env=None, python=None, **options):
         super().__init__(env)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
@@ -24,7 +24,8 @@ class Server(ProcessGroup):
         flags = _flags(DEFAULTS | {"host": "127.0.0.1", "port": port} | options)
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [Path(sys.executable).with_name("vllm"), "serve", model, *flags],
+                [python or sys.executable, Path(sys.executable).with_name("vllm"), "serve", model, *flags],
+                cwd=self._scratch,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
