@@ -1,0 +1,38 @@
+"""examples/demo.py, as `make demo` runs it."""
+
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.planner.processes import eventually
+from tests.under_vllm.processes import ROOT
+
+
+@pytest.fixture
+def demo(host_tmpdir, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(host_tmpdir))
+    with subprocess.Popen(
+        [sys.executable, ROOT / "examples/demo.py"], stdout=subprocess.PIPE, text=True
+    ) as process:
+        yield process
+        process.terminate()
+
+
+def test_it_forks_over_mooncake_and_the_answers_agree(demo, host_tmpdir):
+    output = demo.communicate(timeout=280)[0]
+    assert demo.returncode == 0, output
+    assert "source=peer transport=mooncake" in output and "The answers agree" in output
+    assert output.count("Paris") == 2
+    assert not list(host_tmpdir.iterdir())
+
+
+def test_ctrl_c_leaves_nothing_behind(demo, host_tmpdir):
+    assert any("reads storage" in line for line in demo.stdout)
+    started = psutil.Process(demo.pid).children(recursive=True)
+    demo.send_signal(signal.SIGINT)
+    assert demo.wait(60) == 130
+    eventually(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started))
+    assert len(started) > 1 and not list(host_tmpdir.iterdir())
