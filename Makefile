@@ -38,6 +38,7 @@ bench: setup
 
 bench-swarm: setup
 	$(BIN)/python -m benchmarks.swarm
+	$(BIN)/python -m benchmarks.seed_latency
 
 bench-planner: setup
 	$(BIN)/python -m benchmarks.planner

@@ -1,0 +1,111 @@
+"""The token latency of a serving vLLM seed while it is being read, with and without `max_rate`.
+
+The seed has one core for its inference and its sending together. The reader has another, and reads all of the
+weights again and again.
+"""
+
+import functools
+import itertools
+import os
+import re
+import statistics
+import threading
+import time
+
+from benchmarks.vllm_runs import SMALL_MODEL, download, instances, through_rfork
+from benchmarks.weights import MIB, print_machine, print_table, processes
+from rfork.discovery import open_discovery
+from rfork.replica.acquisition import Acquisition, Outcome
+from rfork.report import Journal
+from rfork.settings import Settings
+from rfork.weights.extent import Extent
+from tests.core.checks import offer_at
+
+TOKENS, ROUNDS = 100, 3
+MAX_RATES = (None, "200MiB", "50MiB")
+
+_stop = threading.Event()
+
+
+def pin(pid, core):
+    for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
+        os.sched_setaffinity(int(thread), {core})
+
+
+def token_seconds(llm):
+    from vllm import SamplingParams
+
+    engine, ends = llm.llm_engine, []
+    greedy = SamplingParams(temperature=0, max_tokens=TOKENS + 1, ignore_eos=True)
+    engine.add_request(str(time.time()), {"prompt_token_ids": [1, 17, 230]}, greedy)
+    while engine.has_unfinished_requests():
+        engine.step()
+        ends.append(time.perf_counter())
+    return [later - earlier for earlier, later in itertools.pairwise(ends)]
+
+
+@functools.cache
+def _memory(sizes):
+    return [Extent.allocate(size) for size in sizes]
+
+
+def read_until_stopped(url):
+    """Bytes a second."""
+    settings, identity = Settings.resolve({"seeds": url}), offer_at(url).identity
+    started, nbytes = time.perf_counter(), 0
+    _stop.clear()
+    while not _stop.is_set():
+        acquisition = Acquisition(
+            identity,
+            lambda manifest: _memory(tuple(storage.nbytes for storage in manifest.storages)),
+            settings,
+            open_discovery(settings),
+            Journal("bench"),
+        )
+        if acquisition.run() is not Outcome.FORKED:
+            raise acquisition.failure
+        nbytes += acquisition.manifest.nbytes
+        acquisition.end()
+    return nbytes / (time.perf_counter() - started)
+
+
+def stop_reading():
+    _stop.set()
+
+
+def measure(max_rate, seed_core, reader_core):
+    with instances() as start, processes() as start_process:
+        seed = start(download(SMALL_MODEL), **through_rfork(max_rate=max_rate)).wait_ready()
+        url, reader = re.findall(r"seeding .* at (\S+)", seed.output)[0], start_process()
+        seed.call(token_seconds)
+        pin(seed.pid, seed_core)
+        pin(reader.pid, reader_core)
+        alone, while_read, rates = [], [], []
+        for _ in range(ROUNDS):
+            alone += seed.call(token_seconds)
+            reading = reader.start(read_until_stopped, url)
+            while_read += seed.call(token_seconds)
+            reader.call(stop_reading)
+            rates.append(reading.result(120))
+    columns = [
+        f"{1000 * statistics.median(times):.0f} / {1000 * statistics.quantiles(times, n=100)[98]:.0f}"
+        for times in (alone, while_read)
+    ]
+    slowdown = statistics.mean(while_read) / statistics.mean(alone)
+    return [max_rate or "none", f"{statistics.median(rates) / MIB:.0f}", *columns, f"{slowdown:.2f}"]
+
+
+def main():
+    print_machine()
+    cores = sorted(os.sched_getaffinity(0))
+    print_table(
+        ["`max_rate`", "read at, MiB/s", "ms a token alone, p50 / p99", "while read", "mean, times alone"],
+        [measure(max_rate, cores[0], cores[-1]) for max_rate in MAX_RATES],
+    )
+
+
+if __name__ == "__main__":
+    # Under its own name, so that the other processes can import what they are told to run.
+    from benchmarks import seed_latency
+
+    seed_latency.main()

@@ -1,0 +1,75 @@
+"""Under real vLLM: load time and time to ready, for rfork and for the default loader."""
+
+import argparse
+import os
+import re
+import tempfile
+import time
+from contextlib import ExitStack
+
+from benchmarks.vllm_runs import download, instances, load_seconds, source_of, through_rfork
+from benchmarks.weights import GIB, print_machine, print_table, reclaim_from_hypervisor, spread
+from tests.seed_server.processes import running_seed
+from tests.under_vllm.instances import Instance
+from tests.under_vllm.servers import Server
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def set_page_cache(folder, warm):
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            if warm:
+                while file.read(16 << 20):
+                    pass
+            else:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(kind, folder, warm, source, options):
+    set_page_cache(folder, warm)
+    reclaim_from_hypervisor(2 * GIB)
+    with instances() as start:
+        started = time.perf_counter()
+        process = start(folder, kind=kind, **options).wait_ready()
+        seconds = time.perf_counter() - started
+        if source_of(process) != source:
+            raise AssertionError(f"expected the source {source}:\n{process.output}")
+        return load_seconds(process) if kind is Instance else seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7, help="of the load time")
+    parser.add_argument("--serve-rounds", type=int, default=3, help="of the time to ready")
+    arguments = parser.parse_args()
+    print_machine()
+    folder = download(MODEL)
+    with instances() as start, ExitStack() as stack:
+        seed = start(folder, **through_rfork(transport="mooncake")).wait_ready()
+        live = re.findall(r"seeding .* at (\S+)", seed.output)[0]
+        elsewhere = {"TMPDIR": stack.enter_context(tempfile.TemporaryDirectory())}
+        held = stack.enter_context(running_seed(folder, env=elsewhere)).url
+        # Whether the page cache is warm, the source that must result, and vLLM's options.
+        rows = {
+            "default loader, warm page cache": (True, None, {}),
+            "default loader, cold page cache": (False, None, {}),
+            "rfork, first replica, warm page cache": (True, "storage", through_rfork()),
+            "rfork over stream": (False, "peer", through_rfork(seeds=live, transport="stream")),
+            "rfork over Mooncake": (False, "peer", through_rfork(seeds=live, transport="mooncake")),
+            "rfork from rfork-seed": (False, "peer", through_rfork(seeds=held)),
+        }
+        results = {(title, kind): [] for title in rows for kind in (Instance, Server)}
+        for kind, rounds in ((Instance, arguments.rounds), (Server, arguments.serve_rounds)):
+            for _ in range(rounds):
+                for title, row in rows.items():
+                    results[title, kind].append(measure(kind, folder, *row))
+    print_table(
+        [MODEL, "load, s: median (range)", "`vllm serve` to ready, s"],
+        [[title, spread(results[title, Instance]), spread(results[title, Server], 1)] for title in rows],
+    )
+
+
+if __name__ == "__main__":
+    main()
