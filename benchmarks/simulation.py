@@ -17,7 +17,7 @@ from rfork.weights.chunks import Chunks, chunk_size_for
 LINK = 25e6
 SEED = "seed"
 _STEP_SECONDS = 0.01
-_NEWS_STEPS = 5
+_NEWS_STEPS = 10
 _GIVE_UP_SECONDS = 300
 _NOTHING = np.empty(0, np.int64)
 

@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from benchmarks import simulation, swarm_roles
 from benchmarks.hosts import NoNamespaces, network
 from benchmarks.plot import plot_swarm
@@ -24,6 +26,8 @@ class Run:
     """Until the last replica had its weights."""
     reports: list
     received: list
+    cpu_percent: float
+    """Of the whole machine, which plays every host and the network too."""
 
     @property
     def storage_reads(self):
@@ -40,45 +44,52 @@ def run(seed_rates, replica_rates, *, seed_settings=None, kill_seed_after=None, 
             process.call(swarm_roles.seed, host, transport=settings.get("transport"), **(seed_settings or {}))
         settings["seeds"] = [f"{host.address}:7000" for host in seed_hosts or replica_hosts]
         replicas = [start(env) for _ in replica_hosts]
-        start_at = time.time() + 1 + len(replicas) / 10
+        for process in replicas:
+            process.call(swarm_roles.prepare)
+        start_at = time.time() + 0.5
         loads = [
             process.start(swarm_roles.replica, host, start_at, STORAGE_SECONDS, **settings)
             for process, host in zip(replicas, replica_hosts, strict=True)
         ]
+        time.sleep(max(0, start_at - time.time()))
+        psutil.cpu_percent()
         if kill_seed_after:
-            time.sleep(start_at + kill_seed_after - time.time())
+            time.sleep(kill_seed_after)
             seeds[0].kill()
         seconds, reports = zip(*(load.result(_PATIENCE) for load in loads), strict=True)
+        busy = psutil.cpu_percent()
         if not all(process.call(swarm_roles.is_right) for process in replicas):
             raise AssertionError("a replica has wrong weights")
-        result = Run(max(seconds), list(reports), [host.traffic()[0] for host in replica_hosts])
+        result = Run(max(seconds), list(reports), [host.traffic()[0] for host in replica_hosts], busy)
     if seed_rates and not kill_seed_after and result.storage_reads:
         raise AssertionError(f"a replica read storage: {[report.summary() for report in reports]}")
     return result
 
 
 def scale_out(counts, transports, plot):
-    curves, rows = {}, []
-    for transport in transports:
-        times = {count: run([LINK], [LINK] * count, transport=transport).seconds for count in (1, *counts)}
-        curves[f"rfork over {transport}"] = {count: seconds / times[1] for count, seconds in times.items()}
-        for count, seconds in times.items():
-            target = f"at most 1.5: {verdict(seconds <= 1.5 * times[1])}" if count == 8 else ""
-            rows.append(
-                [f"rfork over {transport}", count, f"{seconds:.1f}", f"{seconds / times[1]:.2f}", target]
-            )
+    methods = {f"rfork over {name}": ((1, *counts), {"transport": name}) for name in transports}
     if plot:
         # Every replica reads all of it from the one seed, at once.
-        single = {
-            count: run([LINK], [LINK] * count, seed_settings={"max_readers": 16}, serve=False).seconds
-            for count in (1, 8)
-        }
-        curves["single source"] = {count: seconds / single[1] for count, seconds in single.items()}
-        rows += [
-            ["single source", count, f"{s:.1f}", f"{s / single[1]:.2f}", ""] for count, s in single.items()
-        ]
+        methods["single source"] = ((1, 8), {"seed_settings": {"max_readers": 8}, "serve": False})
+    curves, rows = {}, []
+    for title, (sizes, settings) in methods.items():
+        runs = {count: run([LINK], [LINK] * count, **settings) for count in sizes}
+        curve = curves[title] = {count: result.seconds / runs[1].seconds for count, result in runs.items()}
+        for count, result in runs.items():
+            most = None if title == "single source" else {8: 1.5, 16: 1.25}.get(count)
+            target = f"at most {most}: {verdict(curve[count] <= most)}" if most else ""
+            figures = f"{result.seconds:.1f}", f"{curve[count]:.2f}", f"{result.cpu_percent:.0f}%"
+            rows.append([title, count, *figures, target])
     print_table(
-        ["one seed, 256 MiB", "replicas", "seconds until the last", "times one replica", "target"], rows
+        [
+            "one seed, 256 MiB",
+            "replicas",
+            "seconds until the last",
+            "times one replica",
+            "CPU busy",
+            "target",
+        ],
+        rows,
     )
     if plot:
         plot_swarm(curves, simulation.print_curve(), plot)

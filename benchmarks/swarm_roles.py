@@ -10,21 +10,24 @@ NBYTES, TENSORS = 256 * weights.MIB, 64
 _held = {}
 
 
-def prepare(host):
-    host.enter()
+def prepare():
+    """Touches the memory: on one machine, every host's page faults would compete for the same cores."""
     logging.getLogger("rfork").setLevel(logging.INFO)
     _held["model"] = weights.empty_model(NBYTES, TENSORS)
+    for tensor in _held["model"].buffers():
+        tensor.zero_()
 
 
 def seed(host, **settings):
-    prepare(host)
+    host.enter()
+    prepare()
     model = weights.fill(_held["model"])
     return rfork.serve(model, name="bench", host=host.address, **settings).url
 
 
 def replica(host, start_at, storage_seconds, **settings):
     """Seconds from `start_at` until the weights are verified, and the report."""
-    prepare(host)
+    host.enter()
 
     def from_storage(model):
         time.sleep(storage_seconds)

@@ -11,7 +11,7 @@ from rfork.weights.chunks import Chunks, Mask
 MAX_COMPLETE_SOURCES = 8
 MAX_PARTIAL_SOURCES = 7
 _REQUEST_SECONDS = 0.05
-_MAX_CHUNK_SIZES_A_REQUEST = 8
+_MAX_CHUNK_SIZES_A_REQUEST = 32
 _MAX_CHUNKS_A_REQUEST = 1024
 _NOTHING: Integers = np.empty(0, np.int64)
 

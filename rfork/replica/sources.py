@@ -1,6 +1,7 @@
 """The seeds that a fetch is connected to: recruiting them, hearing from them and dropping them."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 
@@ -41,6 +42,7 @@ class Sources:
         self._relay_url = relay_url
         self._tell = tell
         self._introduced: list[str] = []
+        self._lots: defaultdict[str, float] = defaultdict(SystemRandom().random)
         self._met = {finder.own_url}
         self._recruited_at = 0.0
         self._surveyed_at = time.monotonic()
@@ -56,8 +58,7 @@ class Sources:
         self._recruited_at = now
         for candidate in self._candidates():
             self._connect(candidate.url, candidate.offer.generation, candidate.offer.complete)
-        while self._introduced and self._has_room(complete=False):
-            self._connect(self._introduced.pop(SystemRandom().randrange(len(self._introduced))), None, False)
+        self._recruit_relays()
         if self._survey.finished and now - self._surveyed_at > (
             _SURVEY_SECONDS_WHEN_IDLE if idle else _SURVEY_SECONDS
         ):
@@ -116,6 +117,19 @@ class Sources:
         if not source.requests:
             source.hang_up()
             self._links.forget(source)
+
+    def _recruit_relays(self) -> None:
+        """Keep a random few. If everyone kept those that came first, the rest would never send."""
+        self._introduced.sort(key=self._lots.__getitem__, reverse=True)
+        while self._introduced:
+            if not self._has_room(complete=False):
+                relays = (source for source in self.live.values() if not source.complete)
+                last = max(relays, key=lambda source: self._lots[source.url])
+                if self._lots[last.url] <= self._lots[self._introduced[-1]]:
+                    return
+                self.release(last)
+                self._introduced.insert(0, last.url)
+            self._connect(self._introduced.pop(), None, False)
 
     def _candidates(self) -> list[Candidate]:
         return [

@@ -11,7 +11,7 @@ from rfork.seed.readers import Reader
 from rfork.settings import Settings
 from rfork.wire import MAX_PEERS, Event
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 _MAX_INTRODUCTIONS = 4 * MAX_PEERS
 
 
@@ -35,7 +35,8 @@ class Watch:
                 if news or time.monotonic() - spoke_at >= min(heartbeat_seconds, lease / 4):
                     spoke_at = time.monotonic()
                     yield Event.model_construct(**news).model_dump_json(exclude_unset=True).encode() + b"\n"
-                await asyncio.sleep(_POLL_SECONDS)
+                # On a common beat, so that the process wakes once for all of its readers.
+                await asyncio.sleep(_POLL_SECONDS - time.monotonic() % _POLL_SECONDS)
                 if self._told.get("withdrawn") and reader.renewed_at is None:
                     return
         finally:
