@@ -21,7 +21,7 @@ test-quick: setup
 	$(BIN)/python -m pytest -m "not vllm and not slow"
 
 test-gpu:
-	$(PYTHON) -m pytest tests/gpu -rs
+	scripts/test-gpu.sh $(PYTHON)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -40,7 +40,7 @@ class Arena:
         self._descriptors = self._settled_descriptors()
 
     def fork(self, fault):
-        """Returns the source, `wrong` or `hung`."""
+        """Returns the source, or `wrong`. A hang ends the run."""
         dice = self._dice
         victims = [self._start() for _ in range(dice.randint(1, 2))]
         urls = [victim.call(roles.serve, MIB, **SEED_SETTINGS) for victim in victims]
@@ -79,7 +79,7 @@ class Arena:
     def _strike(self, fault, victim, url, others):
         if fault in ("kill", "restart"):
             victim.kill()
-        if fault == "restart":  # With other weights under the same name, which it never gets to offer whole.
+        if fault == "restart":  # At the same address, with other weights.
             others.append(self._start())
             others[-1].call(roles.serve, MIB, 2, name="other", listen_port=split_url(url)[1], **SEED_SETTINGS)
         elif fault == "freeze":
@@ -103,18 +103,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the dice")
     parser.add_argument("--transports", nargs="+", choices=list(TRANSPORTS), default=list(TRANSPORTS))
     arguments = parser.parse_args()
-    dice, outcomes, slowest = random.Random(arguments.seed), {fault: Counter() for fault in FAULTS}, 0
+    dice, outcomes = random.Random(arguments.seed), {fault: Counter() for fault in FAULTS}
     with processes() as start:
         arenas = {name: Arena(start, TRANSPORTS[name], dice) for name in arguments.transports}
         for number in range(arguments.forks):
-            transport, fault, started = (
-                dice.choice(arguments.transports),
-                dice.choice(FAULTS),
-                time.monotonic(),
-            )
+            transport, fault = dice.choice(arguments.transports), dice.choice(FAULTS)
             outcome = arenas[transport].fork(fault)
             outcomes[fault][outcome] += 1
-            slowest = max(slowest, time.monotonic() - started)
             print(f"{number + 1:4} {transport:9} {fault:21} {outcome}", flush=True)
         leaked = {name: arena.leaked_descriptors() for name, arena in arenas.items()}
     columns = ["peer", "storage", "wrong"]

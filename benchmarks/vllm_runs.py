@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from tests.under_vllm.instances import Instance
 
@@ -18,6 +19,7 @@ OPTIONS = {"dtype": "bfloat16"}
 
 
 def download(model):
+    disable_progress_bars()
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
 
 

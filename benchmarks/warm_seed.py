@@ -1,15 +1,17 @@
 """rfork-seed: its rate beside a live seed's, its memory, and four replicas with storage behind a slow link."""
 
 import argparse
+import logging
 import secrets
 import statistics
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from itertools import groupby
 from pathlib import Path
 
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from benchmarks import weights
 from benchmarks.hosts import NoNamespaces, network
@@ -59,8 +61,18 @@ def rate_and_memory(scratch, rounds):
     print(f"replica's staging: {max(staged) // MIB} MiB, at most 512: {verdict(max(staged) <= 512 * MIB)}\n")
 
 
+def in_small_shards(model, folder):
+    """The S3 server reads a whole object for each range that it is asked for."""
+    without_weights(model, folder)
+    tensors = load_file(model / "model.safetensors")
+    for number, (_, names) in enumerate(groupby(sorted(tensors), lambda name: name.split(".")[:3])):
+        save_file({name: tensors[name] for name in names}, folder / f"model-{number}.safetensors")
+    return folder
+
+
 def slow_storage(scratch):
-    folder, rows = download(SMALL_MODEL), []
+    folder, rows = in_small_shards(download(SMALL_MODEL), scratch / "model"), []
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with network([STORAGE_LINK, None, *[None] * REPLICAS]) as (storage, warm, *hosts), ExitStack() as stack:
         with storage.inside():
             store = stack.enter_context(closing(ObjectStore(scratch / "assets", storage.address)))

@@ -57,6 +57,8 @@ def process_memory(counter):
 
 
 def spread(values, digits=2):
+    if not values:
+        return "not run"
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 

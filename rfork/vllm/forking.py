@@ -16,7 +16,7 @@ from rfork.vllm.checkpoint_feed import CheckpointFeed
 from rfork.vllm.loaded_layout import LoadedLayout
 from rfork.vllm.processed_layout import ProcessedLayout
 from rfork.vllm.ranks import Ranks
-from rfork.vllm.retention import why_no_copy
+from rfork.vllm.retention import seeds_need_no_copy, why_no_copy
 from rfork.vllm.seeding import LoadedModel, Seeding
 from rfork.vllm.subject import Subject, inspecting
 from rfork.weights.extent import Extent
@@ -131,7 +131,8 @@ class Forking:
         layout, manifest = self._subject.layout, acquisition.manifest
         if isinstance(layout, LoadedLayout):
             layout.finish()
-            self._keep(lambda: (manifest, acquisition.extents))
+            stays = seeds_need_no_copy(acquisition.survey.statuses.values(), manifest.fingerprint)
+            self._keep(lambda: (manifest, acquisition.extents), stays)
         with self._journal.phase("relay"):
             acquisition.let_go(_RELAY_LINGER_SECONDS)
         if not isinstance(layout, ProcessedLayout):
@@ -192,8 +193,11 @@ class Forking:
             return {}  # Then every replica has files.
         return self._borrowed_dtypes or headers.own_dtypes(self._vllm_config, self._model_config)
 
-    def _keep(self, describe: Callable[[], tuple[Manifest, Sequence[Extent]]]) -> None:
-        """Take the snapshot that is published once the worker has loaded all its models."""
+    def _keep(self, describe: Callable[[], tuple[Manifest, Sequence[Extent]]], stays: bool = False) -> None:
+        """Take the snapshot that is published once the worker has loaded all its models.
+
+        If it `stays`, vLLM is not expected to change a tensor, so no copy is made.
+        """
         if not self._settings.serve:
             return
         with self._seeding_optional(), self._journal.phase("publish"):
@@ -202,7 +206,7 @@ class Forking:
             manifest, extents = describe()
             no_copy: ForkError | None = ForkError(Reason.WEIGHTS_CHANGED, "vLLM did so after loading")
             # vLLM deletes a draft's embedding and head when it can share the target's.
-            if manifest.layout == "loaded" or self._draft:
+            if not stays and (manifest.layout == "loaded" or self._draft):
                 no_copy = why_no_copy(manifest.nbytes, self._ranks_on_host, self._settings)
             self._loaded.snapshot = Snapshot(manifest, extents, no_copy)
 

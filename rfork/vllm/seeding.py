@@ -1,5 +1,6 @@
 """A worker's life as a seed: publishing once all its models are loaded, and withdrawing before they change."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -130,15 +131,16 @@ class Seeding:
     def _publish(self) -> None:
         self._withdrawn = False
         for loaded in self._unpublished:
+            started = time.monotonic()
             with loaded.journal.phase("publish"):
                 self._offer(loaded)
+            loaded.load_seconds += time.monotonic() - started
         if self._unpublished and self._wait_for_ranks:
             self._wait_for_ranks()  # Replicas that wait for this instance need all of its ranks.
         self._models, self._unpublished = self._unpublished, []
         for loaded in self._models:
             loaded.when_published.close()
-            seconds = loaded.load_seconds + loaded.journal.report.phases["publish"]
-            report = loaded.journal.finish(loaded.settings.report_dir, seconds)
+            report = loaded.journal.finish(loaded.settings.report_dir, loaded.load_seconds)
             if self._presence and self._presence.node:
                 self._presence.node.record(report)
 

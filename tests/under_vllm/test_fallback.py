@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.planner.processes import eventually, running_planner
+from tests.cli.support import scrape, value
+from tests.core.checks import offer_at
+from tests.planner.processes import eventually, free_port, running_planner
 from tests.under_vllm import options, workers
 from tests.under_vllm.forks import as_on_a_gpu, assert_forked, assert_read_storage, status
 from tests.under_vllm.processes import VllmError
@@ -166,6 +168,21 @@ def test_three_instances_from_cold_read_storage_once(discovery, parallel, checkp
     assert sources == ["peer", "peer", "storage"]
     for instance in instances:
         assert instance.answers() == expected.answers(checkpoint("llama"), **parallel)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_replica_that_must_queue_reads_from_one_that_is_still_loading(layout, checkpoint, forks):
+    model, kwargs = checkpoint("llama"), LAYOUTS[layout]
+    seed = forks.seed(model, {"max_readers": 1, "max_rate": "700kB"}, **kwargs)
+    port = free_port()
+    forks(model, {"listen_port": port}, **kwargs)
+    wait_for_a_reader(seed)
+    second, relay = forks(model, **kwargs), f"http://127.0.0.1:{port}"
+    eventually(lambda: value(scrape(relay), "rfork_stream_sent_bytes_total"), 60)
+    assert not offer_at(relay).complete
+    assert_forked(second, layout)
+    assert second.reports()[0]["seeds"][relay] > second.reports()[0]["bytes"] / 2
+    assert second.answers() == seed.answers()
 
 
 def hang_in_storage():

@@ -98,6 +98,29 @@ def test_retain_never_seeds_only_without_a_copy(prepare, checkpoint, forks):
     assert prepare or report["not_seeding"]["reason"] == "not_retained"
 
 
+def with_no_way_to_copy():
+    from rfork.weights import snapshot
+
+    workers.without_onednn()
+    snapshot._host_copies = None
+
+
+def test_a_replica_makes_no_copy_if_its_seed_needed_none(checkpoint, forks, expected):
+    seed = forks.seed(checkpoint("llama"), prepare=workers.without_onednn)
+    replica = forks(checkpoint("llama"), prepare=with_no_way_to_copy)
+    assert_forked(replica)
+    [report] = replica.reports()
+    assert len(offers(replica)) == 1 and report["not_seeding"] is None
+    replica.close()
+
+    # Where that expectation is wrong, only the seeding is lost.
+    surprised = forks(checkpoint("llama"))
+    assert_forked(surprised)
+    assert surprised.reports()[0]["not_seeding"]["reason"] == "weights_changed"
+    assert surprised.answers() == expected.answers(checkpoint("llama"))
+    assert len(offers(seed)) == 1
+
+
 def with_little_memory():
     from rfork.vllm import retention
 
