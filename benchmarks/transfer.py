@@ -126,8 +126,8 @@ def main():
     if "tensors" in arguments.parts:
         compare_sizes("many tensors", (GIB, 2_000), (GIB, 20_000), min(arguments.rounds, 5), 3)
     if "size" in arguments.parts:
-        # Two seeds and a replica must fit, with room to spare.
-        scale = 10 if available_memory() > 24 * GIB else 5
+        # Two seeds must fit beside a replica, which first touches twice its size.
+        scale = 10 if available_memory() > 36 * GIB else 5
         compare_sizes(
             "linear in size", (GIB, 300), (scale * GIB, scale * 300), min(arguments.rounds, 3), 1.25 * scale
         )

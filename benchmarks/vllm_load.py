@@ -29,7 +29,7 @@ def set_page_cache(folder, warm):
 
 def measure(kind, folder, warm, source, options):
     set_page_cache(folder, warm)
-    reclaim_from_hypervisor(2 * GIB)
+    reclaim_from_hypervisor(GIB)
     with instances() as start:
         started = time.perf_counter()
         process = start(folder, kind=kind, **options).wait_ready()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
-from rfork.memory import fault_in, host_view
+from rfork.memory import fault_in, host_view, prefer_huge_pages
 from tests.core.peers import Peer
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -48,8 +48,11 @@ def checksum(model):
 
 def reclaim_from_hypervisor(nbytes):
     """A virtual machine gives idle pages back to its host, which would slow down whoever runs first."""
-    block = torch.empty(nbytes, dtype=torch.uint8)
-    fault_in([(block.data_ptr(), block.data_ptr() + nbytes)])
+    # Small pages and huge ones come from different free lists, and each method should find its kind.
+    blocks = [torch.empty(nbytes, dtype=torch.uint8) for _ in range(2)]
+    small, huge = ([(block.data_ptr(), block.data_ptr() + nbytes)] for block in blocks)
+    prefer_huge_pages(huge)
+    fault_in(huge + small)
 
 
 def process_memory(counter):
