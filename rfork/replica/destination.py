@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from rfork.collector import collector_paused
 from rfork.memory import fault_in, prefer_huge_pages
 from rfork.regions import Integers
 from rfork.transfer import MemoryDescs
@@ -14,6 +15,7 @@ from rfork.weights.manifest import Manifest
 
 
 class Destination:
+    @collector_paused()
     def __init__(self, manifest: Manifest, extents: Mapping[int, Extent]) -> None:
         """`extents` are by storage, and may cover only some of them."""
         self.manifest = manifest

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from typing import ClassVar, Self
 
 from rfork.addresses import clean_url, join_host_port, split_url
+from rfork.collector import collector_paused
 from rfork.transfer.channel import ANY_AGENT, Channel, Code, socket_failures_named
 from rfork.transfer.descriptor import MAX_DESCRIPTOR_BYTES, Descriptor
 from rfork.transfer.listener import Listener
@@ -51,6 +52,7 @@ class TransferAgent(ABC):
         self._closed = False
         self._listener = Listener(config, self._id.bytes, self._answer) if config.use_listen_thread else None
 
+    @collector_paused()
     def register_memory(self, descs: MemoryDescs) -> None:
         """Open `descs` to transfers. Keep the memory alive until the agent is closed."""
         self._check_usable(descs)

@@ -57,7 +57,11 @@ class MemoryDescs:
 
     def slices(self, step: int) -> Iterator[MemoryDesc]:
         """The same bytes in non-empty pieces of at most `step`."""
-        for address, length, device in self.descs:
+        for desc in self.descs:
+            address, length, device = desc
+            if 0 < length <= step:
+                yield desc
+                continue
             for offset in range(0, length, step):
                 yield MemoryDesc(address + offset, min(step, length - offset), device)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import torch
 
+from rfork.collector import collector_paused
 from rfork.errors import ForkError, Reason
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import Inventory
@@ -31,6 +32,7 @@ def padding_for(views: list[View]) -> int:
 class Binding:
     """Nothing changes until bytes are written into `extents`, and no shape changes until `finish`."""
 
+    @collector_paused()
     def __init__(self, manifest: Manifest, inventory: Inventory) -> None:
         self._manifest = manifest
         self._tensors = inventory.tensors
@@ -46,12 +48,14 @@ class Binding:
                     Reason.TENSOR_MISMATCH,
                     f"{name} is {ours.dtype}{list(ours.shape)} here and {view.dtype}{list(view.shape)} on the seed",
                 )
-            other = homes.setdefault(ours.storage, view)
+            if (other := homes.setdefault(ours.storage, view)).storage != view.storage:
+                raise ForkError(Reason.TENSOR_MISMATCH, f"{name} shares memory with {other.name} only here")
             # One tensor under two names can take only one shape.
             namesake = namesakes.setdefault(id(self._tensors[name]), view)
-            if other.storage != view.storage or _elements(namesake) != _elements(view):
-                other = other if other.storage != view.storage else namesake
-                raise ForkError(Reason.TENSOR_MISMATCH, f"{name} shares memory with {other.name} only here")
+            if namesake is not view and _elements(namesake) != _elements(view):
+                raise ForkError(
+                    Reason.TENSOR_MISMATCH, f"{name} shares memory with {namesake.name} only here"
+                )
         self.extents: list[Extent] = []
         self._moved: list[View] = []
         self._copied: list[View] = []

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from rfork.collector import collector_paused
 from rfork.errors import ForkError, Reason, first_problem
 from rfork.identity import Identity
 from rfork.weights.chunks import Chunks
@@ -117,6 +118,7 @@ class Manifest(BaseModel):
         return self
 
     @classmethod
+    @collector_paused()
     def parse(cls, body: bytes, fingerprint: str) -> Self:
         if fingerprint_of(body) != fingerprint:
             raise ForkError(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from rfork.collector import collector_paused
 from rfork.identity import Identity
 from rfork.weights import attributes
 from rfork.weights.binding import Binding
@@ -17,6 +18,7 @@ from rfork.weights.walk import walk
 class ModuleWeights:
     """A module as it is when this is made."""
 
+    @collector_paused()
     def __init__(self, module: nn.Module) -> None:
         self._contents = walk(module)
         self.inventory = Inventory(self._contents.tensors, self._contents.kinds)
