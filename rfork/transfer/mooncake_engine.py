@@ -4,8 +4,7 @@ import ipaddress
 import os
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +12,7 @@ from rfork.addresses import clean_url, is_loopback, join_host_port, split_url
 from rfork.errors import Reason, printable
 from rfork.log import logger
 from rfork.transfer import foreign_sockets
+from rfork.transfer.gate import Gate
 from rfork.transfer.types import TransferError
 
 _starting = threading.Lock()
@@ -47,9 +47,7 @@ class Engine:
         self.supports_cuda = bool(
             getattr(module, "SUPPORT_CUDA", True) or getattr(module, "SUPPORT_HIP", False)
         )
-        self._changed = threading.Condition()
-        self._users = 0
-        self._stopping = False
+        self._gate = Gate()
         self._contacting: list[tuple[str, int]] = []
         address, _ = _parse_session(join_host_port(host, 1))
         if ipaddress.ip_address(address).version == 6:
@@ -84,19 +82,9 @@ class Engine:
                 "loopback" if confined and listeners else "every interface",
             )
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """Holds `stop` off. Call `native` only inside, and keep no reference to it."""
-        with self._changed:
-            if self._stopping:
-                raise TransferError("the agent is closed")
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._users -= 1
-                self._changed.notify_all()
+        return self._gate.passage()
 
     @property
     def native(self) -> Any:
@@ -133,14 +121,14 @@ class Engine:
 
     def stop(self) -> None:
         """Destroy the engine: nothing else stops the bytes of a failed read from landing."""
-        with self._changed:
-            self._stopping = True
-            # Only first contacts block, and each has its deadline besides.
-            while not self._changed.wait_for(lambda: self._users == 0, 0.05):
-                for endpoint in list(self._contacting):
-                    foreign_sockets.sever(*endpoint)
+        with self._gate.shut(self._sever_contacts):
             if self._native is not None and self._handshake_listener is not None:
                 # The destructor holds the GIL until an accept() of up to a second ends. End it now.
                 foreign_sockets.shorten_accept(self._handshake_listener)
                 self._native.send_probe(self.session)
             self._native = None
+
+    def _sever_contacts(self) -> None:
+        """Only first contacts block, and each has its deadline besides."""
+        for endpoint in list(self._contacting):
+            foreign_sockets.sever(*endpoint)

@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from typing import Any
 from rfork.addresses import is_loopback
 from rfork.errors import Reason
 from rfork.transfer import foreign_sockets
+from rfork.transfer.gate import Gate
 from rfork.transfer.nixl_metadata import Metadata
 from rfork.transfer.nixl_sockets import Doors
 from rfork.transfer.types import AgentConfig, MemoryDesc, MemoryType, TransferError, TransferOp
@@ -98,9 +98,7 @@ class Engine:
             RuntimeError,
             *(kind for name, kind in vars(module).items() if name.endswith("Error")),
         )
-        self._changed = threading.Condition()
-        self._users = 0
-        self._stopping = False
+        self._gate = Gate()
         self._unfinished: dict[int, tuple[Batch, str]] = {}
         self._native: Any = None
         self.segment_bytes = segment_bytes()
@@ -130,18 +128,11 @@ class Engine:
     @contextmanager
     def _calling(self, purpose: str, reason: Reason = Reason.TRANSFER_FAILED) -> Iterator[None]:
         """Holds `stop` off. Keep no reference to `_native`: only its destructor ends its transfers."""
-        with self._changed:
-            if self._stopping:
-                raise TransferError("the agent is closed")
-            self._users += 1
         try:
-            yield
+            with self._gate.passage():
+                yield
         except self._errors as error:
             raise TransferError(f"NIXL could not {purpose}: {error}", reason) from None
-        finally:
-            with self._changed:
-                self._users -= 1
-                self._changed.notify_all()
 
     def _segment(self, kind: MemoryType) -> Any:
         return getattr(self._module, f"{kind.name}_SEG")
@@ -223,10 +214,7 @@ class Engine:
 
     def stop(self) -> None:
         """Destroy the agent: nothing else stops the bytes of a failed read from landing."""
-        with self._changed:
-            self._stopping = True
-            # No call waits for a peer.
-            self._changed.wait_for(lambda: self._users == 0)
+        with self._gate.shut():  # No call waits for a peer.
             if self._native is not None:
                 self._drain()
                 self._doors.shut()
