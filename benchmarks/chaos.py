@@ -16,6 +16,7 @@ from rfork.addresses import split_url
 from tests.core import roles
 from tests.core.checks import holds
 from tests.core.peers import TRANSPORTS, PeerDied
+from tests.planner.processes import free_port
 
 MIB = 24
 STALL_SECONDS = 1
@@ -43,7 +44,7 @@ class Arena:
         """Returns the source, or `wrong`. A hang ends the run."""
         dice = self._dice
         victims = [self._start() for _ in range(dice.randint(1, 2))]
-        urls = [victim.call(roles.serve, MIB, **SEED_SETTINGS) for victim in victims]
+        urls = [victim.call(roles.serve, MIB, listen_port=free_port(), **SEED_SETTINGS) for victim in victims]
         others = []
         if fault == "kill a fellow reader" or dice.random() < 0.5:
             urls.append(self._witness_url)
