@@ -78,7 +78,7 @@ def test_the_trial_runs_over_tls(tls, tmp_path):
     trustme.CA().cert_pem.write_to_path(tls["tls_ca"])
     config = json.dumps({"transport": "stream"} | {key: str(path) for key, path in tls.items()})
     (failure,) = failures(run("doctor", "--model-loader-extra-config", config))
-    assert "certificate verify failed" in failure
+    assert "TLS certificate is not trusted" in failure
 
 
 @pytest.mark.parametrize(("allowed", "hidden"), [("", True), ("other, rfork", True), ("other,rfork", False)])
