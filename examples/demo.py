@@ -134,7 +134,8 @@ def main() -> None:
     model = parser.parse_args().model
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with cleaning_up() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rfork-demo-")))
+        # Not in TMPDIR, which may be too long for the names of vLLM's sockets.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rfork-demo-", dir="/tmp")))
         replicas = []
         for title in ("first replica", "second replica"):
             replicas.append(replica := Replica(title, model, folder))

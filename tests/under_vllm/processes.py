@@ -41,7 +41,7 @@ class ProcessGroup:
     pid = None
 
     def __init__(self, env):
-        self._scratch = Path(tempfile.mkdtemp(prefix="vllm-"))
+        self._scratch = Path(tempfile.mkdtemp(prefix="vllm-", dir="/tmp"))
         self._log = self._scratch / "output"
         # vLLM's sockets default to TMPDIR, and one of pytest's making is too long for a socket's name.
         self._env = {"VLLM_RPC_BASE_PATH": str(self._scratch), "TMPDIR": str(self._scratch)}
