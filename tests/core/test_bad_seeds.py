@@ -110,6 +110,7 @@ def placed(**fields):
     return lambda event: event | {"placement": event["placement"] | fields} if "placement" in event else event
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lie", "reason"),
     [
