@@ -12,12 +12,12 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 import traceback
 from concurrent.futures import Future
 from pathlib import Path
 
 from rfork.transfer.backends import is_installed
+from tests.planner import processes
 
 PATIENCE = 60
 
@@ -44,13 +44,7 @@ class PeerDied(Exception):
 
 
 def eventually(condition, seconds=PATIENCE):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise AssertionError(f"still false after {seconds} s")
-        time.sleep(0.02)
-    return value
+    return processes.eventually(condition, seconds)
 
 
 class Peer:
