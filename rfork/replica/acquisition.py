@@ -20,14 +20,14 @@ from rfork.settings import Settings
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import Manifest
 
-Gather = Callable[[Any], list[Any]]
-"""Gives each rank of an instance the values of all its ranks."""
+Gather = Callable[[str, Any], list[Any]]
+"""Gives each rank of an instance the values of all its ranks, which must all give the same tag."""
 
 _MAX_FAILED_ROUNDS = 16
 _POLL_SECONDS = 0.25
 
 
-def alone(value: Any) -> list[Any]:
+def alone(tag: str, value: Any) -> list[Any]:
     return [value]
 
 
@@ -86,19 +86,19 @@ class Acquisition:
         while True:
             with self._journal.phase("discover"):
                 self.survey = self.finder.survey(*self._sought).wait(self._identity)
-                can_fork = self._gather(self._has_everything or bool(self._candidates()))
+                can_fork = self._gather("found", self._has_everything or bool(self._candidates()))
             if all(can_fork):
-                if all(self._gather(self._has_everything or self._fork_from(self._candidates()))):
+                if all(self._gather("forked", self._has_everything or self._fork_from(self._candidates()))):
                     return Outcome.FORKED
                 continue
             with self._journal.phase("discover"):
                 complete = [c for c in self.survey.wait().candidates(self._checkpoint) if c.offer.complete]
-                if all(self._gather(bool(complete))):
+                if all(self._gather("checkpoint seed", bool(complete))):
                     self.let_go()
                     return Outcome.CHECKPOINT_SEED
-                step: Step = self._gather(self._elect() if self._leads else None)[0]
+                step: Step = self._gather("election", self._elect() if self._leads else None)[0]
             if step.read_storage:
-                self._explain(any(self._gather(self._waited_too_long)))
+                self._explain(any(self._gather("timed out", self._waited_too_long)))
                 self.let_go()
                 return Outcome.NO_PEER
             if step.wait_for:
@@ -240,7 +240,8 @@ class Acquisition:
         blameless = self._has_everything or bool(self._candidates())
         own = self._journal.main_failure()
         others = self._gather(
-            None if blameless else f"rank {self._journal.report.rank} got {own.reason}: {own.detail}"
+            "failure",
+            None if blameless else f"rank {self._journal.report.rank} got {own.reason}: {own.detail}",
         )
         blamed = next(filter(None, others), None)
         self.failure = ForkError(Reason.RANK_FAILED, blamed) if blameless and blamed else own

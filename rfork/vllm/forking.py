@@ -71,7 +71,9 @@ class Forking:
             failure = refusal
         if outcome is not Outcome.CHECKPOINT_SEED:
             self._loaded.fall_back(failure)
-        if any(self._ranks.gather(self._subject.layout is not None and self._subject.layout.spoilt)):
+        if any(
+            self._ranks.gather("rebuild", self._subject.layout is not None and self._subject.layout.spoilt)
+        ):
             # Loading would not restore what the constructor had set, such as padding and default scales.
             self._discard()
             self._build()
@@ -117,7 +119,7 @@ class Forking:
         if subject.has_no_files and self._settings.weights_version is not None:
             dtypes = headers.borrow_dtypes(acquisition, subject.identity, subject.checkpoint)
         del subject
-        dtypes = max(self._ranks.gather(dtypes), key=len)
+        dtypes = max(self._ranks.gather("headers", dtypes), key=len)
         if not headers.would_change(dtypes, self._vllm_config, self._model_config):
             return False
         self._discard()
@@ -150,7 +152,7 @@ class Forking:
             refusal = ForkError(error.reason, error.detail)
             self._journal.passed_over(", ".join(self._journal.report.seeds), refusal)
         others = self._ranks.gather(
-            refusal and f"rank {self._ranks.rank} got {refusal.reason}: {refusal.detail}"
+            "refusal", refusal and f"rank {self._ranks.rank} got {refusal.reason}: {refusal.detail}"
         )
         blamed = next(filter(None, others), None)
         return refusal or (ForkError(Reason.RANK_FAILED, blamed) if blamed else None)

@@ -18,7 +18,7 @@ class Ranks:
         self.in_instance: int = world.world_size
         self.leads: bool = self._group.rank_in_group == 0
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, tag: str, value: Any) -> list[Any]:
         """Every rank's value, over the CPU group. Its time-out is vLLM's."""
         values = [value] * int(self._group.world_size)
         if len(values) > 1:
@@ -26,7 +26,7 @@ class Ranks:
         return values
 
     def on_this_host(self) -> int:
-        return self.gather(socket.gethostname()).count(socket.gethostname())
+        return self.gather("host", socket.gethostname()).count(socket.gethostname())
 
     def port_slot(self, parallel_config: Any) -> int:
         """Data-parallel engines of a dense model are instances of their own, but share `listen_port`."""

@@ -77,16 +77,16 @@ class Seeding:
             _loading.reset(token)
 
     def presence(
-        self, settings: Settings, port_slot: int, gather: Callable[[object], list[str | None]]
+        self, settings: Settings, port_slot: int, gather: Callable[[str, object], list[str | None]]
     ) -> Presence:
         """The first model to load is the target, which all ranks have."""
         if self._presence is None:
             self._presence = Presence(settings, listen=settings.serve, port_slot=port_slot)
             node = self._presence.node
-            siblings = gather(node and node.url)
+            siblings = gather("url", node and node.url)
             if node:
                 node.siblings = siblings
-            self._wait_for_ranks = lambda: gather(None)
+            self._wait_for_ranks = lambda: gather("published", None)
         return self._presence
 
     def begin(self, loaded: LoadedModel) -> None:

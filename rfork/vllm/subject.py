@@ -62,12 +62,13 @@ class Subject:
             processed = settings.layout == "auto" and processed_layout.is_possible(
                 builder.model, builder.device
             )
-        self.layout_name: Layout = "processed" if all(ranks.gather(processed)) else "loaded"
+        self.layout_name: Layout = "processed" if all(ranks.gather("layout", processed)) else "loaded"
         if self.obstacle is None:
             with self._noting_obstacles("inspecting the model"):
                 self._choose_layout(builder, known)
         obstacles = ranks.gather(
-            self.obstacle and f"rank {ranks.rank} got {self.obstacle.reason}: {self.obstacle.detail}"
+            "obstacle",
+            self.obstacle and f"rank {ranks.rank} got {self.obstacle.reason}: {self.obstacle.detail}",
         )
         if other := next(filter(None, obstacles), None):
             self.layout, self.obstacle = None, self.obstacle or ForkError(Reason.RANK_FAILED, other)
