@@ -2,7 +2,11 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterable
+import re
+import socket
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 Span = tuple[int, int]
@@ -12,6 +16,7 @@ _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
 _MADV_POPULATE_WRITE = 23
 _BUFFER_WRITABLE = 0x200
+_CLAIM = re.compile(rb"@rfork-memory-1/([0-9a-f]{32})/(\d+)$", re.MULTILINE)
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -88,6 +93,21 @@ def available_memory(root: Path = Path("/")) -> int:
             # The page cache counts as used, but gives way.
             room.append(free + stats.get(f"{prefix}inactive_file", 0) + stats.get(f"{prefix}active_file", 0))
     return max(0, min(room))
+
+
+@contextmanager
+def claim_memory(nbytes: int) -> Iterator[int]:
+    """Tell other processes that this one is about to take `nbytes`. Gives the sum of their claims.
+
+    A claim is the name of an abstract socket that nothing can connect to. So it needs no shared folder,
+    ends with its process, and is seen by the whole host or pod. Of two at once, at least one sees the other.
+    """
+    own, claims = uuid.uuid4().hex, {}
+    with ExitStack() as stack:
+        with suppress(OSError):  # A sandbox may forbid either step.
+            stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0rfork-memory-1/{own}/{nbytes}")
+            claims = dict(_CLAIM.findall(Path("/proc/net/unix").read_bytes()))
+        yield sum(int(size) for owner, size in claims.items() if owner.decode() != own)
 
 
 def _counters(path: Path) -> dict[str, int]:

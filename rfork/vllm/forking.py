@@ -16,7 +16,7 @@ from rfork.vllm.checkpoint_feed import CheckpointFeed
 from rfork.vllm.loaded_layout import LoadedLayout
 from rfork.vllm.processed_layout import ProcessedLayout
 from rfork.vllm.ranks import Ranks
-from rfork.vllm.retention import seeds_need_no_copy, why_no_copy
+from rfork.vllm.retention import room_for_copy, seeds_need_no_copy
 from rfork.vllm.seeding import LoadedModel, Seeding
 from rfork.vllm.subject import Subject, inspecting
 from rfork.weights.extent import Extent
@@ -206,11 +206,13 @@ class Forking:
             if self._presence.cannot_listen:
                 raise self._presence.cannot_listen
             manifest, extents = describe()
-            no_copy: ForkError | None = ForkError(Reason.WEIGHTS_CHANGED, "vLLM did so after loading")
             # vLLM deletes a draft's embedding and head when it can share the target's.
             if not stays and (manifest.layout == "loaded" or self._draft):
-                no_copy = why_no_copy(manifest.nbytes, self._ranks_on_host, self._settings)
-            self._loaded.snapshot = Snapshot(manifest, extents, no_copy)
+                with room_for_copy(manifest.nbytes, self._ranks_on_host, self._settings) as no_copy:
+                    self._loaded.snapshot = Snapshot(manifest, extents, no_copy)
+            else:
+                no_copy = ForkError(Reason.WEIGHTS_CHANGED, "vLLM did so after loading")
+                self._loaded.snapshot = Snapshot(manifest, extents, no_copy)
 
     @contextmanager
     def _seeding_optional(self) -> Iterator[None]:

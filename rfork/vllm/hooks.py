@@ -1,40 +1,117 @@
-"""Where rfork steps into vLLM: the load format, its configuration, and the life of a worker."""
+"""Every patch that rfork makes to vLLM, and the checks that each one took."""
 
 import functools
-import importlib
-from collections.abc import Callable
+import inspect
+import re
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from rfork.log import logger
 from rfork.vllm import LOAD_FORMAT, versions
 
 if TYPE_CHECKING:
     from rfork.security import Security
 
+# Patches to classes, as module, class and method.
+_VERIFY_CONFIG = ("vllm.config", "VllmConfig", "try_verify_and_update_config")
+_INIT_DEVICE = ("vllm.v1.worker.worker_base", "WorkerWrapperBase", "init_device")
+_STOP_ENGINES = ("vllm.v1.engine.utils", "CoreEngineProcManager", "shutdown")
+
+# Patches to each worker that loads through rfork: its method, and the method of `WorkerGuard` that runs
+# around it. Every tested version has all of them.
+WORKER_PATCHES = {
+    "load_model": "load",
+    "sleep": "sleep",
+    "discard": "discard",
+    "wake_up": "wake",
+    "checkpoint_prepare": "freeze",
+    "checkpoint_restore": "thaw",
+    "start_weight_update": "change",
+    "start_draft_weight_update": "change",
+    "update_weights": "change",
+    "reset_weights": "change",
+    "elastic_ep_execute": "change",
+    "reload_weights": "finish_change",
+    "finish_weight_update": "finish_change",
+    "shutdown": "stop",
+}
+
+# Any other public method with such a name may change or unmap the weights behind a seed's back.
+_MAY_TOUCH_WEIGHTS = re.compile(
+    "weight|param|state_dict|checkpoint|sleep|wake|suspend|resume|hibernat|discard|restore|refit|quantiz"
+    "|(^|_)(re|un|off|on)?load(_|$)|(update|swap|replace|patch|release|free)_(model|tensor|expert|memory)"
+)
+_LEAVE_WEIGHTS_ALONE = frozenset(
+    {
+        "compute_weight_checksums",
+        "has_incomplete_weight_update",
+        "init_weight_transfer_engine",
+        "shutdown_weight_transfer_engine",
+        "supports_draft_weight_updates",
+    }
+)
+
 _SHUTDOWN_DRAIN_SECONDS = 1
 
 
 def install() -> None:
+    """Register the load format and patch vLLM's classes. Those who do not use rfork hear of no failure."""
     from vllm.model_executor.model_loader import register_model_loader
 
     from rfork.vllm.loader import RforkModelLoader
 
     register_model_loader(LOAD_FORMAT)(RforkModelLoader)
-    _wrap_method("vllm.config", "VllmConfig", "try_verify_and_update_config", _verify_config)
-    _wrap_method("vllm.v1.worker.worker_base", "WorkerWrapperBase", "init_device", _init_device)
+    _patch_class(*_VERIFY_CONFIG, _verify_config)  # `versions.unsupported` checks this one,
+    _patch_class(*_INIT_DEVICE, _init_device)  # and `unwrapped_worker` this one.
 
 
-def _wrap_method(module: str, class_name: str, name: str, wrapper: Callable[..., Any]) -> None:
-    try:
-        owner = getattr(importlib.import_module(module), class_name)
-        original = getattr(owner, name)
-    except (ImportError, AttributeError):
-        return  # `versions.unsupported` reports it to those who use rfork.
+def unwrapped_worker() -> str | None:
+    """What is wrong, if a worker is loading a model although its own patches are not in effect."""
+    base, frame = versions.find(_INIT_DEVICE[0], "WorkerBase"), inspect.currentframe()
+    if base is None:
+        return f"it lacks {_INIT_DEVICE[0]}.WorkerBase"
+    while frame := frame and frame.f_back:
+        if isinstance(worker := frame.f_locals.get("self"), base):
+            return f"{type(worker).__name__} is loading outside the methods that rfork wraps"
+    return None
+
+
+def unguarded_methods(worker_class: type) -> str | None:
+    """What is wrong, if such a worker could change its weights without the seed being withdrawn."""
+    methods = {name for name in dir(worker_class) if callable(getattr(worker_class, name, None))}
+    suspects = {name for name in methods if not name.startswith("_") and _MAY_TOUCH_WEIGHTS.search(name)}
+    problems: dict[str, Collection[str]] = {
+        "lacks {}": WORKER_PATCHES.keys() - methods,
+        "has {}, which rfork does not know": suspects - WORKER_PATCHES.keys() - _LEAVE_WEIGHTS_ALONE,
+    }
+    found = [text.format(", ".join(sorted(names))) for text, names in problems.items() if names]
+    return f"{worker_class.__name__} {' and '.join(found)}" if found else None
+
+
+def _patch_class(module: str, class_name: str, name: str, wrapper: Callable[..., Any]) -> bool:
+    """Whether the method exists."""
+    if (original := versions.find(module, f"{class_name}.{name}")) is None:
+        return False
 
     @functools.wraps(original)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper(self, functools.partial(original, self, *args, **kwargs))
 
-    setattr(owner, name, wrapped)
+    setattr(versions.find(module, class_name), name, wrapped)
+    return True
+
+
+def _patch_worker(worker: object, name: str, around: Callable[..., AbstractContextManager[None]]) -> None:
+    if (original := getattr(worker, name, None)) is None:
+        return  # `unguarded_methods` has named it.
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with around(*args, **kwargs):
+            return original(*args, **kwargs)
+
+    setattr(worker, name, wrapped)
 
 
 def _verify_config(vllm_config: Any, original: Callable[[], None]) -> None:
@@ -65,52 +142,21 @@ def _drain_before_stopping(security: "Security") -> None:
         finally:
             original()
 
-    _wrap_method("vllm.v1.engine.utils", "CoreEngineProcManager", "shutdown", drain_first)
+    if not _patch_class(*_STOP_ENGINES, drain_first):
+        logger.warning(
+            "rfork: vLLM %s lacks %s, so SIGTERM cuts readers off: run `rfork drain` first",
+            versions.vllm_version(),
+            ".".join(_STOP_ENGINES),
+        )
 
 
 def _init_device(wrapper: Any, original: Callable[[], Any]) -> Any:
+    """Patch this one worker: much that changes weights never reaches a loader."""
     if wrapper.vllm_config.load_config.load_format == LOAD_FORMAT:
-        _watch_worker(wrapper.worker)
+        from rfork.vllm.seeding import Seeding
+        from rfork.vllm.worker_guard import WorkerGuard
+
+        guard = WorkerGuard(Seeding(unguarded_methods(type(wrapper.worker))), _SHUTDOWN_DRAIN_SECONDS)
+        for name, around in WORKER_PATCHES.items():
+            _patch_worker(wrapper.worker, name, getattr(guard, around))
     return original()
-
-
-def _watch_worker(worker: Any) -> None:
-    """Wrap this one worker's methods: much that changes weights never reaches a loader."""
-    from rfork.vllm.seeding import Seeding
-
-    seeding = Seeding()
-
-    def around(name: str, before: Callable[[], None], after: Callable[..., None] | None = None) -> None:
-        if (original := getattr(worker, name, None)) is None:
-            return
-
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            before()
-            result = original(*args, **kwargs)
-            if after:
-                after(*args, **kwargs)
-            return result
-
-        setattr(worker, name, wrapped)
-
-    def after_waking(tags: list[str] | None = None) -> None:
-        if tags is None or "weights" in tags:
-            seeding.offer_again()
-
-    load_model = worker.load_model
-
-    @functools.wraps(load_model)
-    def load_then_publish(*args: Any, **kwargs: Any) -> Any:
-        with seeding.loading():
-            return load_model(*args, **kwargs)
-
-    worker.load_model = load_then_publish
-    for name in versions.WORKER_METHODS_THAT_UNMAP_WEIGHTS:
-        around(name, seeding.withdraw)
-    for name in versions.WORKER_METHODS_THAT_CHANGE_WEIGHTS:
-        around(name, seeding.withdraw_for_update)
-    for name in versions.WORKER_METHODS_THAT_END_AN_UPDATE:
-        around(name, seeding.withdraw_for_update, lambda *_, **__: seeding.offer_again())
-    around("wake_up", lambda: None, after_waking)
-    around("shutdown", lambda: seeding.close(_SHUTDOWN_DRAIN_SECONDS))

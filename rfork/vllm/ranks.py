@@ -1,29 +1,62 @@
 """The ranks that load one model together."""
 
 import socket
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from vllm import distributed
 
+from rfork.errors import RforkError, printable
+
+_T = TypeVar("_T")
+
+
+class RanksOutOfStep(RforkError):
+    """The ranks cannot agree on a source, so none of them can fall back either: the start stops."""
+
 
 class Ranks:
+    """This rank's place among those that load the target, or the draft."""
+
     def __init__(self, draft: bool) -> None:
-        world = distributed.get_world_group()
-        # Under pipeline parallelism only the last stage has a draft.
-        self._group = (
-            distributed.get_tp_group() if draft and distributed.get_pp_group().world_size > 1 else world
-        )
+        world, stage = distributed.get_world_group(), distributed.get_tp_group()
+        # Only the last pipeline stage has a draft. While it loads, 0.35 shows a pipeline group of one
+        # rank, so the stages are counted from the other groups.
+        others = distributed.get_pcp_group().world_size * distributed.get_dp_group().world_size
+        if world.world_size <= stage.world_size * others:
+            self._groups = [world]
+        else:
+            # Starting with the stage, a target's gather meets a draft's rather than wait beside it.
+            self._groups = [stage] if draft else [stage, world]
+        self._model = "draft" if draft else "target"
         self.rank: int = world.rank_in_group
         self.in_instance: int = world.world_size
-        self.leads: bool = self._group.rank_in_group == 0
+        self.leads: bool = self._groups[-1].rank_in_group == 0
 
-    def gather(self, tag: str, value: Any) -> list[Any]:
-        """Every rank's value, over the CPU group. Its time-out is vLLM's."""
-        values = [value] * int(self._group.world_size)
-        if len(values) > 1:
-            torch.distributed.all_gather_object(values, value, group=self._group.cpu_group)
-        return values
+    def gather(self, tag: str, value: _T) -> list[_T]:
+        """Every rank's value for the step named `tag`.
+
+        Raises RanksOutOfStep if a rank is at another step, has died, or misses the deadline, which is
+        that of vLLM's CPU groups: a shorter one would stop slow reads that the default loader finishes.
+        """
+        step = f"{tag!r} of the {self._model}"
+        for group in self._groups:
+            answers = [(self.rank, step, value)] * int(group.world_size)
+            if len(answers) > 1:
+                try:
+                    torch.distributed.all_gather_object(answers, answers[0], group=group.cpu_group)
+                except RuntimeError as error:
+                    raise RanksOutOfStep(
+                        f"rank {self.rank} gave up waiting for the other ranks at {step}. See their logs; "
+                        f"if one is only slow, raise --cpu-distributed-timeout-seconds. {printable(str(error))}"
+                    ) from error
+            for rank, theirs, _ in answers:
+                if theirs != step:
+                    raise RanksOutOfStep(
+                        f"rank {self.rank} is at {step}, but rank {rank} is at {theirs}. "
+                        "Give all ranks the same rfork release and settings, or use another --load-format."
+                    )
+        return [answer for _, _, answer in answers]
 
     def on_this_host(self) -> int:
         return self.gather("host", socket.gethostname()).count(socket.gethostname())

@@ -1,14 +1,18 @@
 """Whether a seed may keep a host copy of what post-processing drops."""
 
-from collections.abc import Iterable
+import random
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from rfork.errors import ForkError, Reason
 from rfork.log import format_bytes
-from rfork.memory import available_memory
+from rfork.memory import available_memory, claim_memory
 from rfork.settings import Settings
 from rfork.wire import Status
 
 _HEADROOM_BYTES = 1 << 30
+_JITTER = random.SystemRandom()  # vLLM gives every worker the same seed.
 
 
 def seeds_need_no_copy(statuses: Iterable[Status], fingerprint: str) -> bool:
@@ -22,15 +26,29 @@ def seeds_need_no_copy(statuses: Iterable[Status], fingerprint: str) -> bool:
     return set(retained) == {0}
 
 
-def why_no_copy(nbytes: int, ranks_on_host: int, settings: Settings) -> ForkError | None:
-    """What will be dropped is not known beforehand, so all of it is copied, by every rank at once."""
+@contextmanager
+def room_for_copy(nbytes: int, ranks_on_host: int, settings: Settings) -> Iterator[ForkError | None]:
+    """Gives why no copy may be made, or None. Make it inside: until then, other processes leave room for it.
+
+    What will be dropped is not known beforehand, so all of it is copied, by every rank at once.
+    """
     if settings.retain == "never":
-        return ForkError(Reason.NOT_RETAINED, "seeding needs a host-memory copy, and `retain` is never")
-    needed, room = nbytes * ranks_on_host, available_memory()
-    if needed + _HEADROOM_BYTES > room:
-        return ForkError(
-            Reason.NOT_RETAINED,
-            f"seeding needs a host-memory copy of {format_bytes(needed)} and 1 GiB to spare, "
-            f"and {format_bytes(room)} is available",
-        )
-    return None
+        yield ForkError(Reason.NOT_RETAINED, "seeding needs a host-memory copy, and `retain` is never")
+        return
+    deadline, instance = time.monotonic() + settings.stall_timeout, nbytes * ranks_on_host
+    while True:
+        with claim_memory(nbytes) as others:
+            # The other ranks may be among the claims, or yet to make theirs.
+            needed, room = max(instance, nbytes + others), available_memory()
+            if needed + _HEADROOM_BYTES <= room:
+                yield None
+                return
+        # A claim that is partly filled counts twice, and two that are made at once refuse each other.
+        if instance + _HEADROOM_BYTES > room or time.monotonic() > deadline:
+            break
+        time.sleep(_JITTER.uniform(0.01, 0.2))
+    yield ForkError(
+        Reason.NOT_RETAINED,
+        f"seeding needs {format_bytes(needed)} for the host-memory copies being made here and 1 GiB to spare, "
+        f"and {format_bytes(room)} is available",
+    )

@@ -15,6 +15,7 @@ from rfork.log import logger
 from rfork.report import Journal
 from rfork.seed.presence import Presence
 from rfork.settings import Settings
+from rfork.vllm import hooks, versions
 from rfork.weights.snapshot import Snapshot
 
 _loading: ContextVar["Seeding | None"] = ContextVar("rfork_seeding", default=None)
@@ -37,7 +38,9 @@ class LoadedModel:
 class Seeding:
     _by_model: ClassVar[weakref.WeakKeyDictionary[nn.Module, "Seeding"]] = weakref.WeakKeyDictionary()
 
-    def __init__(self) -> None:
+    def __init__(self, unguarded: str | None = None) -> None:
+        """`unguarded` says why a change of the weights could go unnoticed. Then nothing is ever offered."""
+        self._unguarded = unguarded
         self._presence: Presence | None = None
         self._models: list[LoadedModel] = []
         self._unpublished: list[LoadedModel] = []
@@ -55,7 +58,7 @@ class Seeding:
         if seeding := _loading.get():
             yield seeding
             return
-        seeding = cls()
+        seeding = cls(hooks.unwrapped_worker())
         with seeding.loading():
             yield seeding
         for model in [model for model, owner in cls._by_model.items() if owner is seeding]:
@@ -77,13 +80,19 @@ class Seeding:
             _loading.reset(token)
 
     def presence(
-        self, settings: Settings, port_slot: int, gather: Callable[[str, object], list[str | None]]
+        self, settings: Settings, port_slot: int, gather: Callable[[str, str | None], list[str | None]]
     ) -> Presence:
         """The first model to load is the target, which all ranks have."""
         if self._presence is None:
-            self._presence = Presence(settings, listen=settings.serve, port_slot=port_slot)
+            listen = settings.serve and self._unguarded is None
+            self._presence = Presence(settings, listen=listen, port_slot=port_slot)
+            if self._unguarded:
+                self._presence.cannot_listen = ForkError(
+                    Reason.UNSUPPORTED_VLLM,
+                    f"changed weights could stay on offer in vLLM {versions.vllm_version()}: {self._unguarded}",
+                )
             node = self._presence.node
-            siblings = gather("url", node and node.url)
+            siblings = gather("url", node.url if node else None)
             if node:
                 node.siblings = siblings
             self._wait_for_ranks = lambda: gather("published", None)

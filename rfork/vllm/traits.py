@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import shlex
 from typing import Any
 
 import torch
 from torch import nn
-from vllm import distributed
+from vllm import distributed, envs
 from vllm.platforms import current_platform
 
 from rfork.errors import ForkError, Reason
@@ -22,6 +23,7 @@ _KERNEL_HOLDERS = re.compile(r"(^|\.)(quant_method|scheme|impl)(\.\w+)?$")
 _KERNEL_SWITCHES = re.compile(
     "VLLM_.*(GEMM|MOE|FP4|FP8|MARLIN|CUTLASS|AITER|KERNEL|PADDING|PREPACK|INVARIANT|MLA)"
 )
+_LONGEST_TRAIT = 4096
 
 
 def is_draft(vllm_config: Any, model_config: Any) -> bool:
@@ -55,7 +57,7 @@ def config_traits(vllm_config: Any, model_config: Any, prefix: str, storage_form
         raise ForkError(
             Reason.UNSUPPORTED_VLLM, f"vLLM {versions.vllm_version()} differs: {error}"
         ) from error
-    return {name: str(value) for name, value in traits.items()}
+    return {name: _bounded(str(value)) for name, value in traits.items()}
 
 
 def model_traits(model: nn.Module, layout: Layout) -> dict[str, str]:
@@ -72,13 +74,25 @@ def model_traits(model: nn.Module, layout: Layout) -> dict[str, str]:
     choices = {path: token for path, token in contents.tokens.items() if _KERNEL_HOLDERS.search(path)}
     traits = {"layout": str(layout), "structure": digest_of([tensors, classes, choices])}
     if layout == "processed":
-        switches = sorted(
-            f"{name}={value}" for name, value in os.environ.items() if _KERNEL_SWITCHES.match(name)
-        )
-        traits["kernel_switches"] = " ".join(s for s in switches if not re.search("_(DIR|PATH|FOLDER)=", s))[
-            :4096
-        ]
+        traits["kernel_switches"] = _bounded(_kernel_switches())
     return traits
+
+
+def _kernel_switches() -> str:
+    """Only names that vLLM declares: a Kubernetes Service named `vllm-gemma` sets VLLM_GEMMA_PORT and more."""
+    names = os.environ.keys() & envs.environment_variables.keys()
+    return " ".join(
+        sorted(
+            f"{name}={shlex.quote(os.environ[name])}"
+            for name in names
+            if _KERNEL_SWITCHES.match(name) and not name.endswith(("_DIR", "_PATH", "_FOLDER"))
+        )
+    )
+
+
+def _bounded(text: str) -> str:
+    """Texts that differ still do, however late the difference comes."""
+    return text if len(text) <= _LONGEST_TRAIT else f"{text[:200]}... {digest_of(text)}"
 
 
 def _model_traits(model_config: Any) -> dict[str, object]:

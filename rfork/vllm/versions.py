@@ -7,17 +7,6 @@ from rfork.errors import ForkError, Reason
 
 TESTED_VERSIONS = ("0.32", "0.35")
 
-# A worker lacks some of these in each version. 0.35 also tells the loader about sleep, but 0.32 does not.
-WORKER_METHODS_THAT_UNMAP_WEIGHTS = ("sleep", "discard", "checkpoint_prepare")
-WORKER_METHODS_THAT_CHANGE_WEIGHTS = (
-    "start_weight_update",
-    "start_draft_weight_update",
-    "update_weights",
-    "reset_weights",
-    "elastic_ep_execute",
-)
-WORKER_METHODS_THAT_END_AN_UPDATE = ("reload_weights", "finish_weight_update")
-
 _LOADERS = "vllm.model_executor.model_loader"
 _RELIED_ON = (
     (f"{_LOADERS}.base_loader", "BaseModelLoader.create_model"),
@@ -37,10 +26,10 @@ _RELIED_ON = (
     ("vllm.distributed", "get_world_group"),
     ("vllm.distributed", "get_tp_group"),
     ("vllm.distributed", "get_pp_group"),
+    ("vllm.distributed", "get_pcp_group"),
+    ("vllm.distributed", "get_dp_group"),
+    ("vllm.envs", "environment_variables"),
     ("vllm.utils.torch_utils", "set_default_torch_dtype"),
-    ("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_device"),
-    ("vllm.v1.worker.worker_base", "WorkerBase.load_model"),
-    ("vllm.v1.worker.worker_base", "WorkerBase.shutdown"),
 )
 
 
@@ -51,7 +40,7 @@ def vllm_version() -> str:
 def unsupported() -> ForkError | None:
     """Why this vLLM can only read storage, if it lacks something."""
     for module, path in _RELIED_ON:
-        if _find(module, path) is None:
+        if find(module, path) is None:
             tested = " and ".join(TESTED_VERSIONS)
             return ForkError(
                 Reason.UNSUPPORTED_VLLM, f"vLLM {vllm_version()} lacks {module}.{path}; tested are {tested}"
@@ -61,17 +50,18 @@ def unsupported() -> ForkError | None:
 
 def bind_loader(model: Any, loader: Any) -> None:
     """0.35 reloads a model through the loader that is bound to it."""
-    if bind := _find(f"{_LOADERS}.base_loader", "bind_model_loader"):
+    if bind := find(f"{_LOADERS}.base_loader", "bind_model_loader"):
         bind(model, loader)
 
 
 def tracks_loaded_parameters() -> bool:
     """0.35's direct reload records each `weight_loader` call of the first load, and a fork makes none."""
-    enabled = _find(f"{_LOADERS}.reload.direct", "direct_reload_enabled")
+    enabled = find(f"{_LOADERS}.reload.direct", "direct_reload_enabled")
     return bool(enabled and enabled())
 
 
-def _find(module: str, path: str) -> Any:
+def find(module: str, path: str) -> Any:
+    """What this vLLM has at a dotted path in a module, or None."""
     try:
         found: Any = importlib.import_module(module)
         for name in path.split("."):

@@ -1,8 +1,14 @@
 """How much host memory is left, under each kind of cgroup."""
 
+import subprocess
+import sys
+from contextlib import contextmanager
+
 import pytest
 
 from rfork.memory import available_memory
+from rfork.settings import Settings
+from rfork.vllm import retention
 
 MACHINE = 1024_000
 
@@ -43,3 +49,38 @@ def test_available_memory(tmp_path, cgroup, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n" if value != "" else "")
     assert available_memory(tmp_path) == expected
+
+
+TIB = 1 << 40
+COPIER = f"""
+from rfork.memory import claim_memory
+with claim_memory({TIB}):
+    print(flush=True)
+    input()
+"""
+
+
+@contextmanager
+def another_process_copying():
+    with subprocess.Popen(
+        [sys.executable, "-c", COPIER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as copier:
+        copier.stdout.readline()
+        yield
+        copier.kill()
+
+
+def refusal(ranks_on_host=1):
+    with retention.room_for_copy(TIB, ranks_on_host, Settings(stall_timeout=0.3)) as why_not:
+        return why_not and why_not.detail
+
+
+def test_a_host_copy_leaves_room_for_those_of_other_processes(monkeypatch):
+    monkeypatch.setattr(retention, "available_memory", lambda: int(2.5 * TIB))
+    with another_process_copying():
+        assert refusal() is None
+        assert refusal(ranks_on_host=2) is None, "a sibling was counted twice"
+        with another_process_copying():
+            assert "2560.00 GiB is available" in refusal()
+        assert refusal() is None, "a killed process still holds its claim"
+    assert refusal(ranks_on_host=3) is not None

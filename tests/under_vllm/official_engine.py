@@ -28,13 +28,15 @@ def preload():
 
 
 class Engine:
-    def __init__(self, **options):
+    def __init__(self, stage=0, rendezvous=None, **options):
+        """The stages of a pipeline are an instance each, and meet at the file `rendezvous`."""
+        stages = options.get("pipeline_parallel_size", 1)
+        rendezvous = rendezvous or f"{os.environ['VLLM_RPC_BASE_PATH']}/rendezvous"
         # EngineArgs loads the general plugins.
         self.vllm_config = EngineArgs(**options).create_engine_config()
         with set_current_vllm_config(self.vllm_config):
-            rendezvous = f"file://{os.environ['VLLM_RPC_BASE_PATH']}/rendezvous"
-            init_distributed_environment(1, 0, rendezvous, local_rank=0, backend="gloo")
-            initialize_model_parallel()
+            init_distributed_environment(stages, stage, f"file://{rendezvous}", stage, backend="gloo")
+            initialize_model_parallel(pipeline_model_parallel_size=stages)
             self._model = get_model(vllm_config=self.vllm_config)
 
     def get_model(self):

@@ -60,3 +60,37 @@ def test_reloading_withdraws(checkpoint, official, expected):
     seed.rpc(reload_through_the_bound_loader, str(checkpoint("llama", seed=1)))
     assert seed.rpc(status)[0]["offers"] == []
     assert seed.digests() == expected.official_digests(checkpoint("llama", seed=1))
+
+
+def load_a_draft_as_the_model_runner_does(engine):
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed.parallel_state import single_pp_stage
+    from vllm.model_executor.model_loader import get_model
+
+    config = engine.vllm_config
+    draft = config.speculative_config.draft_model_config
+    with set_current_vllm_config(config), single_pp_stage():
+        get_model(vllm_config=config, model_config=draft, prefix="draft_model")
+
+
+def test_the_last_stage_loads_a_draft_alone(checkpoint, official, tmp_path):
+    kwargs = options.PP2 | options.speculate(checkpoint("llama", seed=1))
+    stages = [
+        official(checkpoint("llama"), stage=stage, rendezvous=str(tmp_path / "stages"), **kwargs)
+        for stage in (0, 1)
+    ]
+    stages[1].rpc(load_a_draft_as_the_model_runner_does, timeout=30)
+    outcomes = [(r["identity"]["role"], r["source"], r["not_seeding"]) for r in stages[1].reports()]
+    assert outcomes == [("draft:draft_model", "storage", None), ("target", "storage", None)]
+
+
+def unguarded_in_each_worker(engine):
+    from vllm.v1.worker import cpu_worker, gpu_worker, xpu_worker
+
+    from rfork.vllm.hooks import unguarded_methods
+
+    return [unguarded_methods(w) for w in (gpu_worker.Worker, cpu_worker.CPUWorker, xpu_worker.XPUWorker)]
+
+
+def test_every_worker_is_guarded(checkpoint, official):
+    assert official(checkpoint("llama")).call(unguarded_in_each_worker) == [None] * 3

@@ -1,6 +1,7 @@
 """A seed is withdrawn before its weights change, and offered again only when they are known to match."""
 
 import pytest
+import torch
 
 from tests.under_vllm import workers
 from tests.under_vllm.forks import as_on_a_gpu, assert_forked, assert_read_storage, status
@@ -76,6 +77,33 @@ def test_sleep_withdraws_and_waking_offers_only_unchanged_weights(checkpoint, fo
     seed.rpc(lose_the_weights)
     seed.rpc("wake_up")
     assert offers(seed) == []
+
+
+def with_discard():
+    """A CPU worker refuses it."""
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    CPUWorker.discard = lambda self, tags: None
+
+
+def test_a_seed_is_withdrawn_only_while_its_weights_are_away(checkpoint, forks):
+    seed = forks.seed(checkpoint("llama"), prepare=with_discard)
+    seed.rpc(lambda _: setattr(torch.accelerator, "synchronize", lambda: None))
+    for method, arguments, on_offer in [
+        ("discard", [("kv_cache",)], True),
+        ("wake_up", [["kv_cache"]], True),
+        ("discard", [("kv_cache", "weights")], False),
+        ("wake_up", [["kv_cache"]], False),
+        ("wake_up", [["weights"]], True),
+        ("checkpoint_prepare", [], False),
+        ("checkpoint_restore", [], True),
+        ("sleep", [1], False),
+        ("checkpoint_prepare", [], False),
+        ("checkpoint_restore", [], False),
+        ("wake_up", [], True),
+    ]:
+        seed.rpc(method, *arguments)
+        assert len(offers(seed)) == on_offer, (method, arguments)
 
 
 def start_an_update(worker):
