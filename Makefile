@@ -35,6 +35,7 @@ demo: setup
 bench: setup
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.vllm_load
+	$(BIN)/python -m benchmarks.digests
 
 bench-swarm: setup
 	$(BIN)/python -m benchmarks.swarm

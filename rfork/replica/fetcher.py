@@ -23,6 +23,7 @@ from rfork.replica.schedule import Schedule
 from rfork.replica.source import Source
 from rfork.replica.sources import Sources
 from rfork.weights.digests import worker_count
+from rfork.weights.extent import LocalError
 from rfork.weights.manifest import Manifest
 from rfork.wire import Event
 
@@ -158,6 +159,8 @@ class Fetcher:
                 error = ForkError(Reason.DIGEST_MISMATCH, f"the bytes of {name} do not match their digest")
         except Interrupted:
             pass
+        except LocalError:
+            raise
         except ForkError as problem:
             error = self._unless_stream_can_take_over(source, transport, problem)
         self._schedule.settle(source.name, ids, failed, time.monotonic() - started)

@@ -1,22 +1,26 @@
 """Chunk digests, taken where the bytes lie. They guard against accidents, not attackers.
 
 xxh3: the 64-bit XXH3 of the chunk.
-sums: the XXH3 of the row sums, the column sums and the remainder of the chunk viewed as rows of 512 int64.
+prime_sums: the XXH3 of three sets of wrapping int64 sums and the remainder. It needs only reductions.
+sums: what earlier releases use on a device. It misses some pairs of changes, so it is only ever verified.
 """
 
+import functools
+import itertools
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import numpy.typing as npt
 import torch
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rfork.memory import host_view
 from rfork.regions import Integers
 from rfork.weights.chunks import Chunks
-from rfork.weights.extent import HOST, Extent
+from rfork.weights.extent import HOST, Extent, touching_memory
 from rfork.weights.manifest import Algorithm
 
 Digests = npt.NDArray[np.uint64]
@@ -24,6 +28,7 @@ Extents = Sequence[Extent] | Mapping[int, Extent]
 
 _COLUMNS = 512
 _CHUNKS_A_BATCH = 128
+_PIECE_BYTES = 16 << 20
 
 
 def worker_count() -> int:
@@ -31,10 +36,12 @@ def worker_count() -> int:
 
 
 def algorithm_for(extents: Sequence[Extent]) -> Algorithm:
-    return "xxh3" if all(extent.device_index == HOST for extent in extents) else "sums"
+    return "xxh3" if all(extent.device_index == HOST for extent in extents) else "prime_sums"
 
 
+@touching_memory("taking digests")
 def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
+    """The digests of the chunks `ids`. Like the other two functions, it raises only LocalError."""
     pieces = zip(
         [extents[storage] for storage in chunks.storage[ids].tolist()],
         (chunks.position[ids] * chunks.size).tolist(),
@@ -43,10 +50,12 @@ def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Al
     )
     if algorithm == "xxh3":
         return np.array([_xxh3(*piece) for piece in pieces], np.uint64)
-    sums = [_sums(extent.as_bytes()[start : start + length]) for extent, start, length in pieces]
+    reduce = _prime_sums if algorithm == "prime_sums" else _sums
+    sums = [reduce(extent.as_tensor(torch.uint8, start, (length,), (1,))) for extent, start, length in pieces]
     return np.array([xxh3_64_intdigest(summed.numpy().data) for summed in _to_host(sums)], np.uint64)
 
 
+@touching_memory("taking digests")
 def digest_in_parallel(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
     batches = [ids[start : start + _CHUNKS_A_BATCH] for start in range(0, len(ids), _CHUNKS_A_BATCH)]
     with ThreadPoolExecutor(worker_count(), "rfork-digest") as pool:
@@ -54,19 +63,27 @@ def digest_in_parallel(extents: Extents, chunks: Chunks, ids: Integers, algorith
     return np.concatenate([np.empty(0, np.uint64), *parts])
 
 
+@touching_memory("taking digests")
 def digest_tensor(tensor: torch.Tensor) -> str:
-    """A digest of one tensor's dtype, shape and values, whatever its strides."""
-    values = (
-        tensor.detach().clone(memory_format=torch.contiguous_format) if not tensor.is_contiguous() else tensor
-    )
-    nbytes = values.numel() * values.element_size()
-    extent = Extent(values.untyped_storage(), int(values.storage_offset()) * values.element_size(), nbytes)
-    digest = 0
-    if nbytes and extent.device_index == HOST:
-        digest = _xxh3(extent, 0, nbytes)
-    elif nbytes:
-        digest = xxh3_64_intdigest(_sums(extent.as_bytes()).cpu().numpy().data)
-    return f"{tensor.dtype}{list(tensor.shape)}:{digest:016x}"
+    """A digest of one tensor's dtype, shape and values, whatever its strides and device."""
+    digest = xxh3_64()
+    for piece in _pieces(tensor.detach()) if tensor.numel() else ():
+        values = piece.contiguous()
+        start = int(values.storage_offset()) * values.element_size()
+        chunk = Extent(values.untyped_storage(), start, values.nbytes).as_bytes()
+        digest.update(_prime_sums(chunk).cpu().numpy().data)
+    return f"{tensor.dtype}{list(tensor.shape)}:{digest.hexdigest()}"
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views that are small enough to copy. Where they are cut depends on the shape alone."""
+    if tensor.nbytes <= _PIECE_BYTES:
+        yield tensor
+    elif rows := _PIECE_BYTES // tensor[0].nbytes:
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from _pieces(row)
 
 
 def _xxh3(extent: Extent, start: int, length: int) -> int:
@@ -76,14 +93,43 @@ def _xxh3(extent: Extent, start: int, length: int) -> int:
     return xxh3_64_intdigest(extent.as_bytes()[start : start + length].cpu().numpy().data)
 
 
+def _prime_sums(chunk: torch.Tensor) -> torch.Tensor:
+    """Each word is added into three sums, and no two words share more than one.
+
+    A change hides only if every changed word is cancelled in all three, which takes at least six words,
+    spaced by multiples of both primes. No tensor's rows, columns or blocks are. Weighting the words would
+    not do instead: modulo 2**64, any two flips of the top bit cancel under odd weights.
+    """
+    count = len(chunk) // 8
+    row, first, second = _widths(max(math.isqrt(count), _COLUMNS))
+    if count < second:
+        return chunk
+    chunk = _aligned(chunk)
+    words = chunk[: 8 * count].view(torch.int64)
+    sums = [
+        words.as_strided((count // width, width), (width, 1)).sum(dim).view(torch.uint8)
+        for width, dim in ((row, 1), (first, 0), (second, 0))
+    ]
+    return torch.cat([*sums, chunk[8 * (count - max(count % row, count % first, count % second)) :]])
+
+
+@functools.cache
+def _widths(least: int) -> tuple[int, int, int]:
+    """The largest power of two up to `least`, and the first two primes above it."""
+    primes = (n for n in itertools.count(least + 1) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    return 1 << (least.bit_length() - 1), next(primes), next(primes)
+
+
 def _sums(chunk: torch.Tensor) -> torch.Tensor:
     whole = len(chunk) - len(chunk) % (8 * _COLUMNS)
     if whole == 0:
         return chunk
-    if chunk.storage_offset() % 8 or chunk.data_ptr() % 8:
-        chunk = chunk.clone()
-    table = chunk[:whole].view(torch.int64).view(-1, _COLUMNS)
+    table = _aligned(chunk)[:whole].view(torch.int64).view(-1, _COLUMNS)
     return torch.cat([table.sum(1).view(torch.uint8), table.sum(0).view(torch.uint8), chunk[whole:]])
+
+
+def _aligned(chunk: torch.Tensor) -> torch.Tensor:
+    return chunk.clone() if chunk.storage_offset() % 8 or chunk.data_ptr() % 8 else chunk
 
 
 def _to_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

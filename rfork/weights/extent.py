@@ -1,6 +1,7 @@
 """A run of bytes that moves as one piece."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,26 @@ from rfork.errors import ForkError, Reason
 from rfork.log import format_bytes
 
 HOST = -1
+
+
+class LocalError(ForkError):
+    """This process could not work on its own memory. No seed and no transport is to blame."""
+
+
+@contextmanager
+def touching_memory(what: str) -> Iterator[None]:
+    """Whatever torch or the device raises inside becomes a LocalError, so that the load can fall back."""
+    try:
+        yield
+    except ForkError:
+        raise
+    except Exception as error:
+        # Only CUDA's caching allocator has a class for it. The driver and the host allocator have words.
+        full = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+            words in str(error) for words in ("out of memory", "allocate memory")
+        )
+        reason = Reason.OUT_OF_MEMORY if full else Reason.UNSUPPORTED_MODEL
+        raise LocalError(reason, f"{what} failed here: {error!r}") from error
 
 
 @dataclass(slots=True)
@@ -51,6 +72,7 @@ class Extent:
         return tensor.set_(self.storage, start, tuple(shape), tuple(stride))
 
 
+@touching_memory("waiting for the device")
 def finish_device_work(extents: Iterable[Extent]) -> None:
     """Wait for queued kernels, which a transfer engine would otherwise race with."""
     for index in {extent.device_index for extent in extents} - {HOST}:

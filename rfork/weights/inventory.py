@@ -11,7 +11,7 @@ from rfork.identity import Identity
 from rfork.weights.chunks import Chunks, chunk_size_for
 from rfork.weights.digests import algorithm_for, digest_in_parallel
 from rfork.weights.extent import HOST, Extent, finish_device_work
-from rfork.weights.manifest import DTYPE_NAMES, Kind, Manifest, Storage, View, reach
+from rfork.weights.manifest import DTYPE_NAMES, Algorithm, Kind, Manifest, Storage, View, reach
 from rfork.wire import MAX_STORAGES, Layout
 
 
@@ -64,12 +64,20 @@ class Inventory:
 
 
 def describe(
-    extents: Sequence[Extent], views: list[View], identity: Identity, layout: Layout, **extras: Any
+    extents: Sequence[Extent],
+    views: list[View],
+    identity: Identity,
+    layout: Layout,
+    algorithm: Algorithm | None = None,
+    **extras: Any,
 ) -> Manifest:
-    """Digest the extents as they are now. `extras` are further fields of the manifest."""
+    """Digest the extents as they are now. `extras` are further fields of the manifest.
+
+    To compare the result with a peer's manifest, give that one's `algorithm`.
+    """
     sizes = [extent.nbytes for extent in extents]
     chunks = Chunks(sizes, chunk_size_for(sum(sizes)))
-    algorithm = algorithm_for(extents)
+    algorithm = algorithm or algorithm_for(extents)
     finish_device_work(extents)
     digests = (
         digest_in_parallel(extents, chunks, np.arange(len(chunks)), algorithm).astype(">u8").tobytes().hex()

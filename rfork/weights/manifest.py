@@ -17,7 +17,7 @@ from rfork.identity import Identity
 from rfork.weights.chunks import Chunks
 from rfork.wire import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
 
-Algorithm = Literal["xxh3", "sums"]
+Algorithm = Literal["xxh3", "prime_sums", "sums"]
 Kind = Literal["parameter", "custom_parameter", "buffer", "transient_buffer", "tensor"]
 
 DTYPES = {

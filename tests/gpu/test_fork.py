@@ -59,7 +59,7 @@ def test_changed_device_memory_is_caught():
             rfork.fork(model(DEVICE, 2), "m", seeds=seed.url)
 
 
-@pytest.mark.parametrize("algorithm", ["sums", "xxh3"])
+@pytest.mark.parametrize("algorithm", ["prime_sums", "sums", "xxh3"])
 @pytest.mark.parametrize(("offset", "nbytes"), [(0, 1), (0, 4096), (3, 4097), (8, 3 * MIB + 5)])
 def test_device_digests_equal_host_digests(algorithm, offset, nbytes):
     noise = torch.tensor(np.random.default_rng(0).integers(0, 256, offset + nbytes, np.uint8))
@@ -76,6 +76,24 @@ def test_device_digests_equal_host_digests(algorithm, offset, nbytes):
 def test_a_device_tensors_digest_follows_its_values():
     tensor = torch.arange(4096.0, device=DEVICE).view(64, 64)
     assert digest_tensor(tensor.t()) == digest_tensor(tensor.t().contiguous()) != digest_tensor(tensor)
+
+
+def test_cancelling_sign_flips_on_the_device_are_caught():
+    original = model(DEVICE, 1)
+    with rfork.serve(original, "m") as seed:
+        original.embedding[:4, [3, 7]] *= -1
+        torch.cuda.synchronize()
+        with pytest.raises(rfork.ForkError, match="digest_mismatch"):
+            rfork.fork(model(DEVICE, 2), "m", seeds=seed.url)
+
+
+def test_a_large_strided_tensor_is_digested_in_little_memory_and_as_on_the_host():
+    tensor = torch.randn((8191, 8193), device=DEVICE).t()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    digest = digest_tensor(tensor)
+    assert torch.cuda.max_memory_allocated() - before < 64 * MIB
+    assert digest == digest_tensor(tensor.cpu())
 
 
 def test_serving_holds_no_device_memory():
