@@ -137,11 +137,18 @@ class _Load:
                 presence.node,
             )
             stack.callback(acquisition.end)
-            if acquisition.run() is Outcome.FORKED:
-                weights.finish()
-                return self._offer(acquisition.keep_serving)
+            if acquisition.run() is not Outcome.FORKED:
+                failure = acquisition.failure
+            else:
+                try:
+                    weights.finish()
+                except ForkError as error:
+                    failure = error
+                    acquisition.let_go()
+                else:
+                    return self._offer(acquisition.keep_serving)
             weights.undo()
-            failure, before = acquisition.failure, weights.plain_values()
+            before = weights.plain_values()
         if not presence.settings.fallback:
             raise failure
         journal.read_storage(failure)

@@ -58,6 +58,16 @@ class View:
         return math.prod(self.shape)
 
 
+class ExtraState(BaseModel):
+    """Of a module that has its own ways of saving or loading its state dict."""
+
+    version: Literal[1] = 1
+    entries: dict[_Name, str]
+    """Those that are not its tensors, as JSON."""
+    attributes: _Name
+    """A digest of its plain values, which its hooks may have set."""
+
+
 def reach(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     """Elements from a non-empty tensor's first to just past its last."""
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
@@ -90,6 +100,7 @@ class Manifest(BaseModel):
     """Digests of values that are not moved, but must come out equal on the replica."""
     checkpoint_dtypes: dict[_Name, _Name] = {}
     """What vLLM learns from the checkpoint's headers, for a replica that has no files."""
+    extra_state: ExtraState | None = None
 
     @model_validator(mode="after")
     def _check_consistent(self) -> Self:
@@ -133,7 +144,8 @@ class Manifest(BaseModel):
 
     @cached_property
     def body(self) -> bytes:
-        body = self.model_dump_json().encode()
+        # Leaving it out keeps the fingerprint that earlier releases give the same weights.
+        body = self.model_dump_json(exclude=None if self.extra_state else {"extra_state"}).encode()
         if len(body) > MAX_MANIFEST_BYTES:
             raise ForkError(Reason.UNSUPPORTED_MODEL, f"the manifest is over {MAX_MANIFEST_BYTES >> 20} MiB")
         return body

@@ -1,4 +1,4 @@
-"""Any nn.Module's weights: all of its tensors, wherever they hide, and its floats."""
+"""Any nn.Module's weights: all of its tensors, wherever they hide, its floats, and its extra state."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,8 @@ from rfork.collector import collector_paused
 from rfork.identity import Identity
 from rfork.weights import attributes
 from rfork.weights.binding import Binding
-from rfork.weights.extent import Extent
+from rfork.weights.extent import Extent, touching_memory
+from rfork.weights.extra_state import StateDict, customises_loading
 from rfork.weights.inventory import Inventory
 from rfork.weights.manifest import Manifest
 from rfork.weights.walk import walk
@@ -20,10 +21,12 @@ class ModuleWeights:
 
     @collector_paused()
     def __init__(self, module: nn.Module) -> None:
+        self._module = module
         self._contents = walk(module)
         self.inventory = Inventory(self._contents.tensors, self._contents.kinds)
         self._steps: list[Callable[[], None]] = []
         self._backups: dict[int, torch.Tensor] = {}
+        self._restore: Callable[[], None] | None = None
 
     def plain_values(self) -> dict[str, str]:
         return attributes.encoded(self._contents)
@@ -32,19 +35,27 @@ class ModuleWeights:
         carried = attributes.floats(self._contents)
         if before_loading is not None:
             carried |= attributes.changed(before_loading, self.plain_values())
+        extra = (
+            StateDict(self._module, self._contents).describe() if customises_loading(self._module) else None
+        )
         return self.inventory.describe(
-            identity, "module", attributes=carried, witnesses=self._contents.arrays
+            identity, "module", attributes=carried, witnesses=self._contents.arrays, extra_state=extra
         )
 
     def place(self, manifest: Manifest) -> list[Extent]:
         binding = Binding(manifest, self.inventory)
         attributes.check_witnesses(manifest.witnesses, self._contents.arrays.get)
         self._steps = [binding.finish, attributes.plan_assignment(self._contents, manifest.attributes)]
+        if manifest.extra_state or customises_loading(self._module):
+            StateDict(self._module, self._contents).check_can_take(manifest.extra_state)
+            self._steps.append(lambda: StateDict(self._module, walk(self._module)).take(manifest))
         return binding.extents
 
+    @touching_memory("saving the module's tensors")
     def place_undoably(self, manifest: Manifest) -> list[Extent]:
         """Also save the tensors outside the state dict, which reading storage would not fill again."""
         extents = self.place(manifest)
+        self._restore = self._restore or self._remember()
         if not self._backups:
             views = self.inventory.views
             stored = {view.storage for view in views if view.kind not in ("transient_buffer", "tensor")}
@@ -55,11 +66,32 @@ class ModuleWeights:
             }
         return extents
 
+    @touching_memory("taking on the seed's tensors")
     def finish(self) -> None:
-        """Every byte has been verified: take on the seed's shapes and values."""
+        """Every byte has been verified: take on the seed's shapes and values, or raise ForkError."""
         for step in self._steps:
             step()
+        self._restore = None  # It holds the memory that tensors have just left.
 
     def undo(self) -> None:
+        if self._restore:
+            self._restore()
         for index, backup in self._backups.items():
             self.inventory.extents[index].as_bytes().copy_(backup)
+
+    def _remember(self) -> Callable[[], None]:
+        """`finish` can fail after it has changed shapes and values, which reading storage would not reset."""
+        values = self.plain_values()
+        tensors = [(tensor, tensor.data) for tensor in self.inventory.tensors.values()]
+
+        def restore() -> None:
+            for tensor, data in tensors:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = data
+            now = walk(self._module)
+            changed = attributes.changed(attributes.encoded(now), values)
+            attributes.plan_assignment(
+                now, {path: changed[path] for path in changed.keys() & now.plain.keys()}
+            )()
+
+        return restore
