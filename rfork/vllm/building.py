@@ -1,7 +1,8 @@
 """Building a model, running vLLM's own steps on it, and throwing it away without a trace."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,21 +35,33 @@ class _Continuation(BaseModelLoader):  # type: ignore[misc]
 
 
 class Builder:
+    """Builds one model at a time, and runs vLLM's steps on it."""
+
     def __init__(self, storage: Any, vllm_config: Any, model_config: Any, prefix: str) -> None:
         self._storage = storage
         self._vllm_config = vllm_config
         self._model_config = model_config
         self.prefix = prefix
         self._undo: Callable[[], None] = lambda: None
+        self._redo: Callable[[], None] = lambda: None
         self.device = torch.device(vllm_config.load_config.device or vllm_config.device_config.device)
         self.model: nn.Module
 
     def build(self) -> None:
-        self._undo = self._remember()
+        """Construct `model`, with nothing loaded."""
+        self._undo = self._remember(copy.deepcopy)
         with set_default_torch_dtype(self._model_config.dtype), self.device:
             self.model = self._storage.create_model(
                 vllm_config=self._vllm_config, model_config=self._model_config, prefix=self.prefix
             )
+
+    def set_aside(self) -> "Builder":
+        """Hand the model to a builder of its own, and unregister it, so that another may take its names."""
+        other = copy.copy(self)
+        other._undo, other._redo = lambda: None, self._remember(tuple)
+        del self.model
+        self._undo()
+        return other
 
     def discard(self) -> None:
         """Free the model, so that two are never alive at once and the next may reuse its layer names."""
@@ -56,27 +69,43 @@ class Builder:
             module._parameters.clear()  # Even if a cache in vLLM still refers to the module.
         del self.model
         self._undo()
+        self._redo = lambda: None
         release_memory()
 
     def fill_and_process(self, fill: Callable[[], None]) -> None:
+        """Run vLLM's `load_model`, with `fill` in place of `load_weights`."""
         continuation = _Continuation(self._storage.load_config, self.model, fill)
         self.model = continuation.load_model(self._vllm_config, self._model_config, self.prefix)
 
     def process_preprocessed(self) -> None:
+        """Post-process weights that are in their kernels' format already."""
         with set_default_torch_dtype(self._model_config.dtype), weights_already_processed():
             process_weights_after_loading(self.model, self._model_config, self.device)
         self.model.eval()
 
-    def _remember(self) -> Callable[[], None]:
-        """Construction registers layers globally, and rewrites configurations in place."""
+    @contextmanager
+    def registered(self) -> Iterator[None]:
+        """For a model that was set aside: vLLM finds its layers and configurations again, for a while."""
+        restore = self._remember(tuple)
+        self._redo()
+        try:
+            yield
+        finally:
+            restore()
+
+    def _remember(self, keep: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Callable[[], None]:
+        """Construction registers layers globally, and rewrites the configurations, which `keep` may copy."""
         compilation, model_config = self._vllm_config.compilation_config, self._model_config
         layers, moe_layers = dict(compilation.static_forward_context), list(compilation.static_all_moe_layers)
+        # A second build must draw the random values that the first did.
+        generators = [torch.default_generator, *torch.cuda.default_generators]
+        draws = [generator.get_state() for generator in generators]
         ropes = dict(rotary_embedding._ROPE_DICT)
-        quant_config, hf_config, text_config = copy.deepcopy(
+        quant_config, hf_config, text_config = keep(
             (self._vllm_config.quant_config, model_config.hf_config, model_config.hf_text_config)
         )
 
-        def undo() -> None:
+        def restore() -> None:
             for table, entries in (
                 (compilation.static_forward_context, layers),
                 (rotary_embedding._ROPE_DICT, ropes),
@@ -84,7 +113,9 @@ class Builder:
                 table.clear()
                 table.update(entries)
             compilation.static_all_moe_layers[:] = moe_layers
+            for generator, state in zip(generators, draws, strict=True):
+                generator.set_state(state)
             self._vllm_config.quant_config = quant_config
             model_config.hf_config, model_config.hf_text_config = hf_config, text_config
 
-        return undo
+        return restore

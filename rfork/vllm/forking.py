@@ -1,33 +1,39 @@
 """Loading one model from live seeds, a checkpoint seed or storage, with all ranks in step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from rfork.errors import ForkError, Reason
+from rfork.errors import ForkError, Reason, printable
 from rfork.identity import Identity
+from rfork.log import logger
 from rfork.replica.acquisition import Acquisition, Outcome
 from rfork.vllm import headers, traits
 from rfork.vllm.building import Builder
 from rfork.vllm.checkpoint_feed import CheckpointFeed
-from rfork.vllm.loaded_layout import LoadedLayout
+from rfork.vllm.inspecting import inspecting, together
+from rfork.vllm.layouts import DescribeAs
 from rfork.vllm.processed_layout import ProcessedLayout
 from rfork.vllm.ranks import Ranks
-from rfork.vllm.retention import room_for_copy, seeds_need_no_copy
+from rfork.vllm.rehearsal import Rehearsal
+from rfork.vllm.retention import seeds_need_no_copy
 from rfork.vllm.seeding import LoadedModel, Seeding
-from rfork.vllm.subject import Subject, inspecting
+from rfork.vllm.snapshots import Snapshots
+from rfork.vllm.subject import Subject
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import Manifest
-from rfork.weights.snapshot import Snapshot
+from rfork.wire import Layout
 
 # A swarm finishes together, so its first finishers stay a moment for the rest.
 _RELAY_LINGER_SECONDS = 2
 
 
 class Forking:
+    """One call of `load_model` on one rank."""
+
     def __init__(
         self,
         storage: Any,
@@ -46,9 +52,11 @@ class Forking:
         self._draft = traits.is_draft(vllm_config, model_config)
         self._ranks = Ranks(self._draft)
         self._journal.report.rank = self._ranks.rank
-        self._ranks_on_host = self._ranks.on_this_host()
+        ranks_on_host = self._ranks.on_this_host()
         port_slot = self._ranks.port_slot(vllm_config.parallel_config)
         self._presence = seeding.presence(self._settings, port_slot, self._ranks.gather)
+        self._snapshots = Snapshots(loaded, ranks_on_host, self._presence.cannot_listen)
+        self._loaded_only = False
         self._builder = Builder(storage, vllm_config, model_config, prefix)
         self._borrowed_dtypes: dict[str, str] | None = None
         self._subject: Subject
@@ -59,24 +67,26 @@ class Forking:
         return bool(type(storage).load_model is BaseModelLoader.load_model)
 
     def run(self) -> nn.Module:
+        """The model, loaded and post-processed. Its snapshot, if it can seed, is left in `loaded`."""
         self._build()
         acquisition, outcome = self._search()
         if outcome is not Outcome.FORKED and self._learn_from_a_seeds_headers(acquisition):
             acquisition.end()
             acquisition, outcome = self._search()
-        failure = self._subject.obstacle or acquisition.failure
-        if outcome is Outcome.FORKED:
-            if (refusal := self._adopt(acquisition)) is None:
-                return self._builder.model
-            failure = refusal
+        failure = self._finish_fork(acquisition, outcome)
+        refused = outcome is Outcome.FORKED or bool(self._subject.layouts and self._subject.layouts.refused)
+        if failure and outcome is not Outcome.CHECKPOINT_SEED and any(self._ranks.gather("retry", refused)):
+            acquisition.end()
+            self._loaded_only = True
+            self._rebuild()
+            acquisition, outcome = self._search()
+            failure = self._finish_fork(acquisition, outcome) and failure
+        if failure is None:
+            return self._builder.model
         if outcome is not Outcome.CHECKPOINT_SEED:
             self._loaded.fall_back(failure)
-        if any(
-            self._ranks.gather("rebuild", self._subject.layout is not None and self._subject.layout.spoilt)
-        ):
-            # Loading would not restore what the constructor had set, such as padding and default scales.
-            self._discard()
-            self._build()
+        if any(self._ranks.gather("rebuild", bool(self._subject.layouts and self._subject.layouts.placed))):
+            self._rebuild()  # Loading would not restore what the constructor had set, such as default scales.
         self._load_checkpoint(acquisition if outcome is Outcome.CHECKPOINT_SEED else None)
         return self._builder.model
 
@@ -85,6 +95,8 @@ class Forking:
             self._subject = Subject(
                 self._builder, self._ranks, self._settings, self._vllm_config, self._model_config
             )
+        if self._loaded_only and (layouts := self._subject.layouts) and layouts.loaded:
+            layouts.processed = None
         self._journal.report.identity = self._subject.identity.as_dict()
 
     def _discard(self) -> None:
@@ -92,11 +104,15 @@ class Forking:
         self._loaded.snapshot = None
         self._builder.discard()
 
+    def _rebuild(self) -> None:
+        self._discard()
+        self._build()
+
     def _search(self) -> tuple[Acquisition, Outcome]:
         subject = self._subject
         acquisition = Acquisition(
             subject.identity,
-            self._place if subject.layout else None,
+            self._place if subject.layouts else None,
             self._settings,
             self._presence.discovery,
             self._journal,
@@ -111,7 +127,7 @@ class Forking:
 
     def _place(self, manifest: Manifest) -> Sequence[Extent]:
         with inspecting("making room for the seed's tensors"):
-            return self._subject.layout.place(manifest) if self._subject.layout else ()
+            return self._subject.layouts.place(manifest) if self._subject.layouts else ()
 
     def _learn_from_a_seeds_headers(self, acquisition: Acquisition) -> bool:
         """Whether the model had to be built anew."""
@@ -128,96 +144,126 @@ class Forking:
         self._build()
         return True
 
-    def _adopt(self, acquisition: Acquisition) -> ForkError | None:
-        """Turn verified bytes into a model, or say why that cannot be shown to equal the seed's."""
-        layout, manifest = self._subject.layout, acquisition.manifest
-        if isinstance(layout, LoadedLayout):
-            layout.finish()
+    def _finish_fork(self, acquisition: Acquisition, outcome: Outcome) -> ForkError | None:
+        """Turn verified bytes into a model, or say why there is none that equals the seed's."""
+        layouts = self._subject.layouts
+        if outcome is not Outcome.FORKED or layouts is None:
+            return self._subject.obstacle or acquisition.failure
+        manifest = acquisition.manifest
+        # Post-processing may use collectives, in one layout and not in the other.
+        if len(set(self._ranks.gather("forked layout", manifest.layout))) > 1:
+            acquisition.let_go()
+            return ForkError(Reason.RANK_FAILED, "the ranks have forked different layouts")
+        if manifest.layout == "loaded" and layouts.loaded:
+            layouts.loaded.finish()
             stays = seeds_need_no_copy(acquisition.survey.statuses.values(), manifest.fingerprint)
-            self._keep(lambda: (manifest, acquisition.extents), stays)
+            self._snapshots.take(lambda: (manifest, acquisition.extents), copy=not stays)
         with self._journal.phase("relay"):
             acquisition.let_go(_RELAY_LINGER_SECONDS)
-        if not isinstance(layout, ProcessedLayout):
-            with self._journal.phase("process"):
-                self._builder.fill_and_process(lambda: None)
+        with self._journal.phase("process"):
+            if manifest.layout == "processed" and layouts.processed:
+                return self._adopt_processed(layouts.processed, manifest)
+            self._builder.fill_and_process(lambda: None)
+        return None
+
+    def _adopt_processed(self, layout: ProcessedLayout, manifest: Manifest) -> ForkError | None:
+        def process() -> list[Extent]:
+            layout.before_processing(manifest)
+            self._builder.process_preprocessed()
+            return layout.after_processing(manifest)
+
+        extents = together(self._ranks, "post-processing the seed's tensors", process)
+        if not isinstance(extents, ForkError):
+            # vLLM deletes a draft's embedding and head when it can share the target's.
+            self._snapshots.take(lambda: (manifest, extents), copy=self._draft)
             return None
-        refusal = None
-        try:
-            with self._journal.phase("process"), inspecting("post-processing the seed's tensors"):
-                layout.before_processing(manifest)
-                self._builder.process_preprocessed()
-                extents = layout.after_processing(manifest)
-            self._keep(lambda: (manifest, extents))
-        except ForkError as error:
-            refusal = ForkError(error.reason, error.detail)
-            self._journal.passed_over(", ".join(self._journal.report.seeds), refusal)
-        others = self._ranks.gather(
-            "refusal", refusal and f"rank {self._ranks.rank} got {refusal.reason}: {refusal.detail}"
-        )
-        blamed = next(filter(None, others), None)
-        return refusal or (ForkError(Reason.RANK_FAILED, blamed) if blamed else None)
+        if extents.reason is not Reason.RANK_FAILED:
+            self._journal.passed_over(", ".join(self._journal.report.seeds), extents)
+        return extents
 
     def _load_checkpoint(self, from_seed: Acquisition | None) -> None:
+        rehearses = self._snapshots.wanted and bool(self._subject.layouts and self._subject.layouts.processed)
+        if all(self._ranks.gather("rehearse", rehearses)):
+            if self._load_and_rehearse(from_seed):
+                return
+            self._loaded_only = True
+            self._rebuild()
+        self._read(from_seed, lambda describe: self._snapshots.take(partial(describe, "loaded"), copy=True))
+
+    def _processed_layout(self) -> ProcessedLayout:
+        if self._subject.layouts is None or self._subject.layouts.processed is None:
+            raise ForkError(Reason.UNSUPPORTED_MODEL, "two builds of the model differ")
+        return self._subject.layouts.processed
+
+    def _load_and_rehearse(self, from_seed: Acquisition | None) -> bool:
+        """Load, and keep the processed layout if a trial replica comes out equal. False asks for a second load."""
+        with self._journal.phase("rehearse"):
+            rehearsal = Rehearsal(self._builder.set_aside(), self._processed_layout(), self._ranks)
+        self._build()
+        rehearsal.note_built(self._builder.model)
+        describe = self._read(from_seed, partial(rehearsal.note_loaded, self._processed_layout))
+        with self._journal.phase("rehearse"):
+            outcome = rehearsal.run(self._builder.model, describe)
+        if not isinstance(outcome, ForkError):
+            self._snapshots.take(lambda: outcome, copy=self._draft)
+            return True
+        logger.warning("rfork: the processed layout is not offered: %s", printable(outcome.detail))
+        return self._fall_back_on_loaded_layout(rehearsal)
+
+    def _fall_back_on_loaded_layout(self, rehearsal: Rehearsal) -> bool:
+        """No host copy was made. So if post-processing changed a tensor, only a second load can offer it."""
+        as_loaded, report = rehearsal.as_loaded, self._journal.report
+        if any(self._ranks.gather("damaged", rehearsal.may_have_changed_weights)):
+            return False
+        obstacle: ForkError | None
+        if isinstance(as_loaded, ForkError):
+            obstacle, intact = as_loaded, False
+        else:
+            intact = as_loaded.is_intact()
+            obstacle = None if intact else self._snapshots.why_no_copy(as_loaded.manifest.nbytes)
+        states = self._ranks.gather("loaded layout", (intact, obstacle is None))
+        if all(intact for intact, _ in states) and not isinstance(as_loaded, ForkError) and not self._draft:
+            self._loaded.snapshot = as_loaded
+            report.layout = "loaded" if report.source == "storage" else report.layout
+        elif all(can_seed for _, can_seed in states):
+            return False
+        else:
+            self._journal.not_seeding(obstacle or ForkError(Reason.RANK_FAILED, "another rank cannot seed"))
+        return True
+
+    def _read(self, from_seed: Acquisition | None, when_loaded: Callable[[DescribeAs], None]) -> DescribeAs:
+        """Load the checkpoint and post-process it, calling `when_loaded` in between."""
         subject, report, loader = self._subject, self._journal.report, self._storage
-        report.layout = subject.layout_name if subject.layout else None
+        report.layout = subject.layout_name if subject.layouts else None
         if from_seed and subject.checkpoint:
             loader = CheckpointFeed(self._storage, subject.checkpoint, from_seed.finder, from_seed.survey)
             report.layout = "checkpoint"
 
-        def describe() -> tuple[Manifest, Sequence[Extent]]:
-            if subject.layout is None:
+        def describe(name: Layout) -> tuple[Manifest, Sequence[Extent]]:
+            if subject.layouts is None:
                 raise subject.obstacle or ForkError(Reason.UNSUPPORTED_MODEL, "no layout fits")
             identity = subject.identity
             if report.source == "storage":
                 subject.check_files_unchanged()
             elif loader.seeds_identity:  # Pass the content on, though this replica may have no files.
                 identity = Identity.of(loader.seeds_identity.content, identity.traits, self._settings)
-            manifest, extents = subject.layout.describe(identity, checkpoint_dtypes=self._checkpoint_dtypes())
-            report.bytes = manifest.nbytes if report.source == "storage" else report.bytes
+            manifest, extents = subject.layouts[name].describe(
+                identity, checkpoint_dtypes=self._checkpoint_dtypes()
+            )
+            if report.source == "storage":
+                report.layout, report.bytes = name, manifest.nbytes
             return manifest, extents
 
         def fill() -> None:
             with self._journal.phase("checkpoint" if from_seed else "storage"):
                 loader.load_weights(self._builder.model, self._model_config)
-            if isinstance(subject.layout, ProcessedLayout):
-                with self._seeding_optional():
-                    subject.layout.note_loaded()
-            else:
-                self._keep(describe)
+            when_loaded(describe)
 
         with self._journal.phase("process"):
             self._builder.fill_and_process(fill)
-        if isinstance(subject.layout, ProcessedLayout) and report.not_seeding is None:
-            self._keep(describe)
+        return describe
 
     def _checkpoint_dtypes(self) -> dict[str, str]:
         if self._settings.weights_version is None:
             return {}  # Then every replica has files.
         return self._borrowed_dtypes or headers.own_dtypes(self._vllm_config, self._model_config)
-
-    def _keep(self, describe: Callable[[], tuple[Manifest, Sequence[Extent]]], stays: bool = False) -> None:
-        """Take the snapshot that is published once the worker has loaded all its models.
-
-        If it `stays`, vLLM is not expected to change a tensor, so no copy is made.
-        """
-        if not self._settings.serve:
-            return
-        with self._seeding_optional(), self._journal.phase("publish"):
-            if self._presence.cannot_listen:
-                raise self._presence.cannot_listen
-            manifest, extents = describe()
-            # vLLM deletes a draft's embedding and head when it can share the target's.
-            if not stays and (manifest.layout == "loaded" or self._draft):
-                with room_for_copy(manifest.nbytes, self._ranks_on_host, self._settings) as no_copy:
-                    self._loaded.snapshot = Snapshot(manifest, extents, no_copy)
-            else:
-                no_copy = ForkError(Reason.WEIGHTS_CHANGED, "vLLM did so after loading")
-                self._loaded.snapshot = Snapshot(manifest, extents, no_copy)
-
-    @contextmanager
-    def _seeding_optional(self) -> Iterator[None]:
-        try:
-            with inspecting("preparing to seed"):
-                yield
-        except ForkError as error:
-            self._journal.not_seeding(error)

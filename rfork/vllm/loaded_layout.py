@@ -15,22 +15,22 @@ from rfork.weights.manifest import Manifest, View
 
 
 class LoadedLayout:
-    def __init__(self, model: nn.Module) -> None:
-        """Call on a model that has just been built."""
-        self.spoilt = False
+    """One model's part in this layout, as a replica or as a seed. Make it when the model has just been built."""
+
+    def __init__(self, model: nn.Module, built: State) -> None:
         self._model = model
         contents = walk_model(model)
         self._built_views = inventory_of(contents, weight_names(contents)).views
-        self._built = State(contents)
+        self._built = built
         self._steps: list[Callable[[], None]] = []
 
     def place(self, manifest: Manifest) -> list[Extent]:
+        """The memory that the manifest's storages are to fill."""
         contents = walk_model(self._model)
         # `load_weights` may fill a tensor outside the state dict, and then the seed sends that too.
         extras = [view.name for view in manifest.views if view.name in self._built.local]
         binding = Binding(manifest, inventory_of(contents, weight_names(contents) + extras))
         self._steps = [binding.finish, attributes.plan_assignment(contents, manifest.attributes)]
-        self.spoilt = True
         return binding.extents
 
     def finish(self) -> None:

@@ -7,7 +7,7 @@ from rfork.weights.digests import digest_tensor
 from rfork.weights.inventory import Inventory, why_unmovable
 from rfork.weights.walk import Contents, walk
 
-_NOT_THE_MODEL = (
+NOT_THE_MODEL = (
     "vllm.config",
     "vllm.distributed",
     "vllm.platforms",
@@ -22,7 +22,7 @@ _NOT_THE_MODEL = (
 
 
 def walk_model(model: nn.Module) -> Contents:
-    return walk(model, _NOT_THE_MODEL)
+    return walk(model, NOT_THE_MODEL)
 
 
 def weight_names(contents: Contents) -> list[str]:
@@ -42,12 +42,16 @@ class State:
         self.objects = set(contents.owners) - set(contents.tensors)
         self.local: dict[str, str] = {}
         """Digests of the tensors that are not weights, nor views of weights."""
+        self.views_of_weights: set[str] = set()
+        self.shapes = {name: tensor.shape for name, tensor in contents.tensors.items()}
         self._writes: dict[str, int] = {}
         weight_storages = {_storage_id(contents.tensors[name]) for name in weights} - {None}
         digests: dict[int, str] = {}
         for name in contents.tensors.keys() - set(weights):
             tensor = contents.tensors[name]
-            if _storage_id(tensor) not in weight_storages:
+            if _storage_id(tensor) in weight_storages:
+                self.views_of_weights.add(name)
+            else:
                 if id(tensor) not in digests:
                     digests[id(tensor)] = why_unmovable(tensor) or digest_tensor(tensor)
                 self.local[name] = digests[id(tensor)]

@@ -7,14 +7,13 @@ from typing import Any
 
 from rfork.errors import ForkError, Reason
 from rfork.identity import Identity
-from rfork.log import logger
 from rfork.settings import Settings
 from rfork.vllm import processed_layout, traits, versions
 from rfork.vllm.building import Builder
 from rfork.vllm.checkpoint_feed import can_feed
 from rfork.vllm.content import config_json, content_of
-from rfork.vllm.loaded_layout import LoadedLayout
-from rfork.vllm.processed_layout import ProcessedLayout
+from rfork.vllm.inspecting import inspecting
+from rfork.vllm.layouts import Layouts
 from rfork.vllm.ranks import Ranks
 from rfork.vllm.storage import weights_location
 from rfork.weights.content import checkpoint_identity
@@ -22,24 +21,12 @@ from rfork.weights.safetensors_file import CheckpointError
 from rfork.wire import Layout
 
 
-@contextmanager
-def inspecting(what: str) -> Iterator[None]:
-    """A model is arbitrary code. Whatever goes wrong in looking at one, storage must still be able to load it."""
-    try:
-        yield
-    except ForkError:
-        raise
-    except Exception as error:
-        logger.warning("rfork: %s failed", what, exc_info=True)
-        raise ForkError(Reason.UNSUPPORTED_MODEL, f"{what} failed: {error!r}") from error
-
-
 class Subject:
     def __init__(
         self, builder: Builder, ranks: Ranks, settings: Settings, vllm_config: Any, model_config: Any
     ) -> None:
         """Builds the model. All ranks do this together, and agree on the layout."""
-        self.layout: LoadedLayout | ProcessedLayout | None = None
+        self.layouts: Layouts | None = None
         self.checkpoint: Identity | None = None
         self.obstacle: ForkError | None = None
         """Why there is no layout."""
@@ -71,7 +58,7 @@ class Subject:
             self.obstacle and f"rank {ranks.rank} got {self.obstacle.reason}: {self.obstacle.detail}",
         )
         if other := next(filter(None, obstacles), None):
-            self.layout, self.obstacle = None, self.obstacle or ForkError(Reason.RANK_FAILED, other)
+            self.layouts, self.obstacle = None, self.obstacle or ForkError(Reason.RANK_FAILED, other)
 
     def check_files_unchanged(self) -> None:
         """A checkpoint that was replaced while it was being read matches no identity."""
@@ -81,14 +68,7 @@ class Subject:
     def _choose_layout(self, builder: Builder, known: dict[str, str]) -> None:
         known = known | traits.model_traits(builder.model, self.layout_name)
         self.identity = Identity.of(self.identity.content, known, self._settings)
-        if self.layout_name == "processed":
-            self.layout = ProcessedLayout(builder.model, builder.device)
-        elif any(parameter.is_meta for parameter in builder.model.parameters()):
-            raise ForkError(
-                Reason.UNSUPPORTED_MODEL, "load_weights creates the weights, as online quantization does"
-            )
-        else:
-            self.layout = LoadedLayout(builder.model)
+        self.layouts = Layouts(builder.model, builder.device, self.layout_name)
 
     def _identify_content(self) -> str | None:
         location = weights_location(self._model_config)

@@ -13,7 +13,7 @@ def encoded(contents: Contents) -> dict[str, str]:
 
 
 def floats(contents: Contents) -> dict[str, str]:
-    return {path: plain.encode(s.value) for path, s in contents.plain.items() if plain.holds_float(s.value)}
+    return {path: plain.encode(s.value) for path, s in contents.plain.items() if plain.holds(float, s.value)}
 
 
 def changed(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
@@ -28,13 +28,13 @@ def plan_assignment(contents: Contents, attributes: Mapping[str, str]) -> Callab
         if slot is not None and plain.encode(slot.value) == text:
             continue
         slot = slot or _new_slot(contents, path)
-        if slot is None or not (isinstance(slot.owner, dict | list) or _takes_attribute(slot)):
+        if slot is None or not (isinstance(slot.owner, dict | list) or takes_attribute(slot)):
             raise ForkError(Reason.TENSOR_MISMATCH, f"the seed's value of {path} has no place in this model")
         slots.append((slot, plain.decode(text)))
 
     def assign() -> None:
         for slot, value in slots:
-            _assign(slot, value)
+            assign_slot(slot, value)
 
     return assign
 
@@ -45,7 +45,8 @@ def check_witnesses(expected: Mapping[str, str], found: Callable[[str], str | No
             raise ForkError(Reason.TENSOR_MISMATCH, f"{path} cannot be moved, and differs from the seed's")
 
 
-def _takes_attribute(slot: Slot) -> bool:
+def takes_attribute(slot: Slot) -> bool:
+    """Whether a peer may set this attribute."""
     return (
         isinstance(slot.key, str) and not slot.key.startswith("__") and slot.key not in ("args", "keywords")
     )
@@ -62,7 +63,8 @@ def _new_slot(contents: Contents, path: str) -> Slot | None:
     return None
 
 
-def _assign(slot: Slot, value: Any) -> None:
+def assign_slot(slot: Slot, value: Any) -> None:
+    """Put a value into a container or an attribute."""
     if type(slot.value) is type(value) and isinstance(value, dict | list | set):
         # In place, since other objects may share the container.
         slot.value.clear()

@@ -19,10 +19,11 @@ def is_plain(value: Any, depth: int = _MAX_DEPTH) -> bool:
     return all(is_plain(item, depth - 1) for item in (value.items() if kind is dict else value))
 
 
-def holds_float(value: Any) -> bool:
+def holds(kind: type, value: Any) -> bool:
+    """Whether a plain value is, or contains, a scalar of this type."""
     if type(value) in SCALARS:
-        return type(value) is float
-    return any(map(holds_float, value.values() if type(value) is dict else value))
+        return type(value) is kind
+    return any(holds(kind, item) for item in (value.values() if type(value) is dict else value))
 
 
 def encode(value: Any) -> str:

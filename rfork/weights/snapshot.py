@@ -46,6 +46,14 @@ class Snapshot:
             extents.append(extent)
         return extents
 
+    def is_intact(self) -> bool:
+        """Whether `settle` would succeed."""
+        try:
+            self.settle()
+        except ForkError:
+            return False
+        return True
+
     def _unchanged(self) -> dict[int, Extent]:
         alive = {}
         for index, (reference, offset) in enumerate(self._live):

@@ -76,7 +76,7 @@ def walk(root: nn.Module, skip_packages: tuple[str, ...] = ()) -> Contents:
             raise ForkError(
                 Reason.UNSUPPORTED_MODEL, f"the model refers to too many objects, such as {prefix}"
             )
-        for name, holder, key, value in _children(owner):
+        for name, holder, key, value in children(owner):
             path = f"{prefix}.{name}" if prefix else name
             if plain.is_plain(value):
                 contents.plain[path] = Slot(holder, key, value)
@@ -86,16 +86,27 @@ def walk(root: nn.Module, skip_packages: tuple[str, ...] = ()) -> Contents:
                         path += "'"
                     contents.tensors[path], contents.kinds[path] = value, "tensor"
                     enter(path, value)
-            elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
-                contents.arrays[path] = f"{value.dtype}{value.shape}:{xxh3_64_hexdigest(value.tobytes())}"
+            elif digest := digest_array(value):
+                contents.arrays[path] = digest
             elif isinstance(value, Enum | torch.dtype):
                 contents.tokens[path] = str(value)
-            elif not isinstance(value, _NOT_STATE) and not str(type(value).__module__).startswith(
-                _FOREIGN_PACKAGES + skip_packages
-            ):
+            elif is_entered(value, skip_packages):
                 contents.objects[path] = value
                 enter(path, value)
     return contents
+
+
+def is_entered(value: object, skip_packages: tuple[str, ...]) -> bool:
+    """Whether an object may hold the module's state, rather than the process's."""
+    foreign = str(type(value).__module__).startswith(_FOREIGN_PACKAGES + skip_packages)
+    return not foreign and not isinstance(value, _NOT_STATE)
+
+
+def digest_array(value: object) -> str | None:
+    """A digest of a NumPy value. None for anything else."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return f"{value.dtype}{value.shape}:{xxh3_64_hexdigest(value.tobytes())}"
+    return None
 
 
 def _registered(module: nn.Module) -> Iterator[tuple[str, Kind, torch.Tensor]]:
@@ -107,7 +118,7 @@ def _registered(module: nn.Module) -> Iterator[tuple[str, Kind, torch.Tensor]]:
             yield name, "transient_buffer" if name in module._non_persistent_buffers_set else "buffer", buffer
 
 
-def _children(owner: Any) -> Iterator[tuple[str, Any, Any, Any]]:
+def children(owner: Any) -> Iterator[tuple[str, Any, Any, Any]]:
     """Name, holder, key and value of each thing that `owner` refers to."""
     if isinstance(owner, dict | types.MappingProxyType):
         yield from _items(owner)

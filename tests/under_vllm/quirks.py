@@ -1,5 +1,7 @@
 """`prepare` hooks that make vLLM's Llama behave as the models that broke other loaders do."""
 
+from types import SimpleNamespace
+
 import torch
 
 from tests.under_vllm import workers
@@ -13,6 +15,26 @@ def with_quirk(quirk, layout):
 
     prepare.__qualname__ = f"{quirk.__name__}-{layout}"
     return prepare
+
+
+READ = "a read of storage"
+
+
+def counting_reads(prepare):
+    def count():
+        from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+        prepare()
+        load_weights = DefaultModelLoader.load_weights
+        DefaultModelLoader.load_weights = lambda *args: (print(READ), load_weights(*args))[1]
+
+    return count
+
+
+def _max_num_seqs():
+    from vllm.config import get_current_vllm_config
+
+    return get_current_vllm_config().scheduler_config.max_num_seqs
 
 
 def _llama():
@@ -92,6 +114,75 @@ def post_processing_keeps_a_float_once():
 
 def post_processing_rewrites_in_place_every_time():
     _in_post_processing(lambda mlp: mlp.down_proj.weight.data.mul_(2), also_when_preprocessed=True)
+
+
+def rank_1_rewrites_in_place_every_time():
+    _in_post_processing(
+        lambda mlp: mlp.down_proj.weight.data.mul_(1 + mlp.down_proj.tp_rank), also_when_preprocessed=True
+    )
+
+
+def post_processing_sets_a_flag_and_a_reference_once():
+    def choose(mlp):
+        mlp.doubles, mlp.helpers["chosen"] = True, mlp.down_proj.quant_method
+        del mlp.pending
+
+    _after_building(lambda mlp: vars(mlp).update(helpers={"own": mlp.act_fn}, pending="yes"))
+    _in_post_processing(choose, also_when_preprocessed=False)
+    _scale_mlp_output(
+        lambda mlp: (
+            1
+            + (
+                mlp.doubles
+                and mlp.helpers["chosen"] is mlp.down_proj.quant_method
+                and not hasattr(mlp, "pending")
+            )
+        )
+    )
+
+
+def post_processing_marks_a_tensor_once():
+    _in_post_processing(
+        lambda mlp: setattr(mlp.down_proj.weight, "is_shuffled", True), also_when_preprocessed=False
+    )
+    _scale_mlp_output(lambda mlp: 1 + getattr(mlp.down_proj.weight, "is_shuffled", False))
+
+
+def post_processing_makes_an_object_once():
+    _in_post_processing(
+        lambda mlp: setattr(mlp, "kernel", SimpleNamespace(gain=_gain(mlp))), also_when_preprocessed=False
+    )
+    _scale_mlp_output(lambda mlp: mlp.kernel.gain)
+
+
+def post_processing_counts_the_batch_once():
+    """The seed's number would be wrong for a replica with another batch size."""
+    _after_building(lambda mlp: setattr(mlp, "batch", _max_num_seqs()))
+    _in_post_processing(lambda mlp: setattr(mlp, "rows", 2 * mlp.batch), also_when_preprocessed=False)
+    _scale_mlp_output(lambda mlp: mlp.rows)
+
+
+def post_processing_derives_from_the_batch():
+    """No rehearsal on a seed can tell that a replica with another batch size will differ."""
+    _after_building(lambda mlp: setattr(mlp, "batch", _max_num_seqs()))
+    _in_post_processing(lambda mlp: setattr(mlp, "gain", _gain(mlp) / mlp.batch), also_when_preprocessed=True)
+    _scale_mlp_output(lambda mlp: mlp.gain)
+
+
+def post_processing_refuses_preprocessed_weights():
+    def process(mlp):
+        from vllm.model_executor.utils import is_weights_pre_processed
+
+        if is_weights_pre_processed():
+            raise RuntimeError("this back end does not take pre-processed weights")
+        mlp.down_proj.weight.data.mul_(2)
+
+    _in_post_processing(process, also_when_preprocessed=True)
+
+
+def building_draws_random_values():
+    _after_building(lambda mlp: setattr(mlp, "gain", 1 + torch.rand(mlp.down_proj.output_size)))
+    _scale_mlp_output(lambda mlp: mlp.gain)
 
 
 def post_processing_repacks():

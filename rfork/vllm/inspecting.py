@@ -1,0 +1,40 @@
+"""Steps that look into a model, and that may fail without failing its load."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rfork.errors import ForkError, Reason
+from rfork.log import logger
+from rfork.vllm.ranks import Ranks
+
+_Result = TypeVar("_Result")
+
+
+@contextmanager
+def inspecting(what: str) -> Iterator[None]:
+    """A model is arbitrary code. Whatever goes wrong in looking at one, storage must still be able to load it."""
+    try:
+        yield
+    except ForkError:
+        raise
+    except Exception as error:
+        logger.warning("rfork: %s failed", what, exc_info=True)
+        raise ForkError(Reason.UNSUPPORTED_MODEL, f"{what} failed: {error!r}") from error
+
+
+def attempt(what: str, step: Callable[[], _Result]) -> _Result | ForkError:
+    """The step's result, or its failure without the traceback, whose frames would keep tensors alive."""
+    try:
+        with inspecting(what):
+            return step()
+    except ForkError as error:
+        return ForkError(error.reason, error.detail)
+
+
+def together(ranks: Ranks, what: str, step: Callable[[], _Result]) -> _Result | ForkError:
+    """`attempt` on every rank. If one fails, all do."""
+    result = attempt(what, step)
+    own = f"rank {ranks.rank} got {result.reason}: {result.detail}" if isinstance(result, ForkError) else None
+    blamed = next(filter(None, ranks.gather(what, own)), None)
+    return ForkError(Reason.RANK_FAILED, blamed) if blamed and not own else result
