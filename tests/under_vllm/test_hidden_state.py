@@ -40,8 +40,11 @@ def test_a_fork_is_equal(quirk, allowed, checkpoint, forks, expected):
 
 @pytest.mark.parametrize(
     ("quirk", "reads"),
-    [(quirks.post_processing_makes_an_object_once, 1), (quirks.repacking_leaves_a_view_of_the_old_weight, 2)],
-    ids=["unchanged", "repacked"],
+    [
+        (quirks.post_processing_makes_an_object_once, 1),
+        (quirks.post_processing_refuses_preprocessed_weights, 2),
+    ],
+    ids=["unchanged", "changed"],
 )
 def test_a_failed_rehearsal_reads_storage_again_only_for_what_was_changed(quirk, reads, checkpoint, forks):
     seed = forks.seed(checkpoint("llama"), prepare=quirks.counting_reads(with_quirk(quirk, "processed")))
@@ -52,7 +55,7 @@ def test_a_failed_rehearsal_reads_storage_again_only_for_what_was_changed(quirk,
 def test_storage_is_not_read_again_for_a_copy_that_may_not_be_kept(checkpoint, forks, expected):
     model, prepare = (
         checkpoint("llama"),
-        with_quirk(quirks.repacking_leaves_a_view_of_the_old_weight, "processed"),
+        with_quirk(quirks.post_processing_refuses_preprocessed_weights, "processed"),
     )
     instance = forks(model, {"retain": "never"}, prepare=quirks.counting_reads(prepare))
     assert instance.reports()[0]["not_seeding"]["reason"] == "not_retained"
