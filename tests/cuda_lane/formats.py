@@ -112,10 +112,9 @@ def _modelopt(algorithm, **fields):
     return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head", "*mlp.gate"]} | fields
 
 
-FP8_TENSOR = Format({"quant_method": "fp8", "activation_scheme": "static"}, _fp8_tensor)
-FP8_BLOCK = Format(
-    {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [GROUP, GROUP]}, _fp8_block
-)
+_FP8 = {"quant_method": "fp8", "ignored_layers": [f"model.layers.{layer}.mlp.gate" for layer in (0, 1)]}
+FP8_TENSOR = Format(_FP8 | {"activation_scheme": "static"}, _fp8_tensor)
+FP8_BLOCK = Format(_FP8 | {"activation_scheme": "dynamic", "weight_block_size": [GROUP, GROUP]}, _fp8_block)
 COMPRESSED_FP8_TENSOR = Format(_w8a8("float-quantized", "float", "tensor", "tensor"), _fp8_tensor)
 COMPRESSED_FP8_CHANNEL = Format(_w8a8("float-quantized", "float", "channel", "token"), _fp8_channel)
 COMPRESSED_INT8 = Format(_w8a8("int-quantized", "int", "channel", "token"), _int8_channel)

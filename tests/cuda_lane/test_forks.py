@@ -3,10 +3,10 @@
 `RFORK_LAYOUT=loaded pytest tests/cuda_lane` is the control: vLLM then post-processes each replica itself.
 """
 
+import collections
 import contextlib
 import importlib
 import os
-import re
 import tempfile
 
 import pytest
@@ -55,12 +55,15 @@ def state(instance):
 
 
 def listed(role, expected, found):
-    """A line for each path that differs, but one for all layers."""
-    lines = {}
+    """A line for each name that differs, with the first path to it."""
+    by_name = collections.defaultdict(list)
     for path, right, wrong in differences(expected, found):
-        lines.setdefault(re.sub(r"\.\d+\.", ".N.", path), f"{role}: {path} is {wrong:.80}, not {right:.80}")
-    rest = len(lines) - MAX_LISTED
-    return [*lines.values()][:MAX_LISTED] + ([f"{role}: and {rest} more"] if rest > 0 else [])
+        name = ".".join(path.split(".")[-2 if path.endswith(">") else -1 :])
+        by_name[name].append(f"{role}: {path} is {wrong:.80}, not {right:.80}")
+    lines = [first + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in by_name.values()]
+    return lines[:MAX_LISTED] + (
+        [f"{role}: and {len(lines) - MAX_LISTED} more"] if lines[MAX_LISTED:] else []
+    )
 
 
 def expected_layouts(name, version):
