@@ -135,11 +135,15 @@ def _check_has_a_place(view: View, contents: Contents, modules: dict[str, nn.Mod
 
 
 def _as_parameter(tensor: torch.Tensor, view: View, ours: nn.Parameter | None) -> nn.Parameter:
-    if ours is not None and not ours.is_meta and (type(ours) is nn.Parameter) == (view.kind == "parameter"):
-        ours.requires_grad = False  # Or it could not take an integer dtype.
-        ours.data = tensor
-        return ours
-    return _successor(tensor, ours)
+    if ours is None or (type(ours) is nn.Parameter) != (view.kind == "parameter"):
+        return _successor(tensor, ours)
+    if ours.is_meta:  # Its `data` can only ever be on the meta device.
+        materialized = torch.Tensor._make_subclass(type(ours), tensor)
+        vars(materialized).update(vars(ours))
+        return materialized
+    ours.requires_grad = False  # Or it could not take an integer dtype.
+    ours.data = tensor
+    return ours
 
 
 def _successor(tensor: torch.Tensor, replaced: nn.Parameter | None) -> nn.Parameter:

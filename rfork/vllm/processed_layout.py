@@ -43,6 +43,7 @@ class ProcessedLayout:
 
     def __init__(self, model: nn.Module, device: torch.device, built: State) -> None:
         self._model = model
+        self._device = device
         self._built = built
         self._installer = Installer(model, device)
         self._set_by_loading: dict[str, str] = {}
@@ -57,7 +58,7 @@ class ProcessedLayout:
 
     def after_processing(self, manifest: Manifest) -> list[Extent]:
         """The extents of the manifest's storages. Raises ForkError unless the model equals the seed's."""
-        correct(walk_model(self._model), manifest.derived_attributes)
+        correct(walk_model(self._model), manifest.derived_attributes, self._device)
         extents = self.check_tensors(manifest)
         attributes.check_witnesses(manifest.witnesses, self.witnesses(manifest).get)
         return extents
@@ -72,7 +73,7 @@ class ProcessedLayout:
         theirs = [view.name for view in manifest.views]
         check_same_names({*weight_names(contents), *(contents.tensors.keys() & theirs)}, set(theirs))
         inventory = inventory_of(contents, theirs)
-        ours = inventory.describe(manifest.identity, "processed")
+        ours = inventory.describe(manifest.identity, "processed", algorithm=manifest.algorithm)
         for view, seeds in zip(ours.views, manifest.views, strict=True):
             if _signature(ours, view) != _signature(manifest, seeds):
                 raise ForkError(Reason.TENSOR_MISMATCH, f"post-processing changed {view.name} a second time")

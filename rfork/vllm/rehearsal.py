@@ -109,7 +109,7 @@ class Rehearsal:
         _check_may_be_corrected(comparison, seed, self._trial.model)
         contents = walk_model(self._trial.model)
         corrections = corrections_for(comparison, contents)
-        correct(contents, corrections)
+        correct(contents, corrections, self._trial.device)
         return corrections
 
 
@@ -122,7 +122,8 @@ def _check_may_be_corrected(comparison: Comparison, seed: nn.Module, trial: nn.M
     seeds_own = {id(owner) for owner in walk_model(seed).owners.values()}
     layers = tuple(f"{path}." for path, module in trial.named_modules() if hasattr(module, "quant_method"))
     for difference in comparison.differences:
-        # Outside the quant methods that have been run, a whole number may come from this replica's batch size.
-        counts = plain.is_plain(difference.wanted) and plain.holds(int, difference.wanted)
-        if (counts and not difference.path.startswith(layers)) or id(difference.owner) in seeds_own:
+        # Outside the quant methods that have been run, a number or a shape may come from the batch size.
+        wanted = difference.wanted
+        sized = isinstance(wanted, torch.Tensor) or (plain.is_plain(wanted) and plain.holds(int, wanted))
+        if (sized and not difference.path.startswith(layers)) or id(difference.owner) in seeds_own:
             raise ForkError(Reason.TENSOR_MISMATCH, f"a replica would not get {difference.path}")

@@ -151,6 +151,8 @@ class Comparison:
         return len(set(as_built)) == 1
 
     def _tensors_agree(self, path: str, wanted: torch.Tensor, found: torch.Tensor) -> bool:
+        if wanted.is_meta and found.is_meta:
+            return _geometry(wanted) == _geometry(found)
         if why_unmovable(wanted) or why_unmovable(found) or _geometry(wanted) != _geometry(found):
             return False
         if wanted.data_ptr() == found.data_ptr() or not wanted.numel():
