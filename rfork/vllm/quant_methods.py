@@ -6,17 +6,39 @@ listed only once a case in tests/cuda_lane has forked it in that layout.
 
 from torch import nn
 
+from rfork.vllm.versions import vllm_version
+
 _HAVE_BEEN_RUN = {
-    "UnquantizedLinearMethod",
-    "UnquantizedEmbeddingMethod",
-    "UnquantizedFusedMoEMethod",
+    "AutoAWQMarlinLinearMethod",
+    "AutoGPTQLinearMethod",
+    "CompressedTensorsKVCacheMethod",
+    "CompressedTensorsLinearMethod",
+    "CompressedTensorsW8A8Fp8",
+    "CompressedTensorsW8A8Int8",
+    "DequantLinearMethod",
+    "Fp8KVCacheMethod",
     "Fp8LinearMethod",
     "Fp8MoEMethod",
-    "Fp8KVCacheMethod",
+    "Fp8PerTensorOnlineLinearMethod",
+    "ModelOptKVCacheMethod",
+    "ModelOptLinearMethod",
+    "ModelOptNvFp4FusedMoE",
+    "UnquantizedEmbeddingMethod",
+    "UnquantizedFusedMoEMethod",
+    "UnquantizedLinearMethod",
 }
 
 
 def has_been_run(method: object, layer: nn.Module) -> bool:
     """Whether the tests have forked this very class. A plugin's subclass or namesake is another method."""
     classes = [type(part) for part in (method, getattr(layer, "scheme", None)) if part is not None]
-    return all(kind.__module__.startswith("vllm.") and kind.__name__ in _HAVE_BEEN_RUN for kind in classes)
+    listed = all(kind.__module__.startswith("vllm.") and kind.__name__ in _HAVE_BEEN_RUN for kind in classes)
+    return listed and not _backend_refuses(method)
+
+
+def _backend_refuses(method: object) -> bool:
+    """A rehearsal would find that out too, but at the cost of a second load."""
+    backend = getattr(getattr(method, "nvfp4_backend", None), "name", None)
+    if backend == "VLLM_CUTLASS":
+        return vllm_version().startswith("0.32.")
+    return backend not in (None, "FLASHINFER_TRTLLM")

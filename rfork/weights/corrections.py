@@ -59,7 +59,9 @@ def corrections_for(comparison: Comparison, copy: Contents) -> dict[str, str]:
         if isinstance(wanted, MethodType) and name.endswith(_LOADER):
             path = path_of(wanted.__self__)
         elif isinstance(wanted, FunctionType) and name.endswith(_LOADER):  # A static method.
-            path = next((path for kind, path in by_class.items() if getattr(kind, name, None) is wanted), None)
+            path = next(
+                (path for kind, path in by_class.items() if getattr(kind, name, None) is wanted), None
+            )
         else:
             path, name = path_of(wanted), None
         return None if path is None else _Value(object=path, method=name)
