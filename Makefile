@@ -36,6 +36,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.vllm_load
 	$(BIN)/python -m benchmarks.digests
+	$(BIN)/python -m benchmarks.recognition
 
 bench-swarm: setup
 	$(BIN)/python -m benchmarks.swarm

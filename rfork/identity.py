@@ -11,13 +11,62 @@ from rfork.errors import Differences, ForkError, Reason
 from rfork.settings import Settings
 
 _Text = Annotated[str, Field(max_length=4096)]
+_Name = Annotated[str, Field(max_length=64)]
+_MAX_NAMES = 8
+
+CONTENT_RULE = {"content_rule": "2"}
+"""The trait of identities whose content covers every byte. The first release, which lacks it, took samples."""
+
+
+class ContentNames(BaseModel):
+    """The names of one checkpoint's files. Sides that know different ones may still share one."""
+
+    model_config = ConfigDict(frozen=True)
+
+    origins: Annotated[tuple[_Name, ...], Field(max_length=_MAX_NAMES)] = ()
+    """Exact names that come from storage: a commit of the hub, ETags, or file stamps."""
+    sha256: _Name | None = None
+    """The exact name that all copies share."""
+    sampled: _Name | None = None
+    """From samples of every tensor. Only `content_check=sampled` accepts it."""
+    outline: _Name | None = None
+    """From the files' names and sizes."""
+    samples: _Name | None = None
+    """From a few windows of each file."""
+    hashing: bool = False
+    """More names are being worked out."""
+    formats: Annotated[tuple[_Name, ...], Field(max_length=_MAX_NAMES)] = ()
+    """The values of `storage_format` that pick this family of files, for a replica that has none."""
+
+    def proves_different(self, other: "ContentNames") -> bool:
+        pairs = (self.sha256, other.sha256), (self.outline, other.outline), (self.samples, other.samples)
+        return any(ours and theirs and ours != theirs for ours, theirs in pairs)
+
+    def proves_equal(self, other: "ContentNames") -> bool:
+        shared = {*self.origins, self.sha256} & {*other.origins, other.sha256} - {None}
+        return bool(shared) and not self.proves_different(other)
+
+    def joined(self, other: "ContentNames") -> "ContentNames":
+        """With the names that another side has for the same bytes."""
+        return ContentNames(
+            origins=tuple(dict.fromkeys(self.origins + other.origins))[:_MAX_NAMES],
+            sha256=self.sha256 or other.sha256,
+            sampled=self.sampled or other.sampled,
+            outline=self.outline or other.outline,
+            samples=self.samples or other.samples,
+            formats=tuple(dict.fromkeys(self.formats + other.formats))[:_MAX_NAMES],
+        )
+
+    def for_look_ups(self) -> list[str]:
+        """What a planner files them under, narrowest first. The last two lead to seeds worth a hash."""
+        return list(filter(None, (*self.origins, self.sha256, self.sampled, self.samples, self.outline)))
 
 
 class Identity(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     content: _Text | None
-    """What the weight files hold. None on a replica that has none."""
+    """One name of what the weight files hold. None on a replica that has none."""
     weights_version: _Text | None = None
     traits: Annotated[dict[_Text, _Text], Field(max_length=128)] = {}
     """Everything else that shapes the tensors: dtype, ranks, kernels and so on."""
@@ -37,6 +86,10 @@ class Identity(BaseModel):
         content = self.content if self.weights_version is None else None
         return digest_of([content, self.weights_version, self.traits])
 
+    def named(self, content: str | None) -> "Identity":
+        """The same, under another name of its content."""
+        return Identity(content=content, weights_version=self.weights_version, traits=self.traits)
+
     def differences(self, seed: "Identity") -> Differences:
         ours, theirs = self.as_dict(), seed.as_dict()
         if self.content is None and self.weights_version is not None:
@@ -49,14 +102,22 @@ class Identity(BaseModel):
 
     def check_accepts(self, seed: "Identity") -> None:
         if differences := self.differences(seed):
-            described = "; ".join(
-                f"{name} is {ours!r} here and {theirs!r} on the seed"
-                for name, (ours, theirs) in differences.items()
-            )
-            raise ForkError(Reason.IDENTITY_MISMATCH, described, differences)
+            raise mismatch(differences)
 
     def as_dict(self) -> dict[str, str | None]:
         return {**self.traits, "content": self.content, "weights_version": self.weights_version}
+
+
+def mismatch(differences: Differences) -> ForkError:
+    """The error that names each field and both its values."""
+    described = [
+        f"{name} is {ours!r} here and {theirs!r} on the seed" for name, (ours, theirs) in differences.items()
+    ]
+    # The Python API's identities have no rule in any release.
+    is_api = differences.get("content", (None, None))[1] == "named"
+    if not is_api and any(name in differences and differences[name][1] is None for name in CONTENT_RULE):
+        described.insert(0, "the seed runs an older rfork release, which identifies weights less exactly")
+    return ForkError(Reason.IDENTITY_MISMATCH, "; ".join(described), differences)
 
 
 def digest_of(value: object) -> str:

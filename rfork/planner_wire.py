@@ -17,6 +17,7 @@ RESIGN_ROUTE = "/rfork/v1/planner/resign"
 
 MAX_REQUEST_BYTES = 2 << 20
 MAX_PAGE = 1000
+_MAX_LISTINGS = 1024
 _MARK_DIGITS = 6
 
 Keys = Annotated[tuple[Key, ...], Field(min_length=1, max_length=2)]
@@ -36,6 +37,12 @@ def keys_of(identity: Identity) -> tuple[str, ...]:
     return digest_of([identity.key, identity.content]), identity.key
 
 
+def other_keys_of(offer: Offer) -> list[str]:
+    """One for each further name of the offer's content, the widest last."""
+    names = (name for name in offer.content_names.for_look_ups() if name != offer.identity.content)
+    return [keys_of(offer.identity.named(name))[0] for name in names]
+
+
 def marks_of(identity: Identity) -> str:
     """A short digest of each field: enough to count how many fields two identities share."""
     return "".join(sorted(digest_of(field)[:_MARK_DIGITS] for field in identity.as_dict().items()))
@@ -50,7 +57,7 @@ class Hello(Message):
 
 
 class Listing(Message):
-    """What the planner needs to know of an offer."""
+    """What the planner needs to know of an offer. One that repeats its key is a further name of another."""
 
     keys: Keys
     marks: Marks = ""
@@ -77,14 +84,19 @@ class Heartbeat(Message):
     """Replaces all that the planner knows of one seed process."""
 
     url: Url
-    offers: Annotated[list[Listing], Field(max_length=1024)]
+    offers: Annotated[list[Listing], Field(max_length=_MAX_LISTINGS)]
     lifetime: _Lifetime
     """Seconds of silence after which the seed is forgotten."""
 
     @classmethod
     def of(cls, status: Status, lifetime: float) -> Self:
-        offers = [] if status.draining else [Listing.of(offer) for offer in status.offers]
-        return cls(url=status.url, offers=offers, lifetime=lifetime)
+        offers = [] if status.draining else status.offers
+        listings = [Listing.of(offer) for offer in offers] + [
+            Listing(keys=(key, key), rank=offer.rank, complete=offer.complete)
+            for offer in offers
+            for key in other_keys_of(offer)
+        ]
+        return cls(url=status.url, offers=listings[:_MAX_LISTINGS], lifetime=lifetime)
 
 
 class Withdrawal(Message):

@@ -114,6 +114,9 @@ class Settings(BaseModel):
     token_file: _Path | None = Field(None, description="file holding the shared token (or set RFORK_TOKEN)")
     insecure: bool = Field(False, description="allow listening beyond loopback with no token")
     weights_version: _Label | None = Field(None, description="label that must be equal on both sides")
+    content_check: Annotated[Literal["exact", "sampled"], _AnyCase] = Field(
+        "exact", description="`sampled` accepts a folder on samples of its tensors"
+    )
     stall_timeout: _Seconds = Field(10, description="seconds without progress from one seed")
     wait_timeout: _Seconds = Field(300, description="seconds to wait for a busy or loading peer")
     heartbeat_interval: _Seconds = Field(10, description="seconds between announcements to the planner")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from rfork.addresses import clean_url
-from rfork.identity import Identity
+from rfork.identity import ContentNames, Identity
 
 STATUS_ROUTE = "/rfork/v1/status"
 MANIFEST_ROUTE = "/rfork/v1/manifest"
@@ -37,6 +37,8 @@ class Offer(Message):
     """One publication, as a seed's status lists it."""
 
     identity: Identity
+    content_names: ContentNames = ContentNames()
+    """Not in the manifest, since they grow while it stays as it is."""
     model: Annotated[str, Field(max_length=4096)]
     rank: Count
     layout: Layout

@@ -18,6 +18,9 @@ class Verdict:
 class Discovery(ABC):
     """One process uses one instance, from several threads. Failures are ForkErrors, within a deadline."""
 
+    is_keyed = False
+    """Whether what `find` gives depends on the identity, so that each name of its content is worth asking for."""
+
     @abstractmethod
     def find(self, identity: Identity) -> list[str]:
         """URLs worth asking for `identity`, best first. They are hints: each seed's own status decides.

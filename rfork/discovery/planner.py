@@ -15,6 +15,8 @@ _MAX_PAGES = 100
 
 
 class Planner(Discovery):
+    is_keyed = True
+
     def __init__(self, settings: Settings) -> None:
         self._lease_seconds = settings.stall_timeout
         self._link = Link(settings, on_change=lambda: self._herald.repeat())

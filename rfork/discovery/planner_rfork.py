@@ -17,7 +17,7 @@ from rfork.errors import ForkError, Reason
 from rfork.identity import Identity
 from rfork.log import logger
 from rfork.settings import Settings
-from rfork.wire import Status
+from rfork.wire import Offer, Status
 
 _LEASE_HEADERS = ("SEED_IP", "SEED_PORT", "SEED_RANK", "USER_ID")
 _SEEDS_PER_FIND = 4
@@ -68,7 +68,7 @@ class RforkRoutes(Routes):
     def announce(self, status: Status, deadline: float) -> None:
         # Its clients take any seed to be whole.
         offers = [offer for offer in status.offers if offer.complete and not status.draining]
-        seeds = [(key, offer.rank) for offer in offers for key in wire.keys_of(offer.identity)]
+        seeds = [(key, offer.rank) for offer in offers for key in _keys_of(offer)]
         self._remove(status.url, self._added.difference(seeds), deadline)
         for seed in seeds:
             self._added.add(seed)
@@ -141,6 +141,12 @@ class RforkRoutes(Routes):
         with suppress(ForkError):
             return self._request("POST", "/put_seed", deadline, headers=lease).status in (200, 404)
         return False
+
+
+def _keys_of(offer: Offer) -> list[str]:
+    """The widest last, since some planners keep only the last key of an address and rank."""
+    key, *wider = wire.keys_of(offer.identity)
+    return [key, *wire.other_keys_of(offer), *wider]
 
 
 def _seed_headers(url: str, seed: _Seed) -> dict[str, str]:

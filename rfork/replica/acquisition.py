@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
+from rfork.checkpoint.content import Content
 from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.identity import Identity
@@ -14,6 +15,7 @@ from rfork.replica.election import Election, Step
 from rfork.replica.fetcher import Fetcher
 from rfork.replica.finder import Candidate, Finder, Survey
 from rfork.report import Journal
+from rfork.seed.naming import Naming
 from rfork.seed.node import Node
 from rfork.seed.publication import Publication
 from rfork.settings import Settings
@@ -54,14 +56,17 @@ class Acquisition:
         can_read_storage: bool = True,
         waits: bool = True,
         checkpoint: Identity | None = None,
+        content: Content | None = None,
     ) -> None:
         """`place` gives the memory for a manifest's storages, or raises ForkError. None rules live seeds out.
 
         With a `node`, verified chunks are relayed, and the instance may be elected to read storage.
         Unless it `waits`, it takes no part in an election, and gives up once no seed is left.
         """
-        self.finder = Finder(discovery, settings, journal, node.url if node else None)
+        self.finder = Finder(discovery, settings, journal, node.url if node else None, content)
         self.survey: Survey
+        self.naming: Naming | None = None
+        """After FORKED, the names to offer the weights under."""
         self.failure = ForkError(Reason.NO_SEED, "no seed offers these weights")
         self._identity = identity
         self._place = place
@@ -80,12 +85,13 @@ class Acquisition:
         self._failed_rounds = 0
         self._trusts_relays = True
         self._waiting_since: float | None = None
+        self._hash_deadline: float | None = None
 
     def run(self) -> Outcome:
         """On NO_PEER, `failure` says why. Call `end` in every case."""
         while True:
             with self._journal.phase("discover"):
-                self.survey = self.finder.survey(*self._sought).wait(self._identity)
+                self._look_around()
                 can_fork = self._gather("found", self._has_everything or bool(self._candidates()))
             if all(can_fork):
                 if all(self._gather("forked", self._has_everything or self._fork_from(self._candidates()))):
@@ -122,8 +128,9 @@ class Acquisition:
             relay, self._relay = self._relay, None
             relay.mark_complete()
             return relay
+        report = self._journal.report
         return node.publish(
-            self.manifest, self.extents, model=self._journal.report.model, rank=self._journal.report.rank
+            self.manifest, self.extents, model=report.model, rank=report.rank, naming=self.naming
         )
 
     def let_go(self, drain_seconds: float = 0) -> None:
@@ -150,6 +157,23 @@ class Acquisition:
             self._waiting_since is not None
             and time.monotonic() - self._waiting_since > self._settings.wait_timeout
         )
+
+    def _look_around(self) -> None:
+        """A copy is only recognised once both sides have hashed their files, which they do side by side."""
+        while True:
+            self.survey = self.finder.survey(*self._sought).wait(self._identity)
+            if (content := self.finder.content) is None or not self.survey.hash_could_help():
+                return
+            with self._journal.phase("hash"):
+                if content.can_hash:
+                    content.hash()
+                    continue
+                if self._hash_deadline is None:
+                    self._hash_deadline = time.monotonic() + self._settings.wait_timeout
+                    logger.info("rfork: waiting for a seed to hash its files, which may equal these")
+                if time.monotonic() > self._hash_deadline:
+                    return
+                time.sleep(_POLL_SECONDS)
 
     def _candidates(self) -> list[Candidate]:
         if self._place is None or self._failed_rounds >= _MAX_FAILED_ROUNDS:
@@ -196,6 +220,7 @@ class Acquisition:
         with self._journal.phase("manifest"):
             manifest = self.finder.manifest_of(candidate, self._identity)
         self.let_go()
+        self.naming = self.finder.naming_after(candidate)
         with self._journal.phase("prepare"):
             extents = self._place(manifest) if self._place else ()
             self._destination = Destination(manifest, dict(enumerate(extents)))
@@ -208,7 +233,12 @@ class Acquisition:
         report = self._journal.report
         try:
             self._relay = self._node.publish(
-                destination.manifest, self.extents, model=report.model, rank=report.rank, complete=False
+                destination.manifest,
+                self.extents,
+                model=report.model,
+                rank=report.rank,
+                complete=False,
+                naming=self.naming,
             )
         except ForkError as error:
             logger.warning("rfork: not relaying while loading: %s", error)

@@ -3,20 +3,25 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 
+from rfork.checkpoint.content import Content
 from rfork.discovery import Discovery
-from rfork.errors import ForkError, Reason
+from rfork.errors import Differences, ForkError, Reason
 from rfork.http import Client
-from rfork.identity import Identity
+from rfork.identity import ContentNames, Identity, mismatch
 from rfork.report import Journal
+from rfork.seed.naming import Naming
 from rfork.settings import Settings
 from rfork.weights.manifest import Manifest
 from rfork.wire import MANIFEST_ROUTE, MAX_MANIFEST_BYTES, STATUS_ROUTE, Offer, Status
 
 _MAX_ASKED_OF_ONE_WAY = 64
+_FOLLOW_POLL_SECONDS = 1
+_LONGEST_HASH_SECONDS = 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,10 @@ class Finder:
         settings: Settings,
         journal: Journal,
         own_url: str | None = None,
+        content: Content | None = None,
     ) -> None:
+        """With `content`, its names decide whether an offer's content matches."""
+        self.content = content
         self.discovery = discovery
         self.settings = settings
         self.journal = journal
@@ -49,6 +57,29 @@ class Finder:
 
     def survey(self, *identities: Identity) -> "Survey":
         return Survey(self, identities)
+
+    def differences(self, identity: Identity, offer: Offer) -> Differences:
+        """What rules the offer out, if anything does."""
+        differences, theirs = dict(identity.differences(offer.identity)), offer.content_names
+        if (content := self.content) is None:
+            return differences
+        ours = content.names
+        if content.name is None:
+            if theirs.formats and ours.formats[0] not in theirs.formats:
+                differences["storage_format"] = ours.formats[0], theirs.formats[0]
+        elif content.matches(theirs):
+            differences.pop("content", None)
+        elif "content" not in differences:
+            differences["content"] = ours.sha256 or ours.samples, theirs.sha256 or theirs.samples
+        return differences
+
+    def naming_after(self, candidate: Candidate) -> Naming:
+        """For weights taken from this seed. Samples do not show that they are also this replica's files."""
+        names = candidate.offer.content_names
+        if self.content is not None and self.content.names.proves_equal(names):
+            names = self.content.names.joined(names)
+        pending = candidate.offer.content_names.hashing and names.sha256 is None
+        return Naming(names, partial(_await_names, self.client, candidate) if pending else None)
 
     def give_up_on(self, url: str, generation: str | None, error: ForkError, seconds: float) -> None:
         self.journal.passed_over(url, error, seconds)
@@ -72,10 +103,24 @@ class Finder:
                 raise ForkError(Reason.BAD_MANIFEST, f"unusable manifest: {error.detail}") from error
             raise
         manifest = Manifest.parse(body, fingerprint)
-        identity.check_accepts(manifest.identity)
+        if differences := self.differences(identity, candidate.offer):
+            raise mismatch(differences)
+        candidate.offer.identity.check_accepts(manifest.identity)
         if manifest.nbytes != candidate.offer.bytes:
             raise ForkError(Reason.BAD_MANIFEST, "the manifest and the offer differ in size")
         return manifest
+
+
+def _await_names(client: Client, candidate: Candidate) -> ContentNames:
+    """Learn the hash from the seed that is working it out, so that storage is not read once more."""
+    deadline, names = time.monotonic() + _LONGEST_HASH_SECONDS, candidate.offer.content_names
+    with suppress(ForkError):
+        while names.hashing and time.monotonic() < deadline:
+            offers = client.request("GET", candidate.url, STATUS_ROUTE).parsed(Status).offers
+            same = (o.content_names for o in offers if o.fingerprint == candidate.offer.fingerprint)
+            if (names := next(same, ContentNames())).hashing:
+                time.sleep(_FOLLOW_POLL_SECONDS)
+    return names
 
 
 class Survey:
@@ -92,7 +137,10 @@ class Survey:
         self._deadline = time.monotonic() + 3 * finder.settings.stall_timeout
         self._probe_all(list(finder.acquaintances))
         for label, way in finder.discovery.items():
-            self._start(label, partial(self._look_up, way), f"look-up in {label}")
+            self._start(label, partial(self._look_up, way, self._identities), f"look-up in {label}")
+            for name in finder.content.names.for_look_ups() if finder.content and way.is_keyed else ():
+                others = [identity.named(name) for identity in self._identities if identity.content != name]
+                self._start(label, partial(self._look_up, way, others), f"look-up of {name} in {label}")
 
     @property
     def statuses(self) -> dict[str, Status]:
@@ -121,7 +169,7 @@ class Survey:
             for offer in status.offers
             if identity is not None
             and offer.generation not in self._finder.failed_generations
-            and not identity.differences(offer.identity)
+            and not self._finder.differences(identity, offer)
         }
         return sorted(
             SystemRandom().sample(list(found.values()), len(found)),
@@ -131,16 +179,25 @@ class Survey:
             ),
         )
 
+    def hash_could_help(self) -> bool:
+        """Whether nothing matches yet, and a seed might once its files and ours have been hashed."""
+        finder = self._finder
+        if finder.content is None or any(map(self.candidates, self._identities)):
+            return False
+        return any(
+            finder.differences(identity, offer).keys() == {"content"}
+            and finder.content.might_match(offer.content_names)
+            for status in self.statuses.values()
+            for offer in status.offers
+            for identity in self._identities
+        )
+
     def note_mismatches(self) -> None:
         """Put each seed's nearest offer into the report."""
         for url, status in self.statuses.items():
-            pairs = [(ours, offer.identity) for ours in self._identities for offer in status.offers]
-            if pairs:
-                ours, theirs = min(pairs, key=lambda pair: len(pair[0].differences(pair[1])))
-                try:
-                    ours.check_accepts(theirs)
-                except ForkError as error:
-                    self._finder.journal.passed_over(url, error)
+            each = (self._finder.differences(ours, o) for ours in self._identities for o in status.offers)
+            if nearest := min(each, key=len, default=None):
+                self._finder.journal.passed_over(url, mismatch(nearest))
 
     def _start(self, source: str, ask: Callable[[], None], task: str) -> None:
         """`task` tells a fixed seed's look-up, which cannot fail, from the question put to that seed."""
@@ -170,8 +227,8 @@ class Survey:
 
         threading.Thread(target=run, name="rfork-survey", daemon=True).start()
 
-    def _look_up(self, way: Discovery) -> None:
-        for identity in self._identities:
+    def _look_up(self, way: Discovery, identities: list[Identity]) -> None:
+        for identity in identities:
             self._probe_all(way.find(identity))
 
     def _probe_all(self, urls: list[str]) -> None:

@@ -12,10 +12,12 @@ from rfork.discovery import Discovery
 from rfork.discovery.local import Record, Registration
 from rfork.errors import ForkError, Reason, SettingsError, printable
 from rfork.http_server import HttpServer
+from rfork.identity import ContentNames
 from rfork.log import format_bytes, logger
 from rfork.report import MAX_RECENT_REPORTS, Report
 from rfork.seed.app import create_app
 from rfork.seed.metrics import Totals
+from rfork.seed.naming import Naming
 from rfork.seed.publication import Publication
 from rfork.settings import Settings
 from rfork.transfer import AgentConfig
@@ -87,6 +89,7 @@ class Node:
         rank: int = 0,
         complete: bool = True,
         retained_bytes: int = 0,
+        naming: Naming | None = None,
     ) -> Publication:
         with self._lock:
             if self.draining:
@@ -101,6 +104,7 @@ class Node:
             rank=rank,
             complete=complete,
             retained_bytes=retained_bytes,
+            naming=naming or Naming(ContentNames()),
         )
         with self._lock:
             self.publications = [*(p for p in self.publications if not p.withdrawn), publication]
@@ -109,6 +113,7 @@ class Node:
             publication.withdraw()
         self._announce()
         if complete:
+            publication.naming.complete_in_background(self._announce)
             logger.info(
                 "rfork: seeding %s rank %d at %s over %s (%s, %s of it retained in host memory)",
                 printable(model),

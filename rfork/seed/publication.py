@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from rfork.addresses import is_loopback
 from rfork.log import logger
+from rfork.seed.naming import Naming
 from rfork.seed.readers import Readers
 from rfork.settings import Settings
 from rfork.transfer import TransferAgent, TransferError, create_agent
@@ -35,8 +36,10 @@ class Publication:
         rank: int,
         complete: bool,
         retained_bytes: int,
+        naming: Naming,
     ) -> None:
         self.manifest = manifest
+        self.naming = naming
         self.generation = uuid.uuid4().hex
         self.model = model
         self.complete = complete
@@ -90,6 +93,7 @@ class Publication:
     def offer(self) -> Offer:
         return Offer(
             identity=self.manifest.identity,
+            content_names=self.naming.names,
             model=self.model[:4096],
             rank=self._rank,
             layout=self.manifest.layout,
@@ -107,6 +111,7 @@ class Publication:
     def mark_complete(self) -> None:
         self.readers.limit = self._settings.max_readers
         self.complete = True
+        self.naming.complete_in_background(self._on_change)
         self._on_change()
 
     def stop_admitting(self) -> None:

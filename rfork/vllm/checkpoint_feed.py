@@ -12,20 +12,19 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
-from rfork.errors import ForkError
+from rfork.errors import ForkError, Reason
 from rfork.identity import Identity
 from rfork.replica.checkpoint_stream import CheckpointStream
 from rfork.replica.finder import Finder, Survey
+from rfork.seed.naming import Naming
+from rfork.vllm.ranks import Ranks
 from rfork.weights.manifest import Manifest
 
 _IN_A_LAYER = re.compile(r"(^|\.)layers\.\d+\.")
 
 
-def can_feed(model: nn.Module) -> bool:
-    """Not if the model picks its own files, or reads a second checkpoint."""
-    return not getattr(model, "secondary_weights", None) and not getattr(
-        model, "allow_patterns_overrides", None
-    )
+class FeedRefused(ForkError):
+    """The model's `load_weights` raised on a seed's tensors, on some rank. The model is half loaded."""
 
 
 class CheckpointFeed(DefaultModelLoader):  # type: ignore[misc]
@@ -37,10 +36,24 @@ class CheckpointFeed(DefaultModelLoader):  # type: ignore[misc]
             load_config.model_loader_extra_config = {}
         super().__init__(load_config)
         self.seeds_identity: Identity | None = None
+        self.naming: Naming | None = None
+        """The names of what the seed gave."""
         self._storage = storage
         self._identity = identity
         self._finder = finder
         self._survey = survey
+
+    def load_together(self, model: nn.Module, model_config: Any, ranks: Ranks) -> None:
+        """Raises FeedRefused on every rank, or on none."""
+        refusal = None
+        try:
+            self.load_weights(model, model_config)
+        except Exception as error:
+            if isinstance(error, ForkError) or self._finder.journal.report.source == "storage":
+                raise
+            refusal = f"rank {ranks.rank} could not load the checkpoint seed's tensors: {error!r}"
+        if first := next(filter(None, ranks.gather("fed", refusal)), None):
+            raise FeedRefused(Reason.TENSOR_MISMATCH, first)
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         """If the seeds fail, storage supplies the rest. So the other ranks notice nothing, and need not."""
@@ -69,7 +82,9 @@ class CheckpointFeed(DefaultModelLoader):  # type: ignore[misc]
     def _manifest(self) -> Manifest:
         for candidate in self._survey.candidates(self._identity):
             try:
-                return self._finder.manifest_of(candidate, self._identity)
+                manifest = self._finder.manifest_of(candidate, self._identity)
+                self.naming = self._finder.naming_after(candidate)
+                return manifest
             except ForkError as error:
                 self._finder.give_up_on(candidate.url, candidate.offer.generation, error, 0)
         raise self._finder.journal.main_failure()

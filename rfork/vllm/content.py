@@ -1,100 +1,157 @@
-"""The content of the checkpoint that vLLM would read, without downloading it."""
+"""Asking vLLM's storage loader which files it would open, without downloading them."""
 
 import os
-import re
+from collections.abc import Iterable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from rfork.deadline import within
-from rfork.errors import ForkError
-from rfork.identity import digest_of
-from rfork.vllm.storage import OBJECT_STORE_SCHEMES, weights_location
-from rfork.weights.content import folder_content, hub_content
-from rfork.weights.safetensors_file import CheckpointError
+from huggingface_hub import HfApi
+from torch import nn
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
+from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
+from vllm.transformers_utils.repo_utils import resolve_revision
 
+from rfork.checkpoint.content import Selection
+from rfork.checkpoint.downloads import COMMIT
+from rfork.checkpoint.files import Files
+from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
+from rfork.checkpoint.object_stores import OBJECT_STORE_SCHEMES, list_objects
+from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.selection import alike_formats, has_weights, is_real
+from rfork.checkpoint.stamps import unreadable_named
+from rfork.settings import Settings
+from rfork.vllm.dry_download import dry_download
+from rfork.vllm.storage import weights_location
 
-def content_of(model_config: Any, secondary_sources: list[Any], timeout: float) -> str | None:
-    """None for a folder with no weight files. Raises CheckpointError if the content cannot be told."""
-    primary = _content_at(weights_location(model_config), model_config.revision, timeout)
-    others = [
-        _content_at(str(Path(source.model_or_path, source.subfolder or "")), None, timeout)
-        if Path(source.model_or_path).is_dir()
-        else _content_at(source.model_or_path, source.revision, timeout)
-        for source in secondary_sources
-    ]
-    return f"{primary}+{digest_of(others)}" if primary and others else primary
-
-
-def config_json(model_config: Any) -> bytes | None:
-    from vllm.transformers_utils.repo_utils import try_get_local_file
-
-    path = try_get_local_file(model_config.model, "config.json", model_config.revision)
-    return path.read_bytes() if isinstance(path, Path) else None
+_Source = DefaultModelLoader.Source
 
 
-def _content_at(location: str, revision: Any, timeout: float) -> str | None:
-    if location.lower().startswith(OBJECT_STORE_SCHEMES):
-        return _object_store_content(location, timeout)
-    if Path(location).is_dir():
-        return folder_content(Path(location))
-    from vllm.transformers_utils.repo_utils import resolve_revision
-
-    # For the model itself vLLM has resolved the revision already, and storage would read that very commit.
-    resolved = resolve_revision(location, revision)
-    commit = str(getattr(resolved, "resolved", resolved))
-    if not re.fullmatch("[0-9a-f]{40}", commit):
-        raise CheckpointError(f"the commit of {location} is not known: pass it as --revision")
-    return hub_content(commit)
+class StorageUnreachable(CheckpointError):
+    """The hub or an object store did not say what it holds."""
 
 
-def _object_store_content(uri: str, timeout: float) -> str | None:
-    parts = urlsplit(uri)
-    prefix = f"{parts.path.strip('/')}/".lstrip("/")
-    try:
-        # The SDKs retry for minutes.
-        answer = within(timeout, lambda _: _LISTERS[parts.scheme](parts.netloc, prefix))
-    except Exception as error:  # Each SDK has a tree of its own, and may be missing.
-        why = error.detail if isinstance(error, ForkError) else repr(error)
-        raise CheckpointError(f"cannot list {uri}: {why}") from error
-    tags = {name.removeprefix(prefix): tag for name, tag in answer.items() if name.endswith(".safetensors")}
-    return f"etags:{digest_of(tags)}" if tags else None
+class Selector:
+    """The files that one loader would read for one model. Failures are CheckpointErrors."""
 
+    def __init__(self, storage: Any, model_config: Any, settings: Settings) -> None:
+        if type(storage) is DummyModelLoader:  # It reads nothing, and `storage_format` sets it apart.
+            storage = DefaultModelLoader(replace(storage.load_config, load_format="auto"))
+        self._storage = storage
+        self._model_config = model_config
+        self._settings = settings
+        self._listings: dict[tuple[str, str], Files] = {}
+        # Not their subclasses, which may read anything.
+        self.can_ask = type(storage) in (DefaultModelLoader, RunaiModelStreamerLoader) and (
+            settings.storage_format != "npcache"
+        )
 
-def _list_s3(bucket: str, prefix: str) -> dict[str, str]:
-    import boto3
-    from botocore import UNSIGNED
-    from botocore.config import Config
+    def configuration(self) -> Location:
+        """Where vLLM finds the model's small files."""
+        return self._location(self._model_config.model, self._model_config.revision, None)
 
-    unsigned = os.getenv("RUNAI_STREAMER_S3_UNSIGNED") == "1"
-    client = boto3.client(
-        "s3",
-        endpoint_url=os.getenv("AWS_ENDPOINT_URL") or os.getenv("RUNAI_STREAMER_S3_ENDPOINT"),
-        config=Config(signature_version=UNSIGNED) if unsigned else None,
-    )
-    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-    return {item["Key"]: item["ETag"] for page in pages for item in page.get("Contents", ())}
+    def select(self, sources: list[Any], everything: bool) -> Selection:
+        """With `everything`, all files beside the loader's count too, since the model opens some itself."""
+        if self._settings.storage_config and not (self.can_ask or type(self._storage) is ShardedStateLoader):
+            raise CheckpointError(
+                f"what {self._settings.storage_format} reads with this config cannot be told"
+            )
+        everything = everything or not self.can_ask
+        (files, location), *others = (self._select(source, everything) for source in sources)
+        if not files and (everything or any(found for found, _ in others)):
+            raise CheckpointError(f"{sources[0].model_or_path} lacks the main weights, and they are not all")
+        for number, (source, (found, _)) in enumerate(zip(sources[1:], others, strict=True), 1):
+            if files and not found:
+                raise CheckpointError(f"{source.model_or_path} lacks the weights for {source.prefix!r}")
+            files |= {f"/{number}/{source.prefix}/{name}": file for name, file in found.items()}
+        storage_format = self._settings.storage_format
+        formats = alike_formats(storage_format, location.names() if location and files else None)
+        usual = (
+            storage_format == "auto"
+            and not (others or sources[0].allow_patterns_overrides)
+            and self._storage.load_config.ignore_patterns == type(self._storage.load_config)().ignore_patterns
+        )
+        commit_name = location.commit_name(files) if location and (files or usual) else None
+        if not (files or commit_name or isinstance(location, LocalFolder)):
+            raise StorageUnreachable(f"no weight files of {sources[0].model_or_path} can be listed")
+        return Selection(formats, files, commit_name)
 
+    def sources(self, model: nn.Module) -> list[Any]:
+        """As `get_all_weights` makes them. They hold no reference to the model, which may be discarded."""
+        is_default = type(self._storage) is DefaultModelLoader
+        primary = _Source(
+            self._model_config.model if is_default else weights_location(self._model_config),
+            self._model_config.revision,
+            fall_back_to_pt=getattr(model, "fall_back_to_pt_during_load", True),
+            allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
+        )
+        secondary: Iterable[Any] = getattr(model, "secondary_weights", None) or ()
+        if type(self._storage) is RunaiModelStreamerLoader:
+            secondary = ()
+        return [primary, *(replace(source, is_unused_weight=None) for source in secondary)]
 
-def _list_gcs(bucket: str, prefix: str) -> dict[str, str]:
-    from google.cloud import storage
+    def _select(self, source: Any, everything: bool) -> tuple[Files, Location | None]:
+        where = str(source.model_or_path)
+        if where.lower().startswith(OBJECT_STORE_SCHEMES):
+            try:
+                objects = list_objects(where, self._settings.stall_timeout)
+            except CheckpointError as error:
+                raise StorageUnreachable(str(error)) from error
+            return {n: file for n, file in objects.items() if everything or n.endswith(".safetensors")}, None
+        location = self._location(where, source.revision, self._storage.load_config.download_dir)
+        with unreadable_named(where):
+            names = self._ask(source, location) if self.can_ask else []
+            files = location.describe(names)
+            if everything and (names or not self.can_ask):
+                rest = {name for name in location.names() if not name.endswith(".md")}.difference(names)
+                # Under other names, since it still matters which of them the loader picks.
+                files |= {f"/beside/{name}": file for name, file in location.describe(rest).items()}
+            return files, location
 
-    key_file = os.getenv("RUNAI_STREAMER_GCS_CREDENTIAL_FILE")
-    client = storage.Client.from_service_account_json(key_file) if key_file else storage.Client()
-    return {blob.name: blob.md5_hash or blob.etag for blob in client.list_blobs(bucket, prefix=prefix)}
+    def _ask(self, source: Any, location: LocalFolder | HubCommit) -> list[str]:
+        with (
+            dry_download(location) if isinstance(location, HubCommit) else nullcontext(location.path) as root
+        ):
+            try:
+                paths = self._prepare_weights(source)
+            except (RuntimeError, OSError, ValueError, KeyError) as error:
+                folder = Path(root, source.subfolder or "")
+                if folder.is_dir() and has_weights(folder):
+                    raise CheckpointError(
+                        f"vLLM cannot pick the files of {source.model_or_path}: {error}"
+                    ) from error
+                return []
+            if not any(is_real(Path(path)) for path in paths):
+                return []
+            return [os.path.relpath(path, root) for path in paths]
 
+    def _prepare_weights(self, source: Any) -> list[str]:
+        if type(self._storage) is RunaiModelStreamerLoader:
+            return list(self._storage._prepare_weights(source.model_or_path, source.revision))
+        _, paths, *_ = self._storage._prepare_weights(
+            source.model_or_path,
+            source.subfolder,
+            source.revision,
+            source.fall_back_to_pt,
+            source.allow_patterns_overrides,
+        )
+        return list(paths)
 
-def _list_azure(container: str, prefix: str) -> dict[str, str]:
-    from azure.identity import DefaultAzureCredential
-    from azure.storage.blob import BlobServiceClient
-
-    if connection := os.getenv("AZURE_STORAGE_CONNECTION_STRING"):
-        service = BlobServiceClient.from_connection_string(connection)
-    else:
-        account = f"https://{os.environ['AZURE_STORAGE_ACCOUNT_NAME']}.blob.core.windows.net"
-        service = BlobServiceClient(account, DefaultAzureCredential())
-    blobs = service.get_container_client(container).list_blobs(name_starts_with=prefix)
-    return {blob.name: f"{blob.etag}/{blob.size}" for blob in blobs}
-
-
-_LISTERS = {"s3": _list_s3, "gs": _list_gcs, "az": _list_azure}
+    def _location(self, where: str, revision: Any, cache: str | None) -> LocalFolder | HubCommit:
+        if Path(where).is_dir():
+            return LocalFolder(Path(where))
+        # For the model itself vLLM has resolved the revision already, and storage would read that very commit.
+        resolved = resolve_revision(where, revision)
+        commit = str(getattr(resolved, "resolved", resolved))
+        if not COMMIT.fullmatch(commit):
+            raise StorageUnreachable(f"the commit of {where} is not known: pass it as --revision")
+        hub, timeout = HubCommit(where, commit, cache), self._settings.stall_timeout
+        if (where, commit) not in self._listings:
+            with suppress(Exception):  # As for vLLM, the cache must then do.
+                info = HfApi().model_info(where, revision=commit, files_metadata=True, timeout=timeout)
+                hub.take_listing(info, timeout)
+        hub.listing = self._listings.setdefault((where, commit), hub.listing)
+        return hub

@@ -8,12 +8,12 @@ from torch import nn
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.errors import ForkError, Reason, printable
-from rfork.identity import Identity
 from rfork.log import logger
 from rfork.replica.acquisition import Acquisition, Outcome
 from rfork.vllm import headers, traits
 from rfork.vllm.building import Builder
-from rfork.vllm.checkpoint_feed import CheckpointFeed
+from rfork.vllm.checkpoint_feed import CheckpointFeed, FeedRefused
+from rfork.vllm.inputs import Inputs
 from rfork.vllm.inspecting import inspecting, together
 from rfork.vllm.layouts import DescribeAs
 from rfork.vllm.processed_layout import ProcessedLayout
@@ -58,6 +58,7 @@ class Forking:
         self._snapshots = Snapshots(loaded, ranks_on_host, self._presence.cannot_listen)
         self._loaded_only = False
         self._builder = Builder(storage, vllm_config, model_config, prefix)
+        self._inputs = Inputs(storage, vllm_config, model_config, self._settings)
         self._borrowed_dtypes: dict[str, str] | None = None
         self._subject: Subject
 
@@ -87,13 +88,25 @@ class Forking:
             self._loaded.fall_back(failure)
         if any(self._ranks.gather("rebuild", bool(self._subject.layouts and self._subject.layouts.placed))):
             self._rebuild()  # Loading would not restore what the constructor had set, such as default scales.
-        self._load_checkpoint(acquisition if outcome is Outcome.CHECKPOINT_SEED else None)
+        try:
+            self._load_checkpoint(acquisition if outcome is Outcome.CHECKPOINT_SEED else None)
+            return self._builder.model
+        except FeedRefused as refusal:
+            # Without its traceback, whose frames would keep the model's tensors alive.
+            self._loaded.fall_back(ForkError(refusal.reason, refusal.detail))
+        self._rebuild()
+        self._load_checkpoint(None)
         return self._builder.model
 
     def _build(self) -> None:
         with self._journal.phase("build"):
             self._subject = Subject(
-                self._builder, self._ranks, self._settings, self._vllm_config, self._model_config
+                self._builder,
+                self._inputs,
+                self._ranks,
+                self._settings,
+                self._vllm_config,
+                self._model_config,
             )
         if self._loaded_only and (layouts := self._subject.layouts) and layouts.loaded:
             layouts.processed = None
@@ -119,8 +132,9 @@ class Forking:
             self._presence.node,
             gather=self._ranks.gather,
             leads=self._ranks.leads,
-            can_read_storage=not subject.has_no_files,
-            checkpoint=subject.checkpoint,
+            can_read_storage=not self._inputs.has_no_files,
+            checkpoint=self._inputs.checkpoint,
+            content=self._inputs.content,
         )
         self._loaded.when_published.callback(acquisition.end)
         return acquisition, acquisition.run()
@@ -131,10 +145,9 @@ class Forking:
 
     def _learn_from_a_seeds_headers(self, acquisition: Acquisition) -> bool:
         """Whether the model had to be built anew."""
-        subject, dtypes = self._subject, {}
-        if subject.has_no_files and self._settings.weights_version is not None:
-            dtypes = headers.borrow_dtypes(acquisition, subject.identity, subject.checkpoint)
-        del subject
+        dtypes = {}
+        if self._inputs.has_no_files and self._settings.weights_version is not None:
+            dtypes = headers.borrow_dtypes(acquisition, self._subject.identity, self._inputs.checkpoint)
         dtypes = max(self._ranks.gather("headers", dtypes), key=len)
         if not headers.would_change(dtypes, self._vllm_config, self._model_config):
             return False
@@ -149,7 +162,7 @@ class Forking:
         layouts = self._subject.layouts
         if outcome is not Outcome.FORKED or layouts is None:
             return self._subject.obstacle or acquisition.failure
-        manifest = acquisition.manifest
+        manifest, self._loaded.naming = acquisition.manifest, acquisition.naming
         # Post-processing may use collectives, in one layout and not in the other.
         if len(set(self._ranks.gather("forked layout", manifest.layout))) > 1:
             acquisition.let_go()
@@ -233,22 +246,18 @@ class Forking:
 
     def _read(self, from_seed: Acquisition | None, when_loaded: Callable[[DescribeAs], None]) -> DescribeAs:
         """Load the checkpoint and post-process it, calling `when_loaded` in between."""
-        subject, report, loader = self._subject, self._journal.report, self._storage
+        subject, report, feed = self._subject, self._journal.report, None
         report.layout = subject.layout_name if subject.layouts else None
-        if from_seed and subject.checkpoint:
-            loader = CheckpointFeed(self._storage, subject.checkpoint, from_seed.finder, from_seed.survey)
+        if from_seed and self._inputs.checkpoint:
+            feed = CheckpointFeed(self._storage, self._inputs.checkpoint, from_seed.finder, from_seed.survey)
             report.layout = "checkpoint"
 
         def describe(name: Layout) -> tuple[Manifest, Sequence[Extent]]:
             if subject.layouts is None:
                 raise subject.obstacle or ForkError(Reason.UNSUPPORTED_MODEL, "no layout fits")
-            identity = subject.identity
-            if report.source == "storage":
-                subject.check_files_unchanged()
-            elif loader.seeds_identity:  # Pass the content on, though this replica may have no files.
-                identity = Identity.of(loader.seeds_identity.content, identity.traits, self._settings)
+            content, self._loaded.naming = self._inputs.offered_as(feed, report.source == "storage")
             manifest, extents = subject.layouts[name].describe(
-                identity, checkpoint_dtypes=self._checkpoint_dtypes()
+                subject.identity.named(content), checkpoint_dtypes=self._checkpoint_dtypes()
             )
             if report.source == "storage":
                 report.layout, report.bytes = name, manifest.nbytes
@@ -256,7 +265,10 @@ class Forking:
 
         def fill() -> None:
             with self._journal.phase("checkpoint" if from_seed else "storage"):
-                loader.load_weights(self._builder.model, self._model_config)
+                if feed:
+                    feed.load_together(self._builder.model, self._model_config, self._ranks)
+                else:
+                    self._storage.load_weights(self._builder.model, self._model_config)
             when_loaded(describe)
 
         with self._journal.phase("process"):

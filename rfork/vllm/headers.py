@@ -18,7 +18,7 @@ from rfork.replica.finder import Candidate
 
 _STORED_HEAD = "lm_head.weight"
 _FLOATS = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
-_SAME_CHECKPOINT = {"weights_version", "model_config", "role", "model_url"}
+_SAME_CHECKPOINT = {"weights_version", "model_config", "role", "model_url", "storage_format", "content_rule"}
 
 
 def _reads_headers(quant_config: Any) -> bool:
@@ -39,10 +39,11 @@ def borrow_dtypes(
     acquisition: Acquisition, identity: Identity, checkpoint: Identity | None
 ) -> dict[str, str]:
     """From any seed of the same checkpoint that the search came across."""
+    differences = acquisition.finder.differences
     for url, status in acquisition.survey.statuses.items():
         for offer in status.offers:
-            is_checkpoint = checkpoint is not None and not checkpoint.differences(offer.identity)
-            if not is_checkpoint and identity.differences(offer.identity).keys() & _SAME_CHECKPOINT:
+            is_checkpoint = checkpoint is not None and not differences(checkpoint, offer)
+            if not is_checkpoint and differences(identity, offer).keys() & _SAME_CHECKPOINT:
                 continue
             try:
                 manifest = acquisition.finder.manifest_of(Candidate(url, offer), offer.identity)

@@ -13,6 +13,7 @@ from torch import nn
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.report import Journal
+from rfork.seed.naming import Naming
 from rfork.seed.presence import Presence
 from rfork.settings import Settings
 from rfork.vllm import hooks, versions
@@ -26,6 +27,7 @@ class LoadedModel:
     journal: Journal
     settings: Settings
     snapshot: Snapshot | None = None
+    naming: Naming | None = None
     load_seconds: float = 0
     when_published: ExitStack = field(default_factory=ExitStack)
 
@@ -170,6 +172,7 @@ class Seeding:
                 model=report.model,
                 rank=report.rank,
                 retained_bytes=report.retained_bytes,
+                naming=loaded.naming,
             )
             report.not_seeding = None
         except ForkError as error:

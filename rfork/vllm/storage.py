@@ -5,10 +5,9 @@ from typing import Any
 
 from vllm.model_executor.model_loader import get_model_loader
 
+from rfork.checkpoint.object_stores import OBJECT_STORE_SCHEMES
 from rfork.errors import SettingsError
 from rfork.settings import Settings
-
-OBJECT_STORE_SCHEMES = ("s3://", "gs://", "az://")
 
 
 def settings_of(load_config: Any) -> Settings:

@@ -18,7 +18,17 @@ from rfork.vllm.state import walk_model, weight_names
 from rfork.wire import Layout
 
 _WHERE_IT_CAME_FROM = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
-_READ_THE_USUAL_FILES = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"}
+# Which files they pick is in the content.
+_DIFFER_ONLY_IN_FILES = {
+    "auto",
+    "hf",
+    "mistral",
+    "pt",
+    "safetensors",
+    "fastsafetensors",
+    "instanttensor",
+    "runai_streamer",
+}
 _KERNEL_HOLDERS = re.compile(r"(^|\.)(quant_method|scheme|impl)(\.\w+)?$")
 _KERNEL_SWITCHES = re.compile(
     "VLLM_.*(GEMM|MOE|FP4|FP8|MARLIN|CUTLASS|AITER|KERNEL|PADDING|PREPACK|INVARIANT|MLA)"
@@ -31,17 +41,13 @@ def is_draft(vllm_config: Any, model_config: Any) -> bool:
     return speculation is not None and model_config is speculation.draft_model_config
 
 
-def reads_the_usual_files(storage_format: str) -> bool:
-    return storage_format in _READ_THE_USUAL_FILES
-
-
 def config_traits(vllm_config: Any, model_config: Any, prefix: str, storage_format: str) -> dict[str, str]:
     """Take these before the model is built, which may change the configuration."""
     try:
         traits = {
             "role": ("draft" if is_draft(vllm_config, model_config) else "target")
             + (prefix and f":{prefix}"),
-            "storage_format": "auto" if reads_the_usual_files(storage_format) else storage_format,
+            "storage_format": "auto" if storage_format in _DIFFER_ONLY_IN_FILES else storage_format,
             **_model_traits(model_config),
             **_parallel_traits(vllm_config.parallel_config, model_config.is_moe),
             "kv_cache_dtype": vllm_config.cache_config.cache_dtype,

@@ -1,12 +1,10 @@
 """What the daemon needs to know of a MODEL, wherever it is stored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
-from rfork.weights.safetensors_file import CheckpointError
-from seed_server.seed.shards import Family, StoredTensor
+from rfork.checkpoint.content import Content
+from rfork.checkpoint.locations import Location
+from seed_server.seed.shards import StoredTensor
 
 
 class Checkpoint(ABC):
@@ -14,8 +12,8 @@ class Checkpoint(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.config_json: bytes | None = None
-        self.family: Family | None = None
+        self.location: Location
+        self.content: Content
         self.nbytes: int | None = None
         """No less than the size of the tensors, if that is known."""
         self.tensors: list[StoredTensor] | None = None
@@ -24,22 +22,5 @@ class Checkpoint(ABC):
         """Why only a peer can supply the weights."""
 
     @abstractmethod
-    def content(self) -> str | None:
-        """The content part of its identity."""
-
-    @abstractmethod
     def fetch(self) -> list[StoredTensor]:
         """Bring the files to hand."""
-
-    def check_unchanged(self) -> None:  # noqa: B027
-        """Raise if the files may no longer be what `content` describes."""
-
-
-@contextmanager
-def unreadable_named(path: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot read {error.filename or path}: {error.strerror or error}. Check the path and its permissions"
-        ) from error

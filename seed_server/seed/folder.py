@@ -2,63 +2,44 @@
 
 from pathlib import Path
 
+from rfork.checkpoint.content import Content, Selection
+from rfork.checkpoint.locations import LocalFolder
+from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.selection import alike_formats, choose_files, has_weights
+from rfork.checkpoint.side_files import config_digest
+from rfork.checkpoint.stamps import unreadable_named
 from rfork.settings import Settings
-from rfork.weights.content import folder_content, weight_files
-from rfork.weights.safetensors_file import CheckpointError, is_lfs_pointer
-from seed_server.seed.checkpoint import Checkpoint, unreadable_named
-from seed_server.seed.shards import StoredTensor, choose_files, list_tensors
+from seed_server.seed.checkpoint import Checkpoint
+from seed_server.seed.shards import StoredTensor, list_tensors
 
 
 class Folder(Checkpoint):
+    """A MODEL that is a folder. With a `weights_version` it may lack the weights, which a peer then supplies."""
+
     def __init__(self, name: str, path: Path, settings: Settings) -> None:
         super().__init__(name)
-        self._path = path
+        self.location = LocalFolder(path)
+        self._format = settings.storage_format
         with unreadable_named(path):
-            self._stamps = self._take_stamps()
-            if (config := path / "config.json").is_file():
-                self.config_json = config.read_bytes()
             try:
-                names = [child.name for child in path.iterdir()]
-                self.family, chosen = choose_files(name, names, settings.storage_format, path.joinpath)
-                self.tensors = list_tensors([path / file for file in chosen])
+                self.tensors = self.fetch()
                 self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
             except CheckpointError as error:
-                if settings.weights_version is None or self.config_json is None or self._has_weights():
+                if settings.weights_version is None or not config_digest(self.location) or has_weights(path):
                     raise
                 self.unreadable = str(error)
-
-    def content(self) -> str | None:
-        content = folder_content(self._path)
-        self.check_unchanged()
-        return content
+        self.content = Content(self._select, settings)
 
     def fetch(self) -> list[StoredTensor]:
-        if self.tensors is None:
-            raise CheckpointError(self.unreadable)
-        self.check_unchanged()
-        return self.tensors
+        with unreadable_named(self.name):
+            return list_tensors([self.location.locate(file) for file in self._choose()])
 
-    def check_unchanged(self) -> None:
-        with unreadable_named(self._path):
-            stamps = self._take_stamps()
-        if changed := sorted(path for path, _ in stamps ^ self._stamps):
-            raise CheckpointError(
-                f"{changed[0]} changed while it was being loaded: start again once nothing writes to it"
-            )
+    def _choose(self) -> list[str]:
+        return choose_files(self.name, self.location.names(), self._format, self.location.locate)
 
-    def _has_weights(self) -> bool:
-        for path in weight_files(self._path):
-            with path.open("rb") as file:
-                if not is_lfs_pointer(file):
-                    return True
-        return False
-
-    def _take_stamps(self) -> set[tuple[Path, tuple[int, ...]]]:
-        paths = [
-            *weight_files(self._path),
-            *self._path.glob("*.index.json"),
-            *self._path.glob("config.json"),
-        ]
-        # The change time too, as copying tools put the modification time back.
-        stats = ((path, path.stat()) for path in paths)
-        return {(path, (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)) for path, s in stats}
+    def _select(self) -> Selection:
+        if self.unreadable:
+            return Selection(alike_formats(self._format, None))
+        with unreadable_named(self.name):
+            formats = alike_formats(self._format, self.location.names())
+            return Selection(formats, self.location.describe(self._choose()))

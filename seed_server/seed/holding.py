@@ -3,24 +3,22 @@
 import math
 from contextlib import ExitStack
 
+from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, Reason, printable
 from rfork.identity import Identity
 from rfork.replica.acquisition import Acquisition, Outcome
 from rfork.report import Journal
+from rfork.seed.naming import Naming
 from rfork.seed.node import Node
 from rfork.seed.presence import Presence
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import Manifest, View
-from rfork.weights.safetensors_file import CheckpointError
 from seed_server.seed.arena import Arena
 from seed_server.seed.budget import Budget
 from seed_server.seed.checkpoint import Checkpoint
 from seed_server.seed.reading import read_tensors
 from seed_server.seed.shards import StoredTensor
-
-# A folder with both kinds of files has one identity, so the manifest says which were read.
-_FAMILY = "files"
 
 
 class Holding:
@@ -41,6 +39,7 @@ class Holding:
             journal,
             node,
             can_read_storage=self._checkpoint.unreadable is None,
+            content=self._checkpoint.content,
         )
         with ExitStack() as stack:
             stack.callback(acquisition.end)
@@ -63,28 +62,23 @@ class Holding:
         ours = self._checkpoint
         if manifest.layout != "checkpoint" or manifest.nbytes > (ours.nbytes or math.inf):
             raise ForkError(Reason.BAD_MANIFEST, f"the manifest is not that of {ours.name}, or is larger")
-        if ours.family not in (None, theirs := manifest.witnesses.get(_FAMILY)):
-            raise ForkError(
-                Reason.TENSOR_MISMATCH, f"`storage_format` picks {ours.family} here and {theirs} on the seed"
-            )
         if ours.tensors is not None and manifest.views != _views(ours.tensors):
             raise ForkError(Reason.TENSOR_MISMATCH, f"the seed's tensors are not those of {ours.name}")
         return self._arena.allocate([storage.nbytes for storage in manifest.storages])
 
     def _read_storage(self, node: Node) -> None:
-        journal, report = self._journal, self._journal.report
+        journal, report, content = self._journal, self._journal.report, self._checkpoint.content
         self._arena.release()
         with journal.phase("storage"):
             tensors = self._checkpoint.fetch()
             stored = [tensor for tensor in tensors if tensor.nbytes]
             extents = self._arena.allocate([tensor.nbytes for tensor in stored])
             read_tensors(report.model, stored, extents, node.settings.wait_timeout)
-            self._checkpoint.check_unchanged()
+            content.check_unchanged()
         with journal.phase("publish"):
-            witnesses = {_FAMILY: self._checkpoint.family}
-            manifest = describe(extents, _views(tensors), self._identity, "checkpoint", witnesses=witnesses)
+            manifest = describe(extents, _views(tensors), self._identity.named(content.name), "checkpoint")
             report.layout, report.bytes = manifest.layout, manifest.nbytes
-            node.publish(manifest, extents, model=report.model)
+            node.publish(manifest, extents, model=report.model, naming=Naming.of_storage(content))
 
 
 def _views(tensors: list[StoredTensor]) -> list[View]:

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 10
 _SETTINGS = (
     "seeds planner transport host bind_host listen_port token_file insecure tls_cert tls_key tls_ca "
-    "weights_version storage_format fallback max_readers max_rate stall_timeout wait_timeout "
+    "weights_version content_check storage_format fallback max_readers max_rate stall_timeout wait_timeout "
     "heartbeat_interval report_dir model_url model_deploy_strategy_name"
 )
 

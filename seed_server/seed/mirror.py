@@ -21,7 +21,7 @@ from seed_server.seed.arena import Arena
 from seed_server.seed.backoff import Backoff
 from seed_server.seed.budget import Budget
 from seed_server.seed.lookout import Lookout
-from seed_server.seed.policy import Amount, Bundle, Held, bundles_of, choose_victims, key_of
+from seed_server.seed.policy import Amount, Bundle, Held, bundles_of, choose_victims, key_among, key_of
 from seed_server.seed.shelf import Shelf
 
 # Well within the 1,024 offers that a status can list.
@@ -69,8 +69,9 @@ class Mirror:
         return max(self._seen[o.generation][0] for o in bundle.offers) if bundle.in_demand else -math.inf
 
     def _take(self, bundle: Bundle) -> bool:
-        offers = {key_of(offer.identity): offer for offer in bundle.offers}
-        ours = {key_of(publication.manifest.identity) for publication in self._node.offered()}
+        held = [publication.offer() for publication in self._node.offered()]
+        offers = {key_among(offer, held): offer for offer in bundle.offers}
+        ours = {key_of(offer.identity) for offer in held}
         lacking = [offer for key, offer in offers.items() if key not in ours]
         self._shelf.keep_together(set(offers))
         if not lacking or not all(self._sources[offer.fingerprint] for offer in lacking):

@@ -5,11 +5,12 @@ from importlib.util import find_spec
 from os.path import expanduser
 from pathlib import Path
 
+from rfork.checkpoint.content import Content, checkpoint_identity
+from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.stamps import unreadable_named
 from rfork.identity import Identity
 from rfork.settings import Settings
-from rfork.weights.content import checkpoint_identity
-from rfork.weights.safetensors_file import CheckpointError
-from seed_server.seed.checkpoint import Checkpoint, unreadable_named
+from seed_server.seed.checkpoint import Checkpoint
 from seed_server.seed.folder import Folder
 from seed_server.seed.shards import check_storage_format
 
@@ -24,16 +25,26 @@ def open_checkpoints(names: list[str], settings: Settings) -> list[Checkpoint]:
 
 def identify(checkpoints: list[Checkpoint], settings: Settings) -> list[tuple[Checkpoint, Identity]]:
     """Of several copies of one checkpoint, the first is kept."""
-    by_key: dict[str, tuple[Checkpoint, Identity]] = {}
+    kept: list[tuple[Checkpoint, Identity]] = []
     for checkpoint in checkpoints:
-        identity = checkpoint_identity(checkpoint.content(), checkpoint.config_json, settings)
-        first, its_identity = by_key.setdefault(identity.key, (checkpoint, identity))
-        if its_identity != identity:
+        identity = checkpoint_identity(checkpoint.content.name, checkpoint.location, settings)
+        alike = [first for first, its_identity in kept if its_identity.traits == identity.traits]
+        if any(_are_copies(first.content, checkpoint.content) for first in alike):
+            continue
+        if alike and settings.weights_version is not None:
             raise CheckpointError(
-                f"{first.name} and {checkpoint.name} share a config.json and a `weights_version`, so a replica "
+                f"{alike[0].name} and {checkpoint.name} share a config.json and a `weights_version`, so a replica "
                 "without weight files could get either: run a seed for each, with a version of its own"
             )
-    return list(by_key.values())
+        kept.append((checkpoint, identity))
+    return kept
+
+
+def _are_copies(one: Content, other: Content) -> bool:
+    if not one.matches(other.names) and not one.names.proves_different(other.names):
+        one.hash()
+        other.hash()
+    return one.matches(other.names) or one.name is other.name is None
 
 
 def _open(name: str, settings: Settings) -> Checkpoint:

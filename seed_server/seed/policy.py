@@ -15,6 +15,15 @@ def key_of(identity: Identity) -> Key:
     return identity.key, identity.content
 
 
+def key_among(offer: Offer, held: Iterable[Offer]) -> Key:
+    """That of the copy which holds these weights under another name, if there is one."""
+    for copy in held:
+        alike = copy.identity.differences(offer.identity).keys() == {"content"}
+        if alike and copy.content_names.proves_equal(offer.content_names):
+            return key_of(copy.identity)
+    return key_of(offer.identity)
+
+
 @dataclass(frozen=True)
 class Bundle:
     """Offers that are only of use together, such as the ranks of an instance with its draft."""

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.stamps import changed, unreadable_named
 from rfork.memory import host_view
 from rfork.progress import Progress
 from rfork.weights.extent import Extent
-from rfork.weights.safetensors_file import CheckpointError
-from seed_server.seed.checkpoint import unreadable_named
 from seed_server.seed.shards import StoredTensor
 
 # More than there are cores: network storage is only fast with many reads in flight.
@@ -67,8 +67,6 @@ def _read(path: Path, batch: list[_Piece]) -> int:
             while done < target.nbytes:
                 count = os.preadv(file.fileno(), [view[done:]], start + done)
                 if not count:
-                    raise CheckpointError(
-                        f"{path} changed while it was being loaded: start again once nothing writes to it"
-                    )
+                    raise changed(path)
                 done += count
     return sum(piece.target.nbytes for piece in batch)

@@ -1,25 +1,14 @@
-"""Which files of a checkpoint vLLM's default loader reads, and the tensors in them, in its order."""
+"""The tensors in a checkpoint's files, in the order of vLLM's default loader."""
 
 import math
-import re
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
 
+from rfork.checkpoint.safetensors_file import CheckpointError, Entry, read_entries
 from rfork.errors import SettingsError
-from rfork.weights.content import weight_map
-from rfork.weights.safetensors_file import CheckpointError, Entry, read_entries
 from rfork.wire import MAX_STORAGES
 
-Family = Literal["consolidated", "shards"]
-
 _FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "instanttensor")
-_PATTERN_AND_INDEX: dict[Family, tuple[str, str]] = {
-    "consolidated": ("consolidated*.safetensors", "consolidated.safetensors.index.json"),
-    "shards": ("*.safetensors", "model.safetensors.index.json"),
-}
 # Safetensors' name to torch's, and the bits of an element. Spelt out, so that checking needs no torch.
 _DTYPES = {
     "BOOL": ("bool", 8),
@@ -55,34 +44,6 @@ def check_storage_format(storage_format: str) -> None:
         )
 
 
-def choose_files(
-    where: str, names: Collection[str], storage_format: str, locate: Callable[[str], Path]
-) -> tuple[Family, list[str]]:
-    """`names` are all the files of the checkpoint, and `locate` gives the path of one that must be read."""
-    names = {name for name in names if "/" not in name and not name.startswith(".")}
-    has_consolidated = any(fnmatchcase(name, _PATTERN_AND_INDEX["consolidated"][0]) for name in names)
-    wants_consolidated = storage_format == "mistral" or (storage_format == "auto" and has_consolidated)
-    family: Family = "consolidated" if wants_consolidated else "shards"
-    pattern, index = _PATTERN_AND_INDEX[family]
-    chosen = {name for name in names if fnmatchcase(name, pattern)}
-    if index in names:
-        indexed = set(weight_map(locate(index)).values())
-        if missing := sorted(indexed - chosen):
-            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-            raise CheckpointError(
-                f"{where} is missing {missing[0]}{more}, which {index} names: download it again"
-            )
-        chosen = indexed
-    if chosen:
-        return family, sorted(chosen, key=_natural_order)
-    if pickles := sorted(name for name in names if name.endswith((".bin", ".pt", ".pth", ".gguf"))):
-        raise CheckpointError(
-            f"{where} has {pickles[0]} but no {pattern}: convert the weights to safetensors, "
-            "or start one replica and keep its weights with `rfork-seed --mirror`"
-        )
-    raise CheckpointError(f"{where} has no {pattern}: name the folder that holds the weights")
-
-
 def list_tensors(paths: list[Path]) -> list[StoredTensor]:
     """File by file, and by name within a file."""
     tensors: dict[str, StoredTensor] = {}
@@ -95,10 +56,6 @@ def list_tensors(paths: list[Path]) -> list[StoredTensor]:
             f"{paths[0].parent} has {len(tensors)} tensors, and a seed holds 1 to {MAX_STORAGES} that are not empty"
         )
     return list(tensors.values())
-
-
-def _natural_order(name: str) -> list[int | str]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def _entries(path: Path) -> list[Entry]:

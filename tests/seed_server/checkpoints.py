@@ -1,18 +1,21 @@
 """Checkpoints on disk, and reading one back from a seed as a replica does."""
 
+import hashlib
 import json
+import shutil
 from contextlib import contextmanager
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from rfork.checkpoint.content import checkpoint_identity
 from rfork.replica.checkpoint_stream import CheckpointStream
 from rfork.replica.finder import Finder
 from rfork.report import Journal
 from rfork.seed.presence import Presence
 from rfork.settings import Settings
-from rfork.weights.content import checkpoint_identity, folder_content
+from seed_server.seed.folder import Folder
 
 MIB = 1 << 20
 INDEX = "model.safetensors.index.json"
@@ -82,8 +85,22 @@ def stored(folder, *files):
 
 
 def identity_of(folder, **settings):
-    config = (folder / "config.json").read_bytes()
-    return checkpoint_identity(folder_content(folder), config, Settings.resolve(settings))
+    resolved = Settings.resolve(settings)
+    checkpoint = Folder(str(folder), folder, resolved)
+    return checkpoint_identity(checkpoint.content.name, checkpoint.location, resolved)
+
+
+def as_snapshot(folder, cache, commit):
+    """Lay the files out in a model's cache, in the order in which huggingface_hub does."""
+    snapshot, blobs = cache / "snapshots" / commit, cache / "blobs"
+    snapshot.mkdir(parents=True)
+    blobs.mkdir(exist_ok=True)
+    for file in folder.iterdir():
+        blob = blobs / hashlib.sha256(file.read_bytes()).hexdigest()
+        if not blob.exists():
+            shutil.copyfile(file, blob)
+        (snapshot / file.name).symlink_to(f"../../blobs/{blob.name}")
+    return snapshot
 
 
 @contextmanager

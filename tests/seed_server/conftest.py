@@ -6,6 +6,11 @@ from tests.seed_server import checkpoints
 from tests.seed_server.processes import running_seed
 
 
+@pytest.fixture(autouse=True)
+def _no_remembered_hashes(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+
+
 @pytest.fixture
 def seed():
     """`seed(*arguments)`: an rfork-seed that is killed when the test ends."""

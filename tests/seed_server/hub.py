@@ -18,11 +18,10 @@ class _Handler(BaseHTTPRequestHandler):
         if MODEL not in path:
             return self._answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         if path.startswith("/api/"):
-            if path.rpartition("/")[2] not in _REVISIONS:
-                return self._answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
-            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in hub.folder.iterdir()]
-            return self._answer(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}).encode(), {})
-        name = path.removeprefix(f"/{MODEL}/resolve/{COMMIT}/")
+            return self._list(path.removeprefix(f"/api/models/{MODEL}").split("/")[1:])
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        if not (hub.folder / name).is_file():
+            return self._answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         body = (hub.folder / name).read_bytes()
         if self.command == "GET" and name.endswith(".safetensors"):
             hub.downloads.append(name)
@@ -30,6 +29,20 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(200, body, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'})
 
     do_HEAD = do_GET
+
+    def _list(self, parts):
+        if parts and parts[1] not in _REVISIONS:
+            return self._answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        files = []
+        for file in self.server.folder.iterdir():
+            body = file.read_bytes()
+            entry = {"type": "file", "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
+            if file.suffix == ".safetensors":
+                sha256 = hashlib.sha256(body).hexdigest()
+                entry["lfs"] = {"size": len(body), "sha256": sha256, "oid": sha256, "pointerSize": 130}
+            files.append(entry | {"rfilename": file.name, "path": file.name})
+        answer = files if parts[:1] == ["tree"] else {"id": MODEL, "sha": COMMIT, "siblings": files}
+        self._answer(200, json.dumps(answer).encode(), {})
 
     def _answer(self, status, body, headers):
         self.send_response(status)

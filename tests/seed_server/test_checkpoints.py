@@ -10,9 +10,7 @@ import torch
 import trustme
 
 from rfork.errors import ForkError, Reason
-from rfork.settings import Settings
 from rfork.transfer.backends import ENGINES, is_installed
-from rfork.weights.content import checkpoint_identity, hub_content
 from tests.planner.processes import eventually, running_planner
 from tests.seed_server import checkpoints
 from tests.seed_server.checkpoints import MIB, identity_of, noise, served, stored, streaming
@@ -20,7 +18,6 @@ from tests.seed_server.hub import COMMIT, MODEL, running_hub
 
 pytestmark = pytest.mark.slow
 
-ON_THE_HUB = checkpoint_identity(hub_content(COMMIT), None, Settings())
 DTYPES = (
     "uint8 float64 int8 bfloat16 float16 float32 int16 int32 int64 uint16 uint32 uint64 complex64 float8_e4m3fn "
     "float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"
@@ -29,15 +26,6 @@ DTYPES = (
 
 def sources(*seeds):
     return sorted(report.source for seed in seeds for report in seed.reports())
-
-
-def as_snapshot(folder, cache):
-    snapshot, blobs = cache / "snapshots" / COMMIT, cache / "blobs"
-    snapshot.mkdir(parents=True)
-    folder.rename(blobs)
-    for blob in blobs.iterdir():
-        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
-    return snapshot
 
 
 def with_consolidated(folder):
@@ -57,14 +45,16 @@ def test_ordinary_folders_are_served_as_vllm_would_read_them_whatever_becomes_of
     }
     files = {"a-10.safetensors": odd, "a-9.safetensors": every_dtype | {"long": noise(33 * MIB + 1, 2)}}
     awkward = checkpoints.write(tmp_path / "modèle à [1] espace", files)
-    snapshot = as_snapshot(checkpoints.sharded(tmp_path / "download", 2), tmp_path / "cache")
+    snapshot = checkpoints.as_snapshot(
+        checkpoints.sharded(tmp_path / "download", 2), tmp_path / "cache", COMMIT
+    )
     mistral = with_consolidated(checkpoints.sharded(tmp_path / "mistral", 3))
     stray = checkpoints.write(
         checkpoints.sharded(tmp_path / "stray", 4), {"x.safetensors": {"x": noise(8, 1)}}
     )
     expected = [
         (identity_of(awkward), stored(awkward, "a-9.safetensors", "a-10.safetensors")),
-        (ON_THE_HUB, stored(snapshot)),
+        (identity_of(snapshot), stored(snapshot)),
         (identity_of(mistral), stored(mistral, "consolidated.safetensors")),
         (identity_of(stray), stored(stray, "model-1.safetensors", "model-2.safetensors")),
     ]
@@ -86,9 +76,9 @@ def test_the_shards_are_not_taken_from_a_peer_that_holds_the_consolidated_file(s
     with_consolidated(folder)
     seed(folder)
     shards = seed(folder, "--storage-format", "hf")
-    assert [(r.source, r.reason) for r in shards.reports()] == [("storage", Reason.TENSOR_MISMATCH)]
+    assert [(r.source, r.reason) for r in shards.reports()] == [("storage", Reason.IDENTITY_MISMATCH)]
     expected = stored(folder, "model-1.safetensors", "model-2.safetensors")
-    assert served(identity_of(folder), seeds=[shards.url]) == expected
+    assert served(identity_of(folder, storage_format="hf"), seeds=[shards.url]) == expected
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -149,7 +139,8 @@ def test_a_hub_model_is_downloaded_only_if_no_peer_has_it_and_is_ready_only_then
 
     # With the hub gone and nothing cached, a commit still finds the peers.
     third = seed(f"{MODEL}@{COMMIT}", env=hub.env(tmp_path / "third") | {"HF_HUB_OFFLINE": "1"})
-    assert served(ON_THE_HUB, seeds=[third.url]) == stored(folder)
+    snapshot = checkpoints.as_snapshot(folder, tmp_path / "cache", COMMIT)
+    assert served(identity_of(snapshot), seeds=[third.url]) == stored(folder)
 
 
 def test_a_signal_ends_a_load_that_is_stuck_in_storage(seed, folder, tmp_path):

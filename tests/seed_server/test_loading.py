@@ -5,13 +5,15 @@ from contextlib import ExitStack
 
 import pytest
 
+from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import Reason
+from rfork.identity import ContentNames
+from rfork.seed.naming import Naming
 from rfork.seed.presence import Presence
 from rfork.settings import Settings
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import View
-from rfork.weights.safetensors_file import CheckpointError
 from seed_server.seed import holding
 from seed_server.seed.budget import Budget
 from seed_server.seed.models import identify, open_checkpoints
@@ -33,10 +35,11 @@ def load(folder, presence, budget=None):
 
 
 def offer_bytes(presence, identity, nbytes):
+    names = ContentNames(origins=(identity.content,))
     view = View("w", "tensor", "uint8", (nbytes,), (1,), 0, 0)
     extents = [Extent.allocate(nbytes)]
-    manifest = describe(extents, [view], identity, "checkpoint", witnesses={"files": "shards"})
-    presence.node.publish(manifest, extents, model="other")
+    manifest = describe(extents, [view], identity, "checkpoint")
+    presence.node.publish(manifest, extents, model="other", naming=Naming(names))
 
 
 def overwrite_keeping_size_and_time(path):

@@ -172,6 +172,89 @@ def lora(folder, seed=200):
     return folder
 
 
+def patched(folder):
+    """`llama`, fine-tuned in a few rows of its embedding and head."""
+    tensors = llama_tensors()
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[name][300:305] *= -3
+    return write(folder, LLAMA_CONFIG, tensors)
+
+
+def mistral(folder, seed=0, rope_theta=10000.0):
+    """In Mistral's own format, with no config.json."""
+    words = {
+        "model.embed_tokens": "tok_embeddings",
+        "model.": "",
+        "lm_head": "output",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.down_proj": "feed_forward.w2",
+        "mlp.up_proj": "feed_forward.w3",
+    } | {f"self_attn.{part}_proj": f"attention.w{part}" for part in "qkvo"}
+    tensors = llama_tensors(seed)
+    for theirs, ours in words.items():
+        tensors = {name.replace(theirs, ours): tensor for name, tensor in tensors.items()}
+    params = {
+        "dim": HIDDEN,
+        "n_layers": LAYERS,
+        "head_dim": HEAD_SIZE,
+        "hidden_dim": INTERMEDIATE,
+        "n_heads": HEADS,
+        "n_kv_heads": KV_HEADS,
+        "norm_eps": 1e-6,
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 256,
+        "rope_theta": rope_theta,
+    }
+    (folder / "params.json").write_text(json.dumps(params))
+    save_file(tensors, folder / "consolidated.safetensors")
+    _write_tokenizer(folder)
+    return folder
+
+
+def both_forms(folder):
+    """Fine-tuned shards beside the consolidated file of their base."""
+    save_file(llama_tensors(0), folder / "consolidated.safetensors")
+    return sharded(folder, seed=1)
+
+
+def bge_m3(folder, heads=0):
+    """An encoder whose two extra heads come from files of their own."""
+    _encoder(folder, "XLMRoberta", "BgeM3EmbeddingModel")
+    for name, outputs in (("sparse_linear", 1), ("colbert_linear", HIDDEN)):
+        weight = _random({"w": (outputs, HIDDEN)}, heads)["w.weight"]
+        torch.save({"weight": weight, "bias": torch.zeros(outputs)}, folder / f"{name}.pt")
+    return folder
+
+
+def with_dense(folder, dense=0):
+    """A sentence-transformers model that projects its embeddings to 64 values."""
+    _encoder(folder, "Bert", "BertModel")
+    configs = {
+        "1_Pooling": {"word_embedding_dimension": HIDDEN, "pooling_mode_mean_tokens": True},
+        "2_Dense": {"in_features": HIDDEN, "out_features": 64, "bias": False},
+    }
+    for path, config in configs.items():
+        (folder / path).mkdir()
+        (folder / path / "config.json").write_text(json.dumps(config))
+    modules = [{"path": path, "type": f"sentence_transformers.models.{path[2:]}"} for path in configs]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    save_file(_random({"linear": (64, HIDDEN)}, dense), folder / "2_Dense" / "model.safetensors")
+    return folder
+
+
+def _encoder(folder, family, architecture):
+    import transformers
+
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    config = getattr(transformers, f"{family}Config")(**{name: LLAMA_CONFIG[name] for name in sizes})
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        tensors = getattr(transformers, f"{family}Model")(config, add_pooling_layer=False).state_dict()
+    write(folder, config.to_dict() | {"architectures": [architecture], "dtype": "float32"}, tensors)
+
+
 def without_weights(folder, dest):
     """Copy a model folder, less its weight files and their index."""
     shutil.copytree(folder, dest, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin", "*.pt"))

@@ -1,0 +1,163 @@
+"""What a storage load would read, and the names by which another side can recognise those bytes."""
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from rfork.checkpoint.files import READERS, File, Files, LocalFile
+from rfork.checkpoint.hashing import hash_files, remembered
+from rfork.checkpoint.locations import Location
+from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.samples import sample_tensors
+from rfork.checkpoint.side_files import config_digest, side_files_digest
+from rfork.checkpoint.stamps import changed, opened_unchanged
+from rfork.identity import CONTENT_RULE, ContentNames, Identity, digest_of
+from rfork.log import logger
+from rfork.settings import Settings
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The files that a loader would open."""
+
+    formats: tuple[str, ...]
+    """This side's `storage_format`, and then the others that pick the same family of files."""
+    files: Files = field(default_factory=dict)
+    commit_name: str | None = None
+
+
+class Content:
+    """The bytes of the selected files. Making one reads only samples. Failures are CheckpointErrors."""
+
+    def __init__(self, select: Callable[[], Selection], settings: Settings) -> None:
+        self._select = select
+        self._timeout = settings.wait_timeout
+        self._accepts_samples = settings.content_check == "sampled"
+        self._begun = time.time_ns()
+        self._hashed = False
+        self.names: ContentNames
+        self._take(select())
+
+    @property
+    def name(self) -> str | None:
+        """The name that all who share this storage work out alike, or None if there are no files."""
+        remote = all(file.origin for file in self._selection.files.values())
+        sampled = self.names.sampled if self._accepts_samples and not remote else None
+        return sampled or next(iter(self.names.origins), None)
+
+    @property
+    def can_hash(self) -> bool:
+        """Whether `hash` would add a name."""
+        files = self._selection.files.values()
+        return (
+            not (self._accepts_samples or self._hashed)
+            and any(not file.sha256 for file in files)
+            and all(file.sha256 or file.local for file in files)
+        )
+
+    def matches(self, theirs: ContentNames) -> bool:
+        """Whether weights of these names may stand in for the files."""
+        ours = self.names
+        on_samples = self._accepts_samples and ours.sampled is not None and ours.sampled == theirs.sampled
+        return on_samples or ours.proves_equal(theirs)
+
+    def might_match(self, theirs: ContentNames) -> bool:
+        """Whether hashing, here or there, could still make them match."""
+        ours = self.names
+        if ours.outline is None or ours.outline != theirs.outline or ours.proves_different(theirs):
+            return False
+        if theirs.hashing:
+            return bool(ours.sha256 or self.can_hash or (self._accepts_samples and ours.sampled))
+        return theirs.sha256 is not None and self.can_hash
+
+    def hash(self) -> None:
+        """Read the files through, unless their hashes are remembered. If that fails, a name is all that is lost."""
+        if not self.can_hash:
+            return
+        self._hashed, files = True, self._selection.files
+        lacking = [file.local for file in files.values() if file.local and not file.sha256]
+        logger.info("rfork: hashing %s once, to recognise its copies", lacking[0].path.parent)
+        try:
+            hashes = hash_files(lacking, self._timeout)
+        except CheckpointError as error:
+            logger.warning("rfork: copies of this checkpoint will not be recognised: %s", error)
+            return
+        found = {n: file.sha256 or (file.local and hashes[file.local]) for n, file in files.items()}
+        self.names = self.names.model_copy(update={"sha256": _name("sha256", found)})
+
+    def all_names(self) -> ContentNames:
+        """With those that take reading: for a seed to work out once it has published."""
+        self.hash()
+        try:
+            return self.names.model_copy(update={"sampled": self.names.sampled or self._sampled_name()})
+        except CheckpointError:
+            return self.names
+
+    def check_unchanged(self) -> None:
+        """Call after reading storage. Files that were downloaded meanwhile are known better afterwards."""
+        before, now = self._selection.files, self._select()
+        if before and (odd := before.keys() ^ now.files.keys()):
+            raise changed(min(odd))
+        files = {name: self._reconciled(name, old, now.files[name]) for name, old in before.items()}
+        if any(file.local and not before[name].local for name, file in files.items()):
+            self._take(replace(now, files=files))
+
+    def _reconciled(self, name: str, old: File, new: File) -> File:
+        if old.local or not new.local:
+            if (old.local, old.local or old.origin) != (new.local, new.local or new.origin):
+                raise changed(old.local.path if old.local else name)
+            return old
+        if new.origin or new.local.stamp.ctime < self._begun:
+            return new
+        if new.local.path.is_symlink():
+            raise changed(new.local.path)
+        return old  # A cache without links keeps no record, but the file has only just come from the hub.
+
+    def _take(self, selection: Selection) -> None:
+        files = {
+            name: replace(file, sha256=remembered(file.local)) if file.local and not file.sha256 else file
+            for name, file in selection.files.items()
+        }
+        self._selection = replace(selection, files=files)
+        stamps = {name: file.local and file.local.key for name, file in files.items()}
+        kinds = sorted({(file.origin or "stamps").partition(":")[0] for file in files.values()})
+        origins = (
+            _name("+".join(kinds), {name: file.origin or stamps[name] for name, file in files.items()}),
+            _name("stamps", stamps),
+            selection.commit_name,
+        )
+        self.names = ContentNames(
+            origins=tuple(dict.fromkeys(filter(None, origins))),
+            sha256=_name("sha256", {name: file.sha256 for name, file in files.items()}),
+            sampled=self._sampled_name() if self._accepts_samples and "stamps" in kinds else None,
+            outline=_name("sizes", {name: file.size for name, file in files.items()}),
+            samples=_name("samples", {name: f.local and f.local.samples for name, f in files.items()}),
+            formats=selection.formats,
+        )
+
+    def _sampled_name(self) -> str | None:
+        files = self._selection.files
+        with ThreadPoolExecutor(READERS, "rfork-content") as pool:
+            digests = pool.map(
+                lambda file: _sample(file.local) if file.local else file.origin, files.values()
+            )
+            return _name("files", dict(zip(files, digests, strict=True)))
+
+
+def checkpoint_identity(content: str | None, location: Location, settings: Settings) -> Identity:
+    """The identity under which rfork-seed offers a checkpoint as it is on disk."""
+    traits = {"layout": "checkpoint", **CONTENT_RULE}
+    if settings.weights_version is not None:
+        # A version alone would let two models that both call themselves "v1" be taken for each other.
+        traits |= {"config": str(config_digest(location)), "side_files": side_files_digest(location)}
+    return Identity.of(content, traits, settings)
+
+
+def _sample(file: LocalFile) -> str:
+    with opened_unchanged(file.path, file.stamp) as opened:
+        return sample_tensors(opened, file.path)
+
+
+def _name(kind: str, by_file: Mapping[str, object]) -> str | None:
+    return f"{kind}:{digest_of(by_file)}" if by_file and None not in by_file.values() else None

@@ -1,0 +1,99 @@
+"""Which safetensors files vLLM's default loader reads, for a side that has no vLLM to ask."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePath
+
+from rfork.checkpoint.safetensors_file import CheckpointError, is_lfs_pointer
+
+_CONSOLIDATED = ("consolidated*.safetensors", "consolidated.safetensors.index.json")
+_SHARDS = ("*.safetensors", "model.safetensors.index.json")
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
+_TRAINING_STATE = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
+_PICK_THE_SHARDS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+
+
+def choose_files(
+    where: str, names: Collection[str], storage_format: str, locate: Callable[[str], Path]
+) -> list[str]:
+    """In vLLM's order. `names` are the checkpoint's files, and `locate` gives the path of one that must be read."""
+    consolidated = storage_format == "mistral" or (storage_format == "auto" and _has_consolidated(names))
+    pattern, index = _CONSOLIDATED if consolidated else _SHARDS
+    names = {name for name in names if "/" not in name and not name.startswith(".")}
+    chosen = {name for name in names if fnmatchcase(name, pattern)}
+    if index in names:
+        indexed = set(_weight_map(locate(index)).values())
+        if missing := sorted(indexed - chosen):
+            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+            raise CheckpointError(
+                f"{where} is missing {missing[0]}{more}, which {index} names: download it again"
+            )
+        chosen = indexed
+    if chosen:
+        return sorted(chosen, key=_natural_order)
+    if pickles := sorted(name for name in names if name.endswith(_OTHER_WEIGHTS)):
+        raise CheckpointError(
+            f"{where} has {pickles[0]} but no {pattern}: convert the weights to safetensors, "
+            "or start one replica and keep its weights with `rfork-seed --mirror`"
+        )
+    raise CheckpointError(f"{where} has no {pattern}: name the folder that holds the weights")
+
+
+def alike_formats(storage_format: str, names: Collection[str] | None) -> tuple[str, ...]:
+    """This format, and then `auto` or what `auto` stands for, if they pick the same family among `names`."""
+    own = "hf" if storage_format in _PICK_THE_SHARDS else storage_format[:64]
+    if names is None:
+        return (own,)
+    meant = "mistral" if _has_consolidated(names) else "hf"
+    return tuple(dict.fromkeys((own, "auto", meant))) if own in ("auto", meant) else (own,)
+
+
+def files_under(folder: Path) -> list[str]:
+    """The relative names of all files, but for hidden ones and those in hidden folders."""
+    names = []
+    for child in sorted(folder.iterdir()):
+        if child.name.startswith("."):
+            continue
+        if not child.is_dir():
+            names.append(child.name)
+        elif not folder.resolve().is_relative_to(child.resolve()):
+            try:
+                names += [f"{child.name}/{name}" for name in files_under(child)]
+            except PermissionError:
+                continue  # Such as lost+found. No loader could read it either.
+    return names
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the folder itself holds weights in any form, and not just Git LFS pointers."""
+    return any(
+        path.suffix in (".safetensors", *_OTHER_WEIGHTS)
+        and not path.name.startswith((".", *_TRAINING_STATE))
+        and is_real(path)
+        for path in folder.iterdir()
+    )
+
+
+def is_real(path: Path) -> bool:
+    """A file, and no Git LFS pointer."""
+    if not path.is_file():
+        return False
+    with path.open("rb", buffering=0) as file:
+        return not is_lfs_pointer(file)
+
+
+def _has_consolidated(names: Collection[str]) -> bool:
+    return any(fnmatchcase(PurePath(name).name, _CONSOLIDATED[0]) for name in names)
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    try:
+        return {str(name): str(file) for name, file in json.loads(index.read_bytes())["weight_map"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index} is damaged ({error!r}): download it again") from None
+
+
+def _natural_order(name: str) -> list[int | str]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

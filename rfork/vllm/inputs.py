@@ -1,0 +1,100 @@
+"""Everything that a storage load of one model would read, as the parts of its identities."""
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from rfork.checkpoint.content import Content, Selection, checkpoint_identity
+from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.selection import alike_formats
+from rfork.checkpoint.side_files import side_files_digest
+from rfork.errors import ForkError, Reason
+from rfork.identity import CONTENT_RULE, Identity, digest_of
+from rfork.seed.naming import Naming
+from rfork.settings import Settings
+from rfork.vllm import side_inputs
+from rfork.vllm.checkpoint_feed import CheckpointFeed
+from rfork.vllm.content import Selector, StorageUnreachable
+from rfork.vllm.model_code import opens_its_own_files
+from rfork.vllm.storage import weights_location
+
+
+class Inputs:
+    """Lasts for one load, however often the model is built. Failures are ForkErrors."""
+
+    def __init__(self, storage: Any, vllm_config: Any, model_config: Any, settings: Settings) -> None:
+        self.content: Content | None = None
+        self.checkpoint: Identity | None = None
+        """What a checkpoint seed must offer, if one can feed this model."""
+        self.has_no_files = False
+        self.traits = dict(CONTENT_RULE)
+        self._model_config = model_config
+        self._settings = settings
+        self._selector = Selector(storage, model_config, settings)
+        self._ignore_patterns = storage.load_config.ignore_patterns
+        self._quantization = vllm_config.quant_config
+
+    def note_side_files(self) -> None:
+        """Call before the model is built, which reads them."""
+        try:
+            if "side_files" not in self.traits:
+                self.traits["side_files"] = self._side_files()
+        except CheckpointError as error:
+            raise ForkError(Reason.NO_IDENTITY, str(error)) from None
+
+    def identify(self, model: nn.Module) -> None:
+        """Raises if the weights that storage would give cannot be told from others."""
+        if self.content is not None:
+            return
+        self.note_side_files()
+        selector, settings = self._selector, self._settings
+        self.traits["tokenizer"] = side_inputs.tokenizer_digest(model, self._model_config)
+        if not selector.can_ask:
+            self.traits["storage_config"] = digest_of([settings.storage_config, self._ignore_patterns])
+        sources, opens_files = selector.sources(model), opens_its_own_files(model)
+        problem = f"{weights_location(self._model_config)} has no weight files"
+        try:
+            try:
+                content = Content(partial(selector.select, sources, opens_files), settings)
+                self.has_no_files = content.name is None
+            except StorageUnreachable as error:
+                problem = str(error)
+                content = Content(partial(Selection, alike_formats(settings.storage_format, None)), settings)
+            if content.name is None and settings.weights_version is None:
+                raise CheckpointError(problem)
+            # Without files, nothing would show that a seed holds the ones that such a model picks.
+            picks_files = sources[0].allow_patterns_overrides and content.name is None
+            is_dummy = settings.storage_format == "dummy"
+            if selector.can_ask and len(sources) == 1 and not (opens_files or picks_files or is_dummy):
+                self.checkpoint = checkpoint_identity(content.name, selector.configuration(), settings)
+        except CheckpointError as error:
+            raise ForkError(Reason.NO_IDENTITY, str(error)) from None
+        self.content = content
+
+    def offered_as(self, feed: CheckpointFeed | None, read_storage: bool) -> tuple[str | None, Naming]:
+        """The content of the weights that were just loaded, and all their names."""
+        if self.content is None:
+            raise ForkError(Reason.NO_IDENTITY, "the weight files have not been identified")
+        if feed and feed.naming and feed.seeds_identity:
+            if not read_storage:  # Pass the content on, though this replica may have no files.
+                return feed.seeds_identity.content, feed.naming
+            if not self.content.names.proves_equal(feed.naming.names):
+                raise ForkError(Reason.NO_IDENTITY, "some of the weights came from a seed on samples alone")
+        self._check_unchanged(self.content)
+        return self.content.name, Naming.of_storage(self.content)
+
+    def _check_unchanged(self, content: Content) -> None:
+        """Weights whose files were replaced while they were being read match no identity."""
+        try:
+            content.check_unchanged()
+            if self._side_files() != self.traits["side_files"]:
+                raise CheckpointError("the files beside the weights changed while they were being read")
+        except CheckpointError as error:
+            raise ForkError(Reason.WEIGHTS_CHANGED, str(error)) from None
+
+    def _side_files(self) -> str:
+        endings = tuple(self._quantization.get_config_filenames()) if self._quantization else ()
+        beside = side_files_digest(self._selector.configuration(), endings)
+        named = side_inputs.named_files(self._model_config)
+        return digest_of([beside, named]) if named else beside
