@@ -114,7 +114,7 @@ def mismatch(differences: Differences) -> ForkError:
         f"{name} is {ours!r} here and {theirs!r} on the seed" for name, (ours, theirs) in differences.items()
     ]
     # The Python API's identities have no rule in any release.
-    is_api = differences.get("content", (None, None))[1] == "named"
+    is_api = differences.get("layout", (None, None))[1] == "module"
     if not is_api and any(name in differences and differences[name][1] is None for name in CONTENT_RULE):
         described.insert(0, "the seed runs an older rfork release, which identifies weights less exactly")
     return ForkError(Reason.IDENTITY_MISMATCH, "; ".join(described), differences)

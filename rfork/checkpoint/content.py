@@ -80,6 +80,9 @@ class Content:
         logger.info("rfork: hashing %s once, to recognise its copies", lacking[0].path.parent)
         try:
             hashes = hash_files(lacking, self._timeout)
+            for local in lacking:  # One may have changed while a later one was being read.
+                with opened_unchanged(local.path, local.stamp):
+                    pass
         except CheckpointError as error:
             logger.warning("rfork: copies of this checkpoint will not be recognised: %s", error)
             return

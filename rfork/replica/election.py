@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rfork.discovery import Discovery
-from rfork.identity import Identity
+from rfork.identity import CONTENT_RULE, Identity
+from rfork.planner_wire import keys_of
 from rfork.seed.node import Node
 from rfork.wire import Intent, Status
 
@@ -25,6 +26,8 @@ class Election:
     def __init__(self, identity: Identity, discovery: Mapping[str, Discovery], node: Node | None) -> None:
         """Without a node this replica cannot stand, but still waits for one that was elected."""
         self._identity = identity
+        # Fine-tunes that share a `weights_version` do not wait for each other. The Python API keeps its one key.
+        self._keys = keys_of(identity) if CONTENT_RULE.keys() <= identity.traits.keys() else (identity.key,)
         self._discovery = discovery
         self._node = node
         self._url = node.url if node else None
@@ -36,7 +39,7 @@ class Election:
         """`statuses` must come from a survey that began after the previous step."""
         if self._disappointed:
             return self._read()
-        intents = {status.url: status.intents.get(self._identity.key) for status in statuses.values()}
+        intents = {status.url: status.intents.get(self._keys[0]) for status in statuses.values()}
         verdict = next(
             filter(None, (way.elect(self._identity, self._url) for way in self._discovery.values())), None
         )
@@ -82,4 +85,5 @@ class Election:
     def _show(self, intent: Intent | None) -> None:
         self._standing = intent is not None
         if self._node:
-            self._node.set_intent(self._identity.key, intent)
+            for key in self._keys:
+                self._node.set_intent(key, intent)

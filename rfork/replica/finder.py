@@ -64,6 +64,8 @@ class Finder:
         if (content := self.content) is None:
             return differences
         ours = content.names
+        if theirs == ContentNames() and "content" not in differences:
+            return differences  # A mirror of the first release passes on the manifest's name alone.
         if content.name is None:
             if theirs.formats and ours.formats[0] not in theirs.formats:
                 differences["storage_format"] = ours.formats[0], theirs.formats[0]

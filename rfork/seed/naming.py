@@ -18,7 +18,8 @@ class Naming:
     @classmethod
     def of_storage(cls, content: Content) -> Self:
         """For weights that were read from these files."""
-        return cls(content.names, content.all_names if content.can_hash else None)
+        can_sample = content.names.samples is not None and content.names.sampled is None
+        return cls(content.names, content.all_names if content.can_hash or can_sample else None)
 
     def complete_in_background(self, on_change: Callable[[], None]) -> None:
         """Only the first call starts the work."""

@@ -3,7 +3,9 @@
 import math
 from contextlib import ExitStack
 
+from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.stamps import changed
 from rfork.errors import ForkError, Reason, printable
 from rfork.identity import Identity
 from rfork.replica.acquisition import Acquisition, Outcome
@@ -75,8 +77,11 @@ class Holding:
             extents = self._arena.allocate([tensor.nbytes for tensor in stored])
             read_tensors(report.model, stored, extents, node.settings.wait_timeout)
             content.check_unchanged()
+            identity = checkpoint_identity(content.name, self._checkpoint.location, node.settings)
+            if identity.traits != self._identity.traits:
+                raise changed(f"the configuration of {self._checkpoint.name}")
         with journal.phase("publish"):
-            manifest = describe(extents, _views(tensors), self._identity.named(content.name), "checkpoint")
+            manifest = describe(extents, _views(tensors), identity, "checkpoint")
             report.layout, report.bytes = manifest.layout, manifest.nbytes
             node.publish(manifest, extents, model=report.model, naming=Naming.of_storage(content))
 

@@ -7,8 +7,6 @@ import pytest
 
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import Reason
-from rfork.identity import ContentNames
-from rfork.seed.naming import Naming
 from rfork.seed.presence import Presence
 from rfork.settings import Settings
 from rfork.weights.extent import Extent
@@ -35,11 +33,10 @@ def load(folder, presence, budget=None):
 
 
 def offer_bytes(presence, identity, nbytes):
-    names = ContentNames(origins=(identity.content,))
     view = View("w", "tensor", "uint8", (nbytes,), (1,), 0, 0)
     extents = [Extent.allocate(nbytes)]
     manifest = describe(extents, [view], identity, "checkpoint")
-    presence.node.publish(manifest, extents, model="other", naming=Naming(names))
+    presence.node.publish(manifest, extents, model="other")
 
 
 def overwrite_keeping_size_and_time(path):

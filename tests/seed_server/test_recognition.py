@@ -11,8 +11,8 @@ from rfork.checkpoint import hashing
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.seed.presence import Presence
 from rfork.settings import Settings
+from seed_server.seed import holding
 from seed_server.seed.budget import Budget
-from seed_server.seed.holding import Holding
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.models import identify, open_checkpoints
 from tests.core.test_content import edit
@@ -48,7 +48,7 @@ def held_back(monkeypatch):
 def load(folder, presence):
     settings = presence.settings
     ((checkpoint, identity),) = identify(open_checkpoints([str(folder)], settings), settings)
-    Holding(checkpoint, identity, Budget(None)).load(presence, presence.node)
+    holding.Holding(checkpoint, identity, Budget(None)).load(presence, presence.node)
     presence.node.flush_announcements()
     return presence.node.reports[-1]
 
@@ -68,6 +68,27 @@ def test_cold_seeds_elect_one_reader_for_each_folder(presence, way, folder, tmp_
         reports = list(pool.map(load, folders, [presence(**way) for _ in folders]))
     assert sorted(report.source for report in reports[:3]) == ["peer", "peer", "storage"]
     assert sorted(report.source for report in reports[3:]) == ["peer", "storage"]
+
+
+@pytest.mark.parametrize("label", [{}, {"weights_version": "v1"}], ids=["plain", "one version"])
+def test_a_fine_tune_does_not_wait_for_the_reader_of_its_base(
+    presence, way, folder, tmp_path, monkeypatch, label
+):
+    reading, go_on, read_tensors = threading.Event(), threading.Event(), holding.read_tensors
+
+    def slowly(name, *arguments):
+        if name == str(folder):
+            reading.set()
+            go_on.wait(60)
+        read_tensors(name, *arguments)
+
+    monkeypatch.setattr(holding, "read_tensors", slowly)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(load, folder, presence(**way, **label))
+        assert reading.wait(30)
+        report = load(patched(folder, tmp_path / "patched"), presence(wait_timeout=5, **way, **label))
+        go_on.set()
+    assert (report.source, "wait" in report.phases) == ("storage", False)
 
 
 def test_a_shared_volume_is_recognised_before_anything_is_hashed(presence, way, folder, held_back):
