@@ -13,6 +13,7 @@ from urllib.parse import urlencode, urlsplit
 
 from pydantic import BaseModel, ValidationError
 
+from rfork import threads
 from rfork.errors import ForkError, Reason, first_problem, printable
 from rfork.security import Security
 from rfork.wire import MAX_MESSAGE_BYTES
@@ -82,9 +83,8 @@ class Exchange:
         limit: int,
     ) -> Response:
         """A complete answer. The time-out applies to the whole exchange, so a trickle cannot stretch it."""
-        deadline = threading.Timer(self._timeout, self.abort)
-        deadline.daemon = True
-        deadline.start()
+        ended = threading.Event()
+        threads.start("deadline", lambda: None if ended.wait(self._timeout) else self.abort())
         try:
             with self._failures_named():
                 response = self._send(method, route, query, headers, body)
@@ -94,7 +94,7 @@ class Exchange:
                     raise ConnectionError("the answer was cut short")
                 return Response(response.status, response.headers, content)
         finally:
-            deadline.cancel()
+            ended.set()
 
     def _send(
         self,

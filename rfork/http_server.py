@@ -3,22 +3,22 @@
 import asyncio
 import logging
 import socket
-import threading
 from collections.abc import Collection
+from concurrent.futures import wait
 
 import uvicorn
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rfork import threads
 from rfork.security import Security
 
 _STOP_SECONDS = 5
-_THREAD_NAME = "rfork-http"
 
 
 def _not_our_chatter(record: logging.LogRecord) -> bool:
-    return record.threadName != _THREAD_NAME or record.levelno >= logging.ERROR
+    return record.threadName != "rfork-http" or record.levelno >= logging.ERROR
 
 
 class TokenGuard:
@@ -61,11 +61,8 @@ class HttpServer:
         config.load()
         config.ssl = security.server_tls
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._server.serve([listener])), name=_THREAD_NAME, daemon=True
-        )
-        self._thread.start()
+        self._serving = threads.start("http", asyncio.run, self._server.serve([listener]))
 
     def close(self) -> None:
         self._server.should_exit = True
-        self._thread.join(_STOP_SECONDS)
+        wait([self._serving], _STOP_SECONDS)

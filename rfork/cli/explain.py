@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rfork.cli.census import ACCESS_SETTINGS, take_census
-from rfork.cli.flags import add_settings, resolve_settings
 from rfork.cli.narrative import narrate
 from rfork.cli.report_files import STANDARD_INPUT, NotAReport, read_reports
 from rfork.cli.terminal import complain, say
+from rfork.flags import add_settings, resolve_settings
 from rfork.report import Report
 from rfork.settings import Settings
 

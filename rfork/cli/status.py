@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rfork.cli.census import ACCESS_SETTINGS, Census, take_census
-from rfork.cli.flags import add_settings, resolve_settings
 from rfork.cli.terminal import format_time, say, table
+from rfork.flags import add_settings, resolve_settings
 from rfork.log import format_bytes
 from rfork.report import Report
 from rfork.wire import Offer, Status

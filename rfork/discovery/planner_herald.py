@@ -7,8 +7,10 @@ overtakes a resignation.
 import math
 import threading
 import time
+from concurrent.futures import Future
 from functools import partial
 
+from rfork import threads
 from rfork.discovery.planner_link import Action, Link
 from rfork.discovery.planner_routes import Declined, Routes
 from rfork.errors import ForkError
@@ -30,7 +32,7 @@ class Herald:
         self._heartbeat_interval = settings.heartbeat_interval
         self._renewal_interval = min(settings.stall_timeout / _RENEWALS_PER_LEASE, _LONGEST_RENEWAL_PAUSE)
         self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._thread: Future[None] | None = None
         self._status: Status | None = None
         self._claims: dict[tuple[str, ...], Claim] = {}
         self._resignations: dict[tuple[str, ...], Resignation] = {}
@@ -91,8 +93,7 @@ class Herald:
         self._rounds_asked += 1
         self._changed.notify_all()
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="rfork-planner-herald", daemon=True)
-            self._thread.start()
+            self._thread = threads.start("planner-announcer", self._run)
 
     def _run(self) -> None:
         closed = False

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from rfork.deadline import within
+from rfork import threads
 from rfork.discovery.planner_rfork import RforkRoutes
 from rfork.discovery.planner_routes import Declined, OwnRoutes, Routes
 from rfork.errors import ForkError, Reason
@@ -99,7 +99,7 @@ class Link:
             endpoint.wanted.set()
 
     def _ask(self, endpoint: _Endpoint, action: Action[_Result]) -> _Result:
-        return within(self._share, lambda deadline: action(endpoint.routes(deadline), deadline))
+        return threads.within(self._share, lambda deadline: action(endpoint.routes(deadline), deadline))
 
     def _failed(self, endpoint: _Endpoint, error: ForkError) -> None:
         with self._lock:
@@ -107,9 +107,7 @@ class Link:
                 return
             endpoint.outage = error
         logger.warning("rfork: the planner at %s failed, and is being probed: %s", endpoint.url, error.detail)
-        threading.Thread(
-            target=self._probe, args=(endpoint,), name="rfork-planner-probe", daemon=True
-        ).start()
+        threads.start("planner-probe", self._probe, endpoint)
         self._on_change()
 
     def _probe(self, endpoint: _Endpoint) -> None:
@@ -121,7 +119,7 @@ class Link:
                 return
             endpoint.wanted.clear()
             try:
-                within(self._share, endpoint.probe)
+                threads.within(self._share, endpoint.probe)
             except ForkError as error:
                 endpoint.outage = error
                 pause = min(2 * pause + _LEAST_PROBE_PAUSE, self._longest_probe_pause)

@@ -6,11 +6,12 @@ Seeds queue their readers themselves, so `find` returns its leases as soon as it
 """
 
 import random
-import threading
 import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from rfork import planner_wire as wire
+from rfork import threads
 from rfork.addresses import clean_host, clean_url, join_host_port, split_url
 from rfork.discovery.planner_routes import Declined, Routes, accepted
 from rfork.errors import ForkError, Reason
@@ -38,7 +39,7 @@ class RforkRoutes(Routes):
     def __init__(self, url: str, settings: Settings) -> None:
         super().__init__(url, settings)
         self._added: set[_Seed] = set()
-        self._retries: set[threading.Thread] = set()
+        self._retries: set[Future[None]] = set()
 
     def check_health(self, deadline: float) -> None:
         self._request("GET", "/healthz", deadline).checked()
@@ -86,8 +87,7 @@ class RforkRoutes(Routes):
         """It holds no elections."""
 
     def await_returns(self, deadline: float) -> None:
-        for retry in self._retries.copy():
-            retry.join(max(deadline - time.monotonic(), 0))
+        wait(self._retries.copy(), max(deadline - time.monotonic(), 0))
 
     def _remove(self, url: str, seeds: set[_Seed], deadline: float) -> None:
         for seed in seeds:
@@ -119,10 +119,9 @@ class RforkRoutes(Routes):
     def _give_back(self, leases: list[_Lease]) -> None:
         owed = [lease for lease in leases if not self._returned(lease)]
         if owed:
-            retry = threading.Thread(target=self._retry, args=(owed,), name="rfork-lease", daemon=True)
-            retry.start()
+            retry = threads.start("lease", self._retry, owed)
             self._retries.add(retry)
-            self._retries -= {done for done in self._retries.copy() if not done.is_alive()}
+            retry.add_done_callback(self._retries.discard)
 
     def _retry(self, owed: list[_Lease]) -> None:
         for _ in range(_RETURN_TRIES - 1):

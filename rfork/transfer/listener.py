@@ -4,8 +4,10 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 
+from rfork import threads
 from rfork.addresses import listen
 from rfork.errors import Reason
 from rfork.log import logger
@@ -22,7 +24,7 @@ class Listener:
         self._agent_id = agent_id
         self._answer = answer
         self._lock = threading.Lock()
-        self._channels: dict[Channel, threading.Thread] = {}
+        self._channels: dict[Channel, Future[None]] = {}
         self._closed = False
         host = config.bind_host or config.host
         config.security.check_may_listen(host)
@@ -34,8 +36,7 @@ class Listener:
             ) from error
         self._socket.settimeout(None)
         self.port: int = self._socket.getsockname()[1]
-        self._thread = threading.Thread(target=self._accept, name="rfork-listen", daemon=True)
-        self._thread.start()
+        self._accepting = threads.start("listen", self._accept)
 
     def _accept(self) -> None:
         tls = self._config.security.server_tls
@@ -52,9 +53,7 @@ class Listener:
                 if len(self._channels) >= _MAX_CHANNELS:
                     channel.close()
                     continue
-                thread = threading.Thread(target=self._serve, args=(channel,), name="rfork-peer", daemon=True)
-                self._channels[channel] = thread
-                thread.start()
+                self._channels[channel] = threads.start("peer", self._serve, channel)
 
     def _serve(self, channel: Channel) -> None:
         try:
@@ -72,11 +71,10 @@ class Listener:
         self._closed = True
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._thread.join(self._config.timeout)
+        wait([self._accepting], self._config.timeout)
         self._socket.close()
         with self._lock:
-            threads = list(self._channels.values())
+            serving = list(self._channels.values())
             for channel in self._channels:
                 channel.abort()
-        for thread in threads:
-            thread.join(self._config.timeout)
+        wait(serving, self._config.timeout)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
+from rfork import threads
 from rfork.addresses import clean_url, is_loopback, join_host_port, split_url
 from rfork.errors import Reason, printable
 from rfork.log import logger
@@ -104,7 +105,7 @@ class Engine:
 
         with self.in_use():
             self._contacting.append(endpoint)
-            threading.Thread(target=enforce_deadline, name="rfork-deadline", daemon=True).start()
+            threads.start("deadline", enforce_deadline)
             try:
                 # An empty read: it has no destination to write to, however late it ends.
                 if batch := self._native.batch_transfer_async_read(session, [], [], []):

@@ -4,8 +4,9 @@ import struct
 import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
+from rfork import threads
 from rfork.memory import host_view
 from rfork.pacing import Pacer
 from rfork.transfer import cuda
@@ -50,7 +51,7 @@ class StreamAgent(TransferAgent):
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
         self.sent_bytes = 0
-        self._workers = ThreadPoolExecutor(config.num_workers, "rfork-stream")
+        self._workers = threads.pool("stream", config.num_workers)
         self._pacer = Pacer(config.max_rate)
         self._changed = threading.Condition()
         self._idle: dict[str, list[Channel]] = {}

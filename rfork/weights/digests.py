@@ -10,13 +10,13 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from rfork import threads
 from rfork.memory import host_view
 from rfork.regions import Integers
 from rfork.weights.chunks import Chunks
@@ -58,8 +58,8 @@ def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Al
 @touching_memory("taking digests")
 def digest_in_parallel(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
     batches = [ids[start : start + _CHUNKS_A_BATCH] for start in range(0, len(ids), _CHUNKS_A_BATCH)]
-    with ThreadPoolExecutor(worker_count(), "rfork-digest") as pool:
-        parts = list(pool.map(lambda batch: digest_chunks(extents, chunks, batch, algorithm), batches))
+    digest = functools.partial(digest_chunks, extents, chunks, algorithm=algorithm)
+    parts = threads.map_parallel("digest", digest, batches, worker_count())
     return np.concatenate([np.empty(0, np.uint64), *parts])
 
 

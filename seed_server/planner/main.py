@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from typing import NoReturn
 
 from rfork.addresses import clean_host, join_host_port, listen
-from rfork.cli.flags import add_settings, resolve_settings
 from rfork.errors import SettingsError, printable
+from rfork.flags import add_settings, resolve_settings
 from rfork.http_server import HttpServer
 from rfork.log import logger
 from rfork.settings import PLANNER_PORT

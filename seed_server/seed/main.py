@@ -12,8 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NoReturn
 
-from rfork.cli.flags import add_settings, resolve_settings
 from rfork.errors import ForkError, Reason, RforkError, SettingsError, printable
+from rfork.flags import add_settings, resolve_settings
 from rfork.log import logger
 from rfork.units import parse_bytes
 from seed_server.seed.daemon import Daemon, Options

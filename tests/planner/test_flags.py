@@ -4,8 +4,8 @@ import argparse
 
 import pytest
 
-from rfork.cli.flags import add_settings, resolve_settings
 from rfork.errors import SettingsError
+from rfork.flags import add_settings, resolve_settings
 from rfork.settings import Settings
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.doctor import configuration, engines, network, plugin, transfers
 from rfork.cli.doctor.finding import Finding, Level
-from rfork.cli.flags import add_settings, resolve_settings
 from rfork.cli.terminal import say
 from rfork.errors import SettingsError
+from rfork.flags import add_settings, resolve_settings
 
 SUMMARY = "Check the installation, the settings and the network, and try a transfer on each transport."
 
