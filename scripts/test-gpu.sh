@@ -12,7 +12,7 @@ if lacks torch; then
     exit 1
 fi
 missing=()
-for module in fastapi numpy prometheus_client pydantic pytest pytest_timeout uvicorn xxhash; do
+for module in fastapi numpy prometheus_client psutil pydantic pytest pytest_timeout requests starlette urllib3 uvicorn xxhash; do
     if lacks "$module"; then missing+=("$module"); fi
 done
 ((${#missing[@]} == 0)) || "$python" -m pip install --quiet --target .venv-gpu "${missing[@]}"

@@ -11,6 +11,7 @@ import trustme
 
 import rfork
 from rfork import wire
+from rfork.http import Client
 from rfork.security import Security
 from rfork.transfer import AgentConfig, TransferError, create_agent
 from tests.core import models, roles
@@ -145,6 +146,12 @@ def test_a_certificate_of_another_authority_is_refused_on_http_and_stream(serve,
     assert error.reason == "bad_response" and "tls_ca" in error.detail
     with pytest.raises(TransferError, match="certificate"):
         describe_stream(f"https://127.0.0.1:{port + 1}", Security(tls_ca=other))
+
+
+def test_a_request_adds_no_public_authority_to_a_private_one(serve, tls):
+    security = Security(tls_ca=tls["tls_ca"])
+    Client(security, 20).request("GET", serve(**tls).url, wire.STATUS_ROUTE).checked()
+    assert security.client_tls.cert_store_stats()["x509"] == 1
 
 
 def test_tls_on_one_side_only_is_named_as_the_likely_cause(serve, tls):
