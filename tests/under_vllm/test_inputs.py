@@ -12,7 +12,7 @@ from tests.seed_server.hub import MODEL, running_hub
 from tests.seed_server.processes import running_seed
 from tests.under_vllm import checkpoints, options, workers
 from tests.under_vllm.checkpoints import without_weights
-from tests.under_vllm.forks import as_on_a_gpu, assert_forked, assert_read_storage
+from tests.under_vllm.forks import Forks, as_on_a_gpu, assert_forked, assert_read_storage
 from tests.under_vllm.processes import VllmError
 
 VERSION = {"weights_version": "v1"}
@@ -185,3 +185,13 @@ def test_storage_is_read_if_the_model_refuses_a_seeds_tensors(checkpoint, forks,
     assert_read_storage(replica, "tensor_mismatch")
     assert "no such layer" in replica.reports()[0]["detail"]
     assert replica.answers() == expected.answers(checkpoint("llama"))
+
+
+def test_the_official_wheel_is_asked_for_its_files_too(checkpoint, start_official, tmp_path):
+    forks = Forks(start_official, tmp_path)
+    folder = shutil.copytree(checkpoint("sharded"), tmp_path / "repository")
+    save_file(checkpoints.llama_tensors(1), folder / "unindexed.safetensors")
+    forks.seed(checkpoint("sharded"))
+    with running_hub(folder) as hub:
+        [report] = forks(MODEL, **at_the_hub(hub.env(tmp_path / "home"))).reports()
+    assert (report["source"], hub.downloads) == ("peer", [])
