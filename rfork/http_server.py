@@ -64,5 +64,6 @@ class HttpServer:
         self._serving = threads.start("http", asyncio.run, self._server.serve([listener]))
 
     def close(self) -> None:
+        """Stop serving, and wait a few seconds for the thread to end."""
         self._server.should_exit = True
         wait([self._serving], _STOP_SECONDS)

@@ -23,6 +23,7 @@ def _seconds(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Give `parser` the flags of `rfork drain`."""
     parser.add_argument(
         "--timeout",
         type=_seconds,
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Drain this user's seeds on this host, and give the exit status."""
     answers = drain_seeds(local_records(), resolve_settings(arguments).security, arguments.timeout)
     if not answers:
         say("No seeds of this user run on this host.")

@@ -20,6 +20,7 @@ _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+/?")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Give `parser` the arguments of `rfork explain`."""
     parser.add_argument(
         "targets",
         nargs="*",
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Tell what happened in each load that the targets report, and give the exit status."""
     settings = resolve_settings(arguments)
     targets = arguments.targets or ([str(settings.report_dir)] if settings.report_dir else [])
     urls = [target for target in targets if _ADDRESS.fullmatch(target) and not os.path.lexists(target)]

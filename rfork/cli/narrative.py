@@ -9,6 +9,7 @@ _PHASES_OF_FORKING = ("discover", "wait", "manifest", "prepare", "transfer", "ch
 
 
 def narrate(report: Report, origin: str) -> None:
+    """Print what happened in one load. `origin` says where its report came from."""
     say(f"{report.model} rank {report.rank} on {report.host or 'an unknown host'}: {_outcome(report)}")
     _entry("report", f"{origin}, of a load begun at {format_time(report.started_at)}")
     if report.reason is not None:

@@ -20,11 +20,13 @@ _KEY_DIGITS = 12  # As in the metrics' `key` label.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Give `parser` the flags of `rfork status`."""
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
     add_settings(parser, "seeds", "planner", *ACCESS_SETTINGS, "stall_timeout")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the models, seeds and loads that can be found, and give the exit status."""
     census = take_census(resolve_settings(arguments))
     if arguments.json:
         print(json.dumps(_as_json(census), indent=1))

@@ -12,10 +12,12 @@ _MAX_CELL = 120
 
 
 def say(line: str = "") -> None:
+    """Print one line to standard output."""
     print(printable(line, _MAX_LINE))
 
 
 def complain(line: str) -> None:
+    """Print one line to standard error."""
     print(f"rfork: {printable(line, _MAX_LINE)}", file=sys.stderr)
 
 
@@ -29,6 +31,7 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]], indent: str 
 
 
 def format_time(seconds: float) -> str:
+    """A Unix time in ISO 8601, in UTC."""
     try:
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
     except (OverflowError, ValueError, OSError):

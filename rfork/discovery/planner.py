@@ -15,6 +15,8 @@ _MAX_PAGES = 100
 
 
 class Planner(Discovery):
+    """The discovery method that asks a planner for seeds, and lets it elect the storage reader."""
+
     is_keyed = True
 
     def __init__(self, settings: Settings) -> None:

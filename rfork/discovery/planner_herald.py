@@ -25,7 +25,7 @@ _LONGEST_RENEWAL_PAUSE = 1
 
 
 class Herald:
-    """No method but `flush` blocks. The thread starts with the first thing to say."""
+    """Sends heartbeats and renews claims, on a thread that starts at first use. Only `flush` blocks."""
 
     def __init__(self, settings: Settings, link: Link) -> None:
         self._link = link
@@ -42,6 +42,7 @@ class Herald:
         self._last_complaint = ""
 
     def announce(self, status: Status) -> None:
+        """Send `status` now, and at every heartbeat from now on."""
         with self._changed:
             if not self._closed:
                 self._status, self._heartbeat_due = status, 0
@@ -59,10 +60,12 @@ class Herald:
                 self._wake()
 
     def forget(self, keys: tuple[str, ...]) -> None:
+        """Stop renewing a claim that another replica won."""
         with self._changed:
             self._claims.pop(keys, None)
 
     def resign(self, keys: tuple[str, ...]) -> None:
+        """Stop renewing a claim, and tell the planner that it is given up."""
         with self._changed:
             claim = self._claims.pop(keys, None)
             if claim and claim.candidate:
@@ -76,6 +79,7 @@ class Herald:
             self._changed.notify_all()
 
     def close(self) -> None:
+        """Withdraw the announcement, resign every claim, and let the thread end."""
         with self._changed:
             if self._thread is not None and not self._closed:
                 for keys in list(self._claims):

@@ -52,6 +52,8 @@ class _Endpoint:
 
 
 class Link:
+    """The configured planners as one: each call goes to the first that works."""
+
     def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
         """`on_change` is called when a planner fails or returns: the next one asked may not know us."""
         self.patience = _PATIENCE * settings.stall_timeout
@@ -64,6 +66,7 @@ class Link:
 
     @property
     def is_down(self) -> bool:
+        """Whether every planner has failed, and none is back yet."""
         return all(endpoint.outage for endpoint in self._endpoints)
 
     def call(self, action: Action[_Result]) -> _Result:
@@ -94,6 +97,7 @@ class Link:
                 endpoint.rfork.await_returns(deadline)
 
     def close(self) -> None:
+        """Stop probing."""
         self._closed.set()
         for endpoint in self._endpoints:
             endpoint.wanted.set()

@@ -34,6 +34,8 @@ _Seed = tuple[str, int]
 
 
 class RforkRoutes(Routes):
+    """The client for RFork's routes, which lend seeds and hold no elections."""
+
     longest_silence = 25  # It expects a heartbeat every 30 s.
 
     def __init__(self, url: str, settings: Settings) -> None:
@@ -42,6 +44,7 @@ class RforkRoutes(Routes):
         self._retries: set[Future[None]] = set()
 
     def check_health(self, deadline: float) -> None:
+        """Raise ForkError unless /healthz answers."""
         self._request("GET", "/healthz", deadline).checked()
 
     def check_lends(self, deadline: float) -> None:
@@ -87,6 +90,7 @@ class RforkRoutes(Routes):
         """It holds no elections."""
 
     def await_returns(self, deadline: float) -> None:
+        """Wait for the leases that are still being given back."""
         wait(self._retries.copy(), max(deadline - time.monotonic(), 0))
 
     def _remove(self, url: str, seeds: set[_Seed], deadline: float) -> None:

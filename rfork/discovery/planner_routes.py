@@ -36,22 +36,28 @@ class Routes(ABC):
         self._settings = settings
 
     @abstractmethod
-    def find(self, identity: Identity, deadline: float) -> list[str]: ...
+    def find(self, identity: Identity, deadline: float) -> list[str]:
+        """URLs of the seeds worth asking for `identity`, best first."""
 
     @abstractmethod
-    def page(self, after: str, deadline: float) -> wire.Page: ...
+    def page(self, after: str, deadline: float) -> wire.Page:
+        """The page of all seeds that follows the cursor `after`."""
 
     @abstractmethod
-    def announce(self, status: Status, deadline: float) -> None: ...
+    def announce(self, status: Status, deadline: float) -> None:
+        """Send one heartbeat with this process's offers."""
 
     @abstractmethod
-    def withdraw(self, status: Status, deadline: float) -> None: ...
+    def withdraw(self, status: Status, deadline: float) -> None:
+        """Take this process off the planner's list."""
 
     @abstractmethod
-    def elect(self, claim: wire.Claim, deadline: float) -> wire.Ruling | None: ...
+    def elect(self, claim: wire.Claim, deadline: float) -> wire.Ruling | None:
+        """Make or renew a claim to read storage. None means that this planner holds no elections."""
 
     @abstractmethod
-    def resign(self, resignation: wire.Resignation, deadline: float) -> None: ...
+    def resign(self, resignation: wire.Resignation, deadline: float) -> None:
+        """Give a claim up."""
 
     def _request(
         self,
@@ -76,7 +82,10 @@ def accepted(response: Response) -> Response:
 
 
 class OwnRoutes(Routes):
+    """The client for rfork-planner's own, versioned routes."""
+
     def are_spoken(self, deadline: float) -> bool:
+        """Whether the planner has these routes."""
         response = self._request("GET", wire.HELLO_ROUTE, deadline)
         if response.status in (400, 404, 405, 501):
             return False

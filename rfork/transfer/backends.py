@@ -31,6 +31,7 @@ def rdma_devices() -> list[str]:
 def create_agent(
     backend: str, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None
 ) -> TransferAgent:
+    """Start an agent of the back end `stream`, `mooncake` or `nixl`. Raises TransferError if it cannot."""
     if backend not in _AGENTS:
         raise TransferError(
             f"unknown back end {backend!r}: use {', '.join(_AGENTS)}", Reason.TRANSPORT_UNAVAILABLE

@@ -75,6 +75,7 @@ class TransferAgent(ABC):
 
     @contextmanager
     def registered(self, descs: MemoryDescs) -> Iterator[None]:
+        """Keep `descs` registered for the length of a `with` block."""
         self.register_memory(descs)
         try:
             yield

@@ -50,6 +50,7 @@ def _proof(security: Security) -> bytes:
 
 @contextmanager
 def socket_failures_named(timeout: float) -> Iterator[None]:
+    """Turn a socket's errors into TransferErrors with a reason."""
     try:
         yield
     except TimeoutError as error:
@@ -59,7 +60,7 @@ def socket_failures_named(timeout: float) -> Iterator[None]:
 
 
 class Channel:
-    """Raises OSError, TimeoutError included; a peer's refusal raises TransferError."""
+    """A connection between two agents. Raises OSError, TimeoutError included; a refusal raises TransferError."""
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         self._socket = connection
@@ -77,6 +78,7 @@ class Channel:
 
     @classmethod
     def connect(cls, host: str, port: int, tls: bool, config: AgentConfig) -> "Channel":
+        """Open a channel to a listening agent. `greet` comes next."""
         connection = socket.create_connection((host, port), config.timeout)
         if tls:
             connection = config.security.client_tls.wrap_socket(
@@ -85,6 +87,7 @@ class Channel:
         return cls(connection, config.timeout)
 
     def greet(self, security: Security, agent_id: bytes) -> None:
+        """Prove the token to the peer, which must be the agent `agent_id`."""
         self.send([_HELLO.pack(_MAGIC, _proof(security), agent_id)])
         self.expect_ok()
 
@@ -100,31 +103,37 @@ class Channel:
         return code is Code.OK
 
     def send_code(self, code: Code, *blobs: bytes) -> None:
+        """Send a request or an answer: its code, then each blob after its length."""
         self.send([bytes([code]) + b"".join(_LENGTH.pack(len(blob)) + blob for blob in blobs)])
 
     def expect_ok(self) -> None:
+        """Read an answer's code, and raise if it is a refusal."""
         code = self.read(1)[0]
         if code != Code.OK:
             raise TransferError(*_REFUSALS.get(code, ("the peer is not an rfork agent", Reason.BAD_RESPONSE)))
 
     def read_blob(self, limit: int) -> bytes:
+        """The next blob, if it has at most `limit` bytes."""
         (length,) = _LENGTH.unpack(self.read(_LENGTH.size))
         if length > limit:
             raise TransferError(f"a message is over the limit of {limit} bytes", Reason.BAD_RESPONSE)
         return self.read(length)
 
     def read(self, count: int) -> bytes:
+        """Exactly `count` bytes."""
         buffer = bytearray(count)
         self.receive_into([memoryview(buffer)])
         return bytes(buffer)
 
     def receive_into(self, buffers: list[memoryview]) -> None:
+        """Fill all of `buffers`, in order."""
         if self._encrypted:
             self._pump(buffers, lambda batch: self._socket.recv_into(batch[0][: 1 << 20]))
         else:
             self._pump(buffers, lambda batch: self._socket.recvmsg_into(batch, 0, socket.MSG_WAITALL)[0])
 
     def send(self, buffers: list[memoryview] | list[bytes]) -> None:
+        """Send all of `buffers`, in order."""
         views = [memoryview(buffer) for buffer in buffers]
         if self._encrypted:
             self._pump(views, lambda batch: self._socket.send(batch[0][: 1 << 16]))
@@ -156,4 +165,5 @@ class Channel:
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
+        """Free the socket. To stop another thread's use of it, `abort`."""
         self._socket.close()

@@ -68,6 +68,7 @@ def _primary_context(device: int) -> c_void_p:
 
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
+    """Make the device's primary context current on this thread, with a relaxed stream-capture mode."""
     _call("cuCtxPushCurrent_v2", _primary_context(device))
     mode = c_int(_CAPTURE_MODE_RELAXED)
     _call("cuThreadExchangeStreamCaptureMode", byref(mode))
@@ -79,6 +80,7 @@ def on_device(device: int) -> Iterator[None]:
 
 
 def allocation_base(address: int, device: int) -> int:
+    """Where the driver's allocation that holds `address` starts."""
     base = c_uint64()
     with on_device(device):
         _call("cuMemGetAddressRange_v2", byref(base), byref(c_size_t()), address)
@@ -112,9 +114,11 @@ class Staging:
             self._free.put(address)
 
     def download(self, host_address: int, device_address: int, length: int) -> None:
+        """Copy from the device into a pinned buffer."""
         self._copy("cuMemcpyDtoHAsync_v2", host_address, device_address, length)
 
     def upload(self, device_address: int, host_address: int, length: int) -> None:
+        """Copy from a pinned buffer to the device."""
         self._copy("cuMemcpyHtoDAsync_v2", device_address, host_address, length)
 
     def _copy(self, function: str, target: int, source: int, length: int) -> None:
@@ -128,12 +132,14 @@ _stagings_lock = threading.Lock()
 
 
 def prepare_staging(device: int) -> None:
+    """Allocate the device's pinned buffers, unless it has them."""
     with _stagings_lock:
         if device not in _stagings:
             _stagings[device] = Staging(device)
 
 
 def staging(device: int) -> Staging:
+    """The pinned buffers that `prepare_staging` made for the device."""
     if device not in _stagings:
         raise TransferError(f"no memory is registered on CUDA device {device}")
     return _stagings[device]

@@ -15,6 +15,8 @@ MAX_DESCRIPTOR_BYTES = 32 << 20
 
 
 class Descriptor(Message):
+    """An agent's description of itself: where it listens, its engine, and what it has registered."""
+
     version: Literal[1] = 1
     backend: Annotated[str, Field(max_length=32)]
     agent_id: Key
@@ -29,10 +31,12 @@ class Descriptor(Message):
 
     @cached_property
     def registered(self) -> RangeSet:
+        """The memory that the agent had registered."""
         return RangeSet(self.spans)
 
     @classmethod
     def parse(cls, desc: AgentDesc, backend: str) -> "Descriptor":
+        """Validate a peer's descriptor. Raises TransferError if it is malformed, or of another back end."""
         if len(desc.backend_agent_desc) > MAX_DESCRIPTOR_BYTES:
             raise TransferError(
                 f"an agent descriptor is over {MAX_DESCRIPTOR_BYTES} bytes", Reason.BAD_RESPONSE

@@ -30,6 +30,7 @@ def _number(descriptor: int, name: int) -> int:
 
 
 def set_option(descriptor: int, name: int, value: bytes) -> bool:
+    """Set a socket-level option, and say whether that worked."""
     return bool(_libc.setsockopt(descriptor, socket.SOL_SOCKET, name, value, len(value)) == 0)
 
 
@@ -48,6 +49,7 @@ def _internet_sockets() -> Iterator[tuple[int, int]]:
 
 
 def local_endpoints() -> Iterator[tuple[int, Endpoint]]:
+    """The descriptor and local address of each internet socket of this process."""
     for descriptor, size in _internet_sockets():
         raw = ctypes.create_string_buffer(size)
         if _libc.getsockname(descriptor, raw, ctypes.byref(ctypes.c_uint(size))) == 0:
@@ -55,6 +57,7 @@ def local_endpoints() -> Iterator[tuple[int, Endpoint]]:
 
 
 def listeners() -> dict[Endpoint, int]:
+    """The descriptor of each listening socket of this process, by its address."""
     return {end: found for found, end in local_endpoints() if _number(found, socket.SO_ACCEPTCONN)}
 
 
@@ -64,10 +67,12 @@ def wildcard_listeners() -> dict[int, int]:
 
 
 def confine_to_loopback(descriptor: int) -> bool:
+    """Bind a socket to the loopback device, and say whether that worked."""
     return set_option(descriptor, socket.SO_BINDTODEVICE, b"lo\0")
 
 
 def keep_from_children(descriptor: int) -> None:
+    """Keep the programs that this process starts from inheriting a socket."""
     with suppress(OSError):
         os.set_inheritable(descriptor, False)
 

@@ -10,6 +10,8 @@ _HURRY_SECONDS = 0.05
 
 
 class Gate:
+    """A lock around a native engine: shared by its callers, and shut for good by whoever destroys it."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._inside = 0
@@ -17,6 +19,7 @@ class Gate:
 
     @contextmanager
     def passage(self) -> Iterator[None]:
+        """Hold the gate open for one call. Raises TransferError once it is shut."""
         with self._changed:
             if self._shut:
                 raise TransferError("the agent is closed")

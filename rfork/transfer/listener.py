@@ -18,6 +18,8 @@ _MAX_CHANNELS = 512
 
 
 class Listener:
+    """Accepts an agent's peers, and serves each on a thread of its own."""
+
     def __init__(self, config: AgentConfig, agent_id: bytes, answer: Callable[[int, Channel], None]) -> None:
         """`answer` is given each request's code, and reads the rest of it from the channel."""
         self._config = config
@@ -68,6 +70,7 @@ class Listener:
                 channel.close()
 
     def close(self) -> None:
+        """Stop accepting, cut every channel, and wait for their threads."""
         self._closed = True
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

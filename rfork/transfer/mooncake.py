@@ -69,6 +69,8 @@ class _Status(PolledStatus):
 
 
 class MooncakeAgent(TransferAgent):
+    """A transfer agent on the Mooncake Transfer Engine."""
+
     backend = "mooncake"
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:

@@ -21,6 +21,7 @@ _announced = threading.Event()
 
 
 def import_engine() -> Any:
+    """Mooncake's native module. Raises TransferError, with what to install, if it does not import."""
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
     try:
         return import_module("mooncake.engine")
@@ -43,6 +44,8 @@ def _parse_session(session: str) -> tuple[str, int]:
 
 
 class Engine:
+    """A started Mooncake TransferEngine. Peers reach it at `session`."""
+
     def __init__(self, host: str, bind_host: str) -> None:
         module = import_engine()
         self.supports_cuda = bool(
@@ -89,6 +92,7 @@ class Engine:
 
     @property
     def native(self) -> Any:
+        """Mooncake's own object. Use it only inside `in_use`."""
         return self._native
 
     def contact(self, session: str, timeout: float) -> None:

@@ -132,6 +132,8 @@ class _Status(PolledStatus):
 
 
 class NixlAgent(TransferAgent):
+    """A transfer agent on NIXL's UCX back end."""
+
     backend = "nixl"
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:

@@ -91,6 +91,8 @@ class Batch:
 
 
 class Engine:
+    """A native NIXL agent, whose errors are raised as TransferErrors."""
+
     def __init__(self, config: AgentConfig) -> None:
         self._module = module = import_engine()
         # They have no common base but Exception.
@@ -141,6 +143,7 @@ class Engine:
         return self._module.nixlRegDList(self._segment(kind), [(*region, "") for region in regions])
 
     def register(self, kind: MemoryType, regions: list[MemoryDesc]) -> None:
+        """Register `regions` with NIXL."""
         purpose = (
             f"register {len(regions)} regions of {kind.name} (`ulimit -l` must allow them, and for VRAM, "
             "UCX_TLS must not leave out cuda_copy)"
@@ -149,10 +152,12 @@ class Engine:
             self._native.registerMem(self._region_list(kind, regions))
 
     def deregister(self, kind: MemoryType, regions: list[MemoryDesc]) -> None:
+        """Deregister regions, given as they were registered."""
         with self._calling("deregister memory (close the agent before freeing it)"):
             self._native.deregisterMem(self._region_list(kind, regions))
 
     def describe(self) -> bytes:
+        """NIXL's metadata for this agent and its registered memory."""
         with self._calling("describe this agent"):
             return bytes(self._native.getLocalMD())
 
@@ -171,6 +176,7 @@ class Engine:
                 self._native.invalidateRemoteMD(name)
 
     def unfinished(self) -> list[Batch]:
+        """The batches that were started and not seen to succeed. They may still touch memory."""
         return [batch for batch, _ in self._unfinished.copy().values()]
 
     def _request(self, batch: Batch, peer: str) -> int:
@@ -202,6 +208,7 @@ class Engine:
             return None if self._settle(handle, self._native.postXferReq(handle)) else handle
 
     def is_done(self, handle: int) -> bool:
+        """Poll a handle from `start`, and release it if it is done."""
         with self._calling("finish a transfer"):
             return self._settle(handle, self._native.getXferStatus(handle))
 

@@ -19,6 +19,8 @@ _LANES = 4
 
 @dataclass
 class Ticket:
+    """One transfer's place in a peer's queue: how many of its batches are left."""
+
     left: int
 
 
@@ -44,6 +46,7 @@ class Lanes:
         return ticket
 
     def advance(self, ticket: Ticket) -> int:
+        """Move the queue on, and give the ticket's batches left. Raises TransferError if they cannot finish."""
         with self._lock:
             try:
                 if ticket.left and self._failure is None:
@@ -77,6 +80,7 @@ class Lanes:
         return next((name for name in self.names if name not in self._busy), None)
 
     def close(self) -> None:
+        """Fail what is still queued, and unload the peer."""
         with self._lock:
             self._failure = "the transfer was cancelled"
             for name in self.names:

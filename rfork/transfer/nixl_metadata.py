@@ -74,6 +74,8 @@ def _region(raw: bytes) -> MemoryDesc:
 
 @dataclass(frozen=True)
 class Metadata:
+    """A NIXL agent's metadata, parsed: its worker's address and its registered regions."""
+
     address: bytes
     """Of the UCX worker. Its layout is UCX's secret, so only the checksum guards it."""
     regions: dict[MemoryType, list[MemoryDesc]]
@@ -81,6 +83,7 @@ class Metadata:
 
     @classmethod
     def parse(cls, raw: bytes) -> "Metadata":
+        """Check and parse what NIXL serialised. Raises TransferError if it is malformed."""
         fields = _Fields(raw)
         fields.take(b"Agent")
         after_name = raw[fields.offset :]
@@ -107,11 +110,13 @@ class Metadata:
 
 
 def encode(raw: bytes, segment_bytes: int) -> str:
+    """NIXL's metadata and our TCP segment size, as text with a checksum."""
     body = _SIZE.pack(segment_bytes) + raw
     return base64.b64encode(body + _checksum(body)).decode()
 
 
 def decode(text: str) -> tuple[Metadata, int]:
+    """The metadata and segment size that `encode` was given. Raises TransferError if they are damaged."""
     try:
         sealed = base64.b64decode(text.encode(), validate=True)
     except binascii.Error:

@@ -12,6 +12,8 @@ _DROP_EVERYTHING = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0
 
 
 class Doors:
+    """The listening sockets of one UCX worker, and the connections that they accepted."""
+
     def __init__(self, earlier: set[foreign_sockets.Endpoint], worker_address: bytes) -> None:
         """The listeners that are not in `earlier`, and whose ports the worker's address holds."""
         self._endpoints = set()

@@ -21,12 +21,14 @@ class RangeSet:
 
     @classmethod
     def of(cls, registered: Iterable[MemoryDescs]) -> "RangeSet":
+        """The set of all the memory in `registered`."""
         spans: dict[MemoryType, list[Span]] = {}
         for descs in registered:
             spans.setdefault(descs.type, []).extend((addr, addr + size) for addr, size, _ in descs.descs)
         return cls(spans)
 
     def covers(self, descs: MemoryDescs) -> bool:
+        """Whether every descriptor lies wholly inside the set."""
         starts, spans = self._starts.get(descs.type, []), self.spans.get(descs.type, [])
         for address, length, _ in descs.descs:
             index = bisect_right(starts, address) - 1

@@ -10,6 +10,8 @@ from rfork.transfer.types import TransferError, TransferState
 
 
 class TransferStatus(ABC):
+    """The handle of a submitted transfer, by which to wait for it."""
+
     error: TransferError | None = None
     """Why the transfer failed."""
 

@@ -45,6 +45,8 @@ class _Status(TransferStatus):
 
 
 class StreamAgent(TransferAgent):
+    """A transfer agent that reads over TCP or TLS sockets, and needs no native engine."""
+
     backend = "stream"
     operations = frozenset({TransferOp.READ})
     fails_cleanly = True

@@ -17,6 +17,8 @@ class TransferError(ForkError):
 
 
 class MemoryType(Enum):
+    """Where bytes lie: DRAM is host memory and VRAM a device's. The rest are kinds of storage."""
+
     DRAM = "DRAM"
     VRAM = "VRAM"
     BLK = "BLK"
@@ -25,17 +27,23 @@ class MemoryType(Enum):
 
 
 class TransferOp(Enum):
+    """The direction of a transfer, as the agent that submits it sees it."""
+
     READ = "READ"
     WRITE = "WRITE"
 
 
 class TransferState(Enum):
+    """How far a transfer has come."""
+
     IN_PROGRESS = "IN_PROGRESS"
     SUCCESS = "SUCCESS"
     FAILURE = "FAILURE"
 
 
 class MemoryDesc(NamedTuple):
+    """One range of memory: its address, its length in bytes, and its device."""
+
     addr: int
     len: int
     device_id: int = 0
@@ -43,6 +51,8 @@ class MemoryDesc(NamedTuple):
 
 @dataclass(frozen=True, init=False)
 class MemoryDescs:
+    """Ranges of one type of memory."""
+
     type: MemoryType
     descs: tuple[MemoryDesc, ...]
 
@@ -81,6 +91,8 @@ class AgentDesc:
 
 @dataclass(frozen=True)
 class AgentConfig:
+    """An agent's name, and how it listens and transfers."""
+
     name: str
     use_prog_thread: bool = True
     """Answer peers in the background. Only NIXL can do without."""

@@ -32,10 +32,12 @@ _PIECE_BYTES = 16 << 20
 
 
 def worker_count() -> int:
+    """How many threads to digest or copy with."""
     return max(2, min(8, len(os.sched_getaffinity(0))))
 
 
 def algorithm_for(extents: Sequence[Extent]) -> Algorithm:
+    """xxh3 if all the bytes are in host memory, else prime_sums."""
     return "xxh3" if all(extent.device_index == HOST for extent in extents) else "prime_sums"
 
 
@@ -57,6 +59,7 @@ def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Al
 
 @touching_memory("taking digests")
 def digest_in_parallel(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
+    """`digest_chunks`, on several threads."""
     batches = [ids[start : start + _CHUNKS_A_BATCH] for start in range(0, len(ids), _CHUNKS_A_BATCH)]
     digest = functools.partial(digest_chunks, extents, chunks, algorithm=algorithm)
     parts = threads.map_parallel("digest", digest, batches, worker_count())

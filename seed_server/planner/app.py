@@ -19,6 +19,7 @@ from seed_server.planner.store import Store, StoreFull, StoreUnavailable
 
 
 def create_app(store: Store, security: Security, lease_seconds: int = LEASE_SECONDS) -> ASGIApp:
+    """The planner as an ASGI application, with its state in `store`."""
     registry, metrics = Registry(store), Metrics()
     routers = (
         own_routes(registry, Election(store), metrics),

@@ -13,6 +13,8 @@ def _claim_names(keys: tuple[str, ...]) -> list[str]:
 
 
 class Election:
+    """Rules on claims to read storage: the first claimant holds one until it resigns or stops renewing."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -21,6 +23,7 @@ class Election:
         return await self._store.claim("epoch", uuid.uuid4().hex, _EPOCH_SECONDS)
 
     async def elect(self, claim: Claim) -> Ruling:
+        """Say who holds the claim, granting or renewing it for its candidate if no other does."""
         name, *wider = _claim_names(claim.keys)
         epoch = await self.epoch()
         if claim.previous and claim.previous.holder and claim.previous.epoch != epoch:
@@ -36,5 +39,6 @@ class Election:
         return Ruling(holder=holder, epoch=epoch)
 
     async def resign(self, resignation: Resignation) -> None:
+        """Free the claims that the resigning candidate holds."""
         for name in _claim_names(resignation.keys):
             await self._store.resign(name, resignation.candidate)

@@ -88,6 +88,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def main() -> None:
+    """Run a planner, as the command line says, until it is stopped."""
     parser = _parser()
     arguments = parser.parse_args()
     handler = logging.StreamHandler()

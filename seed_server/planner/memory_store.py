@@ -35,6 +35,8 @@ class _Deadlines:
 
 
 class MemoryStore(Store):
+    """A store in this process's memory, bounded by a `Capacity`."""
+
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._used = 0

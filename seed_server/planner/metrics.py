@@ -14,6 +14,8 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 class Metrics:
+    """One planner's metrics, in a Prometheus registry of their own."""
+
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self.lookups = self._outcomes("lookups", "Look-ups, by the best match", "complete", "partial", "none")
@@ -32,6 +34,7 @@ class Metrics:
         )
 
     async def render(self, seeds: AsyncIterator[Record]) -> bytes:
+        """The body of /metrics, with gauges counted from `seeds`."""
         # Counted anew at each scrape: other planners write to the same store.
         census = CollectorRegistry()
         store_up = Gauge(f"{_PREFIX}store_up", "Whether the store answered this scrape", registry=census)

@@ -22,6 +22,7 @@ class _PageQuery(BaseModel):
 
 
 def own_routes(registry: Registry, election: Election, metrics: Metrics) -> APIRouter:
+    """The router for heartbeats, look-ups, listings and elections."""
     router = APIRouter()
 
     @router.post(wire.HEARTBEAT_ROUTE)

@@ -23,7 +23,7 @@ _Step = tuple[object, ...]
 
 
 class RedisStore(Store):
-    """Connects on first use, so a planner may start before its store."""
+    """A store in Redis or Valkey. It connects on first use, so a planner may start before it."""
 
     def __init__(self, url: str, capacity: Capacity) -> None:
         self._capacity = capacity

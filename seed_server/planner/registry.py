@@ -25,6 +25,7 @@ class Record(Message):
 
 
 def pool_of(key: str, *, complete: bool) -> str:
+    """The name of the pool that holds a key's complete seeds, or its partial ones."""
     return f"{'complete' if complete else 'partial'}:{key}"
 
 
@@ -38,12 +39,13 @@ def _marks_of_kind(kind: str) -> set[str]:
 
 
 class Registry:
-    """A seed's name is its URL. On the RFork routes each key is announced alone, on a second line."""
+    """The live seeds, by name. That is a seed's URL; the RFork routes add a key, on a second line."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
     async def announce(self, name: str, heartbeat: Heartbeat) -> None:
+        """Record a heartbeat, and put its seed in the pool of each key that it offers."""
         pools: dict[str, int] = {}
         # A process's offers share one network link, so each is as loaded as all of them together.
         load = sum(offer.readers + offer.queued for offer in heartbeat.offers)
@@ -55,13 +57,16 @@ class Registry:
         await self._store.put(Entry(name, record, pools), heartbeat.lifetime)
 
     async def withdraw(self, name: str) -> None:
+        """Forget a seed."""
         await self._store.remove(name)
 
     async def seed(self, name: str) -> Record | None:
+        """A seed's last heartbeat, or None if it is gone."""
         record = await self._store.record(name)
         return None if record is None else Record.model_validate_json(record)
 
     async def look_up(self, lookup: Lookup) -> Found:
+        """A few complete and partial seeds of a key or, failing those, seeds of similar weights."""
         complete = await self._store.pick(
             pool_of(lookup.key, complete=True), _COMPLETE_PER_ANSWER, charge=True
         )
@@ -72,10 +77,12 @@ class Registry:
         return Found(complete=_urls(complete), partial=_urls(partial), nearest=_urls(nearest))
 
     async def page(self, after: str, count: int) -> Page:
+        """The URLs of up to `count` seeds whose names follow `after`."""
         names = [name for name, _ in await self._store.page(after, count)]
         return Page(seeds=_urls(names), after=names[-1] if len(names) == count else None)
 
     async def scan(self) -> AsyncIterator[Record]:
+        """Every seed's record, with a pause after each page so that requests are still served."""
         after = ""
         while page := await self._store.page(after, _SCAN_PAGE):
             for _, record in page:

@@ -79,6 +79,7 @@ def _slot(key: str, seed_name: str) -> str:
 
 
 def rfork_routes(store: Store, registry: Registry, metrics: Metrics, lease_seconds: int) -> APIRouter:
+    """The router that RFork's clients use. A lease that is not returned ends after `lease_seconds`."""
     router = APIRouter()
 
     async def lease_on(key: str, name: str) -> _Lease | None:

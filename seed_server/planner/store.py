@@ -16,12 +16,16 @@ class StoreUnavailable(RforkError):
 
 
 class StoreFull(RforkError):
+    """The store is at its capacity."""
+
     def __init__(self, what: str) -> None:
         super().__init__(f"the planner holds as many {what} as it can")
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The most that a store holds: bytes of seeds, and a number of claims."""
+
     seed_bytes: int = 64 << 20
     claims: int = 1 << 16
 
@@ -42,17 +46,19 @@ class Entry:
 
 
 class Store(ABC):
-    """Each method is atomic, never shows anything expired, and may raise StoreUnavailable."""
+    """A planner's state. Each method is atomic, shows nothing expired, and may raise StoreUnavailable."""
 
     @abstractmethod
     async def put(self, entry: Entry, lifetime: float) -> None:
         """Add or replace a seed, or raise StoreFull."""
 
     @abstractmethod
-    async def remove(self, name: str) -> None: ...
+    async def remove(self, name: str) -> None:
+        """Forget a seed, if it is known."""
 
     @abstractmethod
-    async def record(self, name: str) -> str | None: ...
+    async def record(self, name: str) -> str | None:
+        """A seed's record, or None if it is gone."""
 
     @abstractmethod
     async def page(self, after: str, count: int) -> list[tuple[str, str]]:
@@ -75,7 +81,8 @@ class Store(ABC):
         """Give a free claim to `candidate`, or renew its own. Returns the holder, or raises StoreFull."""
 
     @abstractmethod
-    async def holders(self, names: list[str]) -> list[str | None]: ...
+    async def holders(self, names: list[str]) -> list[str | None]:
+        """Who holds each of these claims, or None where nobody does."""
 
     @abstractmethod
     async def resign(self, name: str, holder: str) -> bool:

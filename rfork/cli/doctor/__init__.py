@@ -25,6 +25,7 @@ def _json_object(text: str) -> dict[str, object]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Give `parser` the flags of `rfork doctor`."""
     parser.add_argument(
         "--model-loader-extra-config",
         dest="extra_config",
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print each check's finding, and give the exit status."""
     failures = 0
     for finding in _examine(arguments):
         say(f"{finding.level:<6}{finding.subject:<15}{finding.text}")

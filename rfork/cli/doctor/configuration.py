@@ -17,6 +17,7 @@ _INJECTED_BY_KUBERNETES = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d")
 
 
 def check(settings: Settings) -> Iterator[Finding]:
+    """The findings about `settings` themselves."""
     values = settings.model_dump(mode="json", exclude_defaults=True)
     if "storage_config" in values:
         values["storage_config"] = "(not shown)"  # It may hold an object store's credentials.

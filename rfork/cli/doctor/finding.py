@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Level(StrEnum):
+    """How much a finding matters."""
+
     OK = "ok"
     NOTE = "note"
     """Absent or limited, but nothing that the settings ask for."""
@@ -13,6 +15,8 @@ class Level(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's report, with the fix if there is one."""
+
     level: Level
     subject: str
     text: str
@@ -20,4 +24,5 @@ class Finding:
 
 
 def fails_if(matters: bool) -> Level:
+    """FAIL if the settings depend on what is missing, else NOTE."""
     return Level.FAIL if matters else Level.NOTE

@@ -21,6 +21,7 @@ _OUTPUT_SHOWN = 300
 
 
 def check(settings: Settings) -> Iterator[Finding]:
+    """The findings of a trial fork on each installed transport that `settings` allow."""
     # One at a time: each takes a CUDA context on a card that may be serving.
     for transport in ("stream", *ENGINES) if settings.transport == "auto" else (settings.transport,):
         if is_installed(transport):

@@ -28,6 +28,7 @@ def _fork_on(device: str) -> str:
 
 
 def main(results: Path) -> None:
+    """Try a fork on each device, and write the outcomes to `results`."""
     # Line by line, so that a crash on the card keeps the result for host memory.
     with results.open("w", buffering=1) as file:
         for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
