@@ -1,4 +1,4 @@
-"""Ways of finding seeds."""
+"""Discovery methods: how a process finds seeds."""
 
 from rfork.discovery.base import Discovery, Verdict
 from rfork.discovery.local import SameHost
@@ -10,12 +10,12 @@ __all__ = ["Discovery", "Verdict", "open_discovery"]
 
 
 def open_discovery(settings: Settings) -> dict[str, Discovery]:
-    """The ways that `settings` name, each under the label that a report gives it."""
+    """The discovery methods that `settings` name, each under the label that a report gives it."""
     scheme = settings.peer_scheme
-    ways: dict[str, Discovery] = {
+    methods: dict[str, Discovery] = {
         url: DnsSeeds(url, scheme, settings.stall_timeout) if url.startswith("dns://") else FixedSeed(url)
         for url in settings.seeds
     }
     if settings.planner:
-        ways[f"planner {settings.planner}"] = Planner(settings)
-    return ways or {"this host": SameHost()}
+        methods[f"planner {settings.planner}"] = Planner(settings)
+    return methods or {"this host": SameHost()}

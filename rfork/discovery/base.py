@@ -1,4 +1,4 @@
-"""The interface that every way of finding seeds implements."""
+"""The interface that every discovery method implements."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

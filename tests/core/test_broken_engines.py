@@ -23,11 +23,11 @@ REMEDIES = {
 def refuse_registration(engine):
     """Without RDMA nothing is pinned, so no real limit can make it fail."""
     if engine == "mooncake":
-        from rfork.transfer.mooncake_engine import import_engine
+        from rfork.transfer.mooncake.engine import import_engine
 
         import_engine().TransferEngine.batch_register_memory = lambda *_: -1
     else:
-        from rfork.transfer.nixl_engine import import_engine
+        from rfork.transfer.nixl.engine import import_engine
 
         def fail(*_):
             raise RuntimeError("NIXL_ERR_BACKEND")

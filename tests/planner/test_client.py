@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rfork.discovery import Verdict
-from rfork.discovery.planner_routes import OwnRoutes
+from rfork.discovery.planner.routes import OwnRoutes
 from rfork.planner_wire import HEARTBEAT_ROUTE
 from tests.planner.processes import eventually
 from tests.planner.samples import metrics_of, new_identity, new_url, status_of, versioned

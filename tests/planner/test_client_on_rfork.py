@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rfork.discovery.planner_rfork import RforkRoutes
+from rfork.discovery.planner.rfork_routes import RforkRoutes
 from rfork.errors import ForkError, Reason
 from tests.planner.processes import eventually
 from tests.planner.rfork_only import rfork_only_planner

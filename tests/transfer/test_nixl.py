@@ -14,7 +14,7 @@ import pytest
 from rfork.errors import Reason
 from rfork.transfer import AgentConfig, AgentDesc, MemoryType, TransferError, TransferState, create_agent
 from rfork.transfer.foreign_sockets import listeners
-from rfork.transfer.nixl_metadata import Metadata, decode, encode
+from rfork.transfer.nixl.metadata import Metadata, decode, encode
 from tests.transfer.buffers import MIB, pattern
 from tests.transfer.harness import finish, rigged, submit
 

@@ -13,9 +13,9 @@ from rfork.transfer import cuda
 from rfork.transfer.backends import rdma_devices
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.descriptor import Descriptor
-from rfork.transfer.nixl_engine import Batch, Engine, Rows
-from rfork.transfer.nixl_lanes import Lanes
-from rfork.transfer.nixl_metadata import decode, encode
+from rfork.transfer.nixl.engine import Batch, Engine, Rows
+from rfork.transfer.nixl.lanes import Lanes
+from rfork.transfer.nixl.metadata import decode, encode
 from rfork.transfer.ranges import RangeSet, engine_regions
 from rfork.transfer.status import PolledStatus, TransferStatus
 from rfork.transfer.types import (

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rfork import threads
-from rfork.discovery.planner_rfork import RforkRoutes
-from rfork.discovery.planner_routes import Declined, OwnRoutes, Routes
+from rfork.discovery.planner.rfork_routes import RforkRoutes
+from rfork.discovery.planner.routes import Declined, OwnRoutes, Routes
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.settings import Settings
@@ -51,7 +51,7 @@ class _Endpoint:
         return self._routes
 
 
-class Link:
+class Failover:
     """The configured planners as one: each call goes to the first that works."""
 
     def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rfork.transfer.nixl_engine import Batch, Engine
-from rfork.transfer.nixl_metadata import Metadata
+from rfork.transfer.nixl.engine import Batch, Engine
+from rfork.transfer.nixl.metadata import Metadata
 from rfork.transfer.types import TransferError
 
 _LANES = 4

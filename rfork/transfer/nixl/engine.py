@@ -15,8 +15,8 @@ from rfork.addresses import is_loopback
 from rfork.errors import Reason
 from rfork.transfer import foreign_sockets
 from rfork.transfer.gate import Gate
-from rfork.transfer.nixl_metadata import Metadata
-from rfork.transfer.nixl_sockets import Doors
+from rfork.transfer.nixl.metadata import Metadata
+from rfork.transfer.nixl.sockets import WorkerSockets
 from rfork.transfer.types import AgentConfig, MemoryDesc, MemoryType, TransferError, TransferOp
 
 Rows = list[tuple[int, int, int]]
@@ -122,7 +122,7 @@ class Engine:
             with self._calling("start (see its log)", Reason.TRANSPORT_UNAVAILABLE):
                 self._native = module.nixlAgent(f"rfork-{uuid.uuid4().hex}", options)
                 self._native.createBackend("UCX", parameters)
-            self._doors = Doors(earlier, Metadata.parse(self.describe()).address)
+            self._sockets = WorkerSockets(earlier, Metadata.parse(self.describe()).address)
         except TransferError:
             self._native = None
             raise
@@ -224,7 +224,7 @@ class Engine:
         with self._gate.shut():  # No call waits for a peer.
             if self._native is not None:
                 self._drain()
-                self._doors.shut()
+                self._sockets.shut()
                 self._native = None
 
     def _drain(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.descriptor import Descriptor
-from rfork.transfer.mooncake_engine import Engine
+from rfork.transfer.mooncake.engine import Engine
 from rfork.transfer.ranges import RangeSet, engine_regions
 from rfork.transfer.status import PolledStatus, TransferStatus
 from rfork.transfer.types import (

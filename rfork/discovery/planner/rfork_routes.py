@@ -13,7 +13,7 @@ from contextlib import suppress
 from rfork import planner_wire as wire
 from rfork import threads
 from rfork.addresses import clean_host, clean_url, join_host_port, split_url
-from rfork.discovery.planner_routes import Declined, Routes, accepted
+from rfork.discovery.planner.routes import Declined, Routes, accepted
 from rfork.errors import ForkError, Reason
 from rfork.identity import Identity
 from rfork.log import logger
@@ -52,7 +52,7 @@ class RforkRoutes(Routes):
         self._addresses(_NOBODYS_KEY, deadline)
 
     def find(self, identity: Identity, deadline: float) -> list[str]:
-        # The link stops waiting at the deadline. We stay on: a frozen planner still lends when it thaws.
+        # The fail-over stops waiting at the deadline. We stay on: a frozen planner still lends when it thaws.
         late = deadline + _LATE_LEASE_SECONDS
         # "None is free" may only mean that another replica is asking at this moment.
         last_try = (time.monotonic() + deadline) / 2

@@ -11,7 +11,7 @@ _SO_ATTACH_FILTER = 26
 _DROP_EVERYTHING = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
 
 
-class Doors:
+class WorkerSockets:
     """The listening sockets of one UCX worker, and the connections that they accepted."""
 
     def __init__(self, earlier: set[foreign_sockets.Endpoint], worker_address: bytes) -> None:

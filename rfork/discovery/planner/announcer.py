@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from functools import partial
 
 from rfork import threads
-from rfork.discovery.planner_link import Action, Link
-from rfork.discovery.planner_routes import Declined, Routes
+from rfork.discovery.planner.failover import Action, Failover
+from rfork.discovery.planner.routes import Declined, Routes
 from rfork.errors import ForkError
 from rfork.log import logger
 from rfork.planner_wire import Claim, Resignation
@@ -24,11 +24,11 @@ _RENEWALS_PER_LEASE = 4
 _LONGEST_RENEWAL_PAUSE = 1
 
 
-class Herald:
+class Announcer:
     """Sends heartbeats and renews claims, on a thread that starts at first use. Only `flush` blocks."""
 
-    def __init__(self, settings: Settings, link: Link) -> None:
-        self._link = link
+    def __init__(self, settings: Settings, failover: Failover) -> None:
+        self._failover = failover
         self._heartbeat_interval = settings.heartbeat_interval
         self._renewal_interval = min(settings.stall_timeout / _RENEWALS_PER_LEASE, _LONGEST_RENEWAL_PAUSE)
         self._changed = threading.Condition()
@@ -145,13 +145,13 @@ class Herald:
 
     def _send(self, action: Action[object]) -> None:
         try:
-            self._link.call(action)
+            self._failover.call(action)
         except Declined as error:
             if error.detail != self._last_complaint:
                 logger.warning("rfork: the planner declined an announcement: %s", error.detail)
             self._last_complaint = error.detail
         except ForkError:
-            pass  # The link has logged the outage, and calls `repeat` when it ends. What we held expires.
+            pass  # The fail-over has logged the outage, and calls `repeat` when it ends. What we held expires.
 
 
 def _withdraw(status: Status, routes: Routes, deadline: float) -> None:

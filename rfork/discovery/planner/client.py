@@ -3,8 +3,8 @@
 import time
 
 from rfork.discovery.base import Discovery, Verdict
-from rfork.discovery.planner_herald import Herald
-from rfork.discovery.planner_link import Link
+from rfork.discovery.planner.announcer import Announcer
+from rfork.discovery.planner.failover import Failover
 from rfork.errors import ForkError, Reason
 from rfork.identity import Identity
 from rfork.planner_wire import Claim, Page, Ruling, keys_of
@@ -21,12 +21,12 @@ class Planner(Discovery):
 
     def __init__(self, settings: Settings) -> None:
         self._lease_seconds = settings.stall_timeout
-        self._link = Link(settings, on_change=lambda: self._herald.repeat())
-        self._herald: Herald = Herald(settings, self._link)
+        self._failover = Failover(settings, on_change=lambda: self._announcer.repeat())
+        self._announcer: Announcer = Announcer(settings, self._failover)
         self._rulings: dict[tuple[str, ...], Ruling] = {}
 
     def find(self, identity: Identity) -> list[str]:
-        return self._link.call(lambda routes, deadline: routes.find(identity, deadline))
+        return self._failover.call(lambda routes, deadline: routes.find(identity, deadline))
 
     def everyone(self) -> list[str]:
         urls: list[str] = []
@@ -40,13 +40,13 @@ class Planner(Discovery):
         raise ForkError(Reason.DISCOVERY_FAILED, f"the list of seeds goes on after {_MAX_PAGES} pages")
 
     def announce(self, status: Status) -> None:
-        self._herald.announce(status)
+        self._announcer.announce(status)
 
     def flush(self) -> None:
-        deadline = time.monotonic() + self._link.patience
-        if not self._link.is_down:
-            self._herald.flush(deadline)
-        self._link.await_leases(deadline)
+        deadline = time.monotonic() + self._failover.patience
+        if not self._failover.is_down:
+            self._announcer.flush(deadline)
+        self._failover.await_leases(deadline)
 
     def elect(self, identity: Identity, candidate: str | None) -> Verdict | None:
         keys = keys_of(identity)
@@ -54,7 +54,7 @@ class Planner(Discovery):
             keys=keys, candidate=candidate, lifetime=self._lease_seconds, previous=self._rulings.get(keys)
         )
         try:
-            ruling = self._link.call(lambda routes, deadline: routes.elect(claim, deadline))
+            ruling = self._failover.call(lambda routes, deadline: routes.elect(claim, deadline))
         except ForkError:
             ruling = None
         if candidate is not None:
@@ -67,21 +67,21 @@ class Planner(Discovery):
     def release(self, identity: Identity) -> None:
         keys = keys_of(identity)
         self._rulings.pop(keys, None)
-        self._herald.resign(keys)
+        self._announcer.resign(keys)
         self.flush()
 
     def close(self) -> None:
-        self._herald.close()
+        self._announcer.close()
         self.flush()
-        self._link.close()
+        self._failover.close()
 
     def _follow_up(self, claim: Claim, ruling: Ruling | None) -> None:
         latest = ruling or claim.previous
         won = latest is not None and latest.holder == claim.candidate
         if won or ruling is None:
-            self._herald.keep(claim.model_copy(update={"previous": latest if won else None}))
+            self._announcer.keep(claim.model_copy(update={"previous": latest if won else None}))
         else:
-            self._herald.forget(claim.keys)
+            self._announcer.forget(claim.keys)
 
     def _page(self, after: str) -> Page:
-        return self._link.call(lambda routes, deadline: routes.page(after, deadline))
+        return self._failover.call(lambda routes, deadline: routes.page(after, deadline))

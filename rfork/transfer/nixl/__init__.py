@@ -1,0 +1,3 @@
+"""The NIXL back end."""
+
+from rfork.transfer.nixl.agent import NixlAgent as NixlAgent

@@ -1,0 +1,3 @@
+"""The `stream` back end, which needs only sockets."""
+
+from rfork.transfer.stream.agent import StreamAgent as StreamAgent
