@@ -17,7 +17,7 @@ from requests import Request, RequestException
 from requests.adapters import HTTPAdapter
 from urllib3 import BaseHTTPResponse, HTTPConnectionPool, HTTPSConnectionPool
 from urllib3.connection import HTTPConnection, HTTPSConnection
-from urllib3.exceptions import HTTPError
+from urllib3.exceptions import HTTPError, ProtocolError
 
 from rfork import threads
 from rfork.errors import ForkError, Reason, first_problem, printable
@@ -97,8 +97,8 @@ class Exchange:
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def lines(self, route: str, query: Mapping[str, object], limit: int) -> Generator[bytes, None, None]:
-        """The lines of a streamed answer. The time-out applies to each silence."""
-        with self._answer("GET", route, query, {}, None) as answer:
+        """The lines of a streamed answer, until it ends or is cut. The time-out applies to each silence."""
+        with self._answer("GET", route, query, {}, None) as answer, suppress(ProtocolError):
             if answer.status != 200:
                 raise _refusal(answer.status, answer.read(1000))
             line = bytearray()
@@ -149,7 +149,7 @@ class Exchange:
         if body is not None:
             sent["Content-Type"] = "application/json"
         request = Request(method, self._base_url + route, sent, data=body, params=urlencode(query))
-        callers = sys.exception()
+        outside = (None, sys.exception())
         try:
             with (
                 self._pool() as pool,
@@ -157,11 +157,8 @@ class Exchange:
             ):
                 yield response.raw
         except (OSError, HTTPError, http.client.HTTPException, ValueError) as error:
-            cause: BaseException = error
-            while isinstance(cause, RequestException | HTTPError) and cause.__context__ not in (
-                None,
-                callers,
-            ):
+            cause: BaseException = error  # The libraries' wrappers hide which failure it was.
+            while isinstance(cause, RequestException | HTTPError) and cause.__context__ not in outside:
                 cause = cause.__context__ or cause
             raise self._named(cause) from error
 

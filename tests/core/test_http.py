@@ -87,9 +87,9 @@ def test_lines_come_as_they_arrive_and_an_abort_ends_them():
         exchange = Exchange(url, Security(), 600)
         lines = exchange.lines("/", {}, 4)
         assert [next(lines), next(lines)] == [b"a\n", b"b\rc\n"]
-        rest = threads.start("test", list, lines, expected=ForkError)
+        rest = threads.start("test", list, lines)
         exchange.abort()
-        assert rest.exception(20).reason is Reason.STALLED
+        assert rest.result(20) == []
 
 
 @pytest.mark.parametrize("begun", [False, True])
