@@ -12,7 +12,7 @@ import time
 from collections import Counter
 
 from benchmarks.weights import print_table, processes
-from rfork.addresses import split_url
+from rfork.net.addresses import split_url
 from tests.core import roles
 from tests.core.checks import holds
 from tests.core.peers import TRANSPORTS, PeerDied

@@ -20,11 +20,11 @@ from contextlib import ExitStack, closing
 
 import psutil
 
-from rfork import planner_wire as wire
-from rfork.addresses import split_url
 from rfork.discovery.planner import Planner
-from rfork.identity import Identity, digest_of
 from rfork.log import format_bytes
+from rfork.net.addresses import split_url
+from rfork.payload.identity import Identity, digest_of
+from rfork.protocol import planner as wire
 from rfork.settings import Settings
 from tests.planner.processes import running_planner, running_redis
 from tests.planner.samples import http_to, metrics_of

@@ -15,7 +15,7 @@ import time
 from benchmarks.vllm_runs import SMALL_MODEL, download, instances, through_rfork
 from benchmarks.weights import MIB, print_machine, print_table, processes
 from rfork.discovery import open_discovery
-from rfork.replica.acquisition import Acquisition, Outcome
+from rfork.loading.search import Outcome, Search
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.weights.extent import Extent
@@ -55,17 +55,17 @@ def read_until_stopped(url):
     started, nbytes = time.perf_counter(), 0
     _stop.clear()
     while not _stop.is_set():
-        acquisition = Acquisition(
+        search = Search(
             identity,
             lambda manifest: _memory(tuple(storage.nbytes for storage in manifest.storages)),
             settings,
             open_discovery(settings),
             Journal("bench"),
         )
-        if acquisition.run() is not Outcome.FORKED:
-            raise acquisition.failure
-        nbytes += acquisition.manifest.nbytes
-        acquisition.end()
+        if search.run() is not Outcome.FORKED:
+            raise search.failure
+        nbytes += search.manifest.nbytes
+        search.end()
     return nbytes / (time.perf_counter() - started)
 
 

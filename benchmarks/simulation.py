@@ -1,6 +1,6 @@
 """The real Schedule in each of up to 1,024 replicas, on a simulated network.
 
-Links are those of benchmarks.swarm, shared fairly among their flows. News of a chunk takes as long as a seed's
+ReaderAgents are those of benchmarks.swarm, shared fairly among their flows. News of a chunk takes as long as a seed's
 watch stream may. Whom a replica connects to is modelled here: the seed, and relays picked at random.
 """
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks.swarm_roles import NBYTES
 from benchmarks.weights import print_table
-from rfork.replica.schedule import MAX_PARTIAL_SOURCES, Schedule
+from rfork.payload.chunks import Chunks, chunk_size_for
 from rfork.settings import Settings
-from rfork.weights.chunks import Chunks, chunk_size_for
+from rfork.swarm.fetching.schedule import MAX_PARTIAL_SOURCES, Schedule
 
 LINK = 25e6
 SEED = "seed"

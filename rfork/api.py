@@ -9,20 +9,20 @@ from typing import Any, Self
 from torch import nn
 
 from rfork.errors import ForkError, Reason, SettingsError
-from rfork.identity import Identity
-from rfork.replica.acquisition import Acquisition, Outcome
-from rfork.replica.unverified import read_unverified
+from rfork.loading.search import Outcome, Search
+from rfork.loading.unverified import read_unverified
+from rfork.payload.identity import Identity
 from rfork.report import Journal, Report
-from rfork.seed.node import Node
-from rfork.seed.presence import Presence
 from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.seeder import Seeder
 from rfork.weights.module import ModuleWeights
 
 
 class Seed:
     """Weights on offer. Close it before you change them."""
 
-    def __init__(self, presence: Presence, key: str, report: Report | None, serving: bool = True) -> None:
+    def __init__(self, presence: SwarmNode, key: str, report: Report | None, serving: bool = True) -> None:
         self.url = presence.node.url if presence.node and serving else None
         """None if `load` was told not to serve, or could not."""
         self.key = key
@@ -45,7 +45,7 @@ def serve(module: nn.Module, name: str, **settings: Any) -> Seed:
     """Offer the module's weights until the seed is closed. Raises ForkError if they cannot be offered."""
     config, identity = _configure(name, settings)
     with ExitStack() as undo:
-        presence = undo.enter_context(Presence(config, listen=True))
+        presence = undo.enter_context(SwarmNode(config, listen=True))
         if presence.node is None:
             raise presence.cannot_listen or ForkError(Reason.CANNOT_LISTEN, "the seed did not start")
         weights = ModuleWeights(module)
@@ -70,18 +70,18 @@ def fork(
     journal = _journal(name, identity)
     with ExitStack() as stack:
         stack.callback(journal.finish, config.report_dir)
-        presence = stack.enter_context(Presence(config, listen=False))
+        presence = stack.enter_context(SwarmNode(config, listen=False))
         try:
             with journal.phase("inventory"):
                 weights = ModuleWeights(module)
-            acquisition = Acquisition(identity, weights.place, config, presence.discovery, journal)
-            stack.callback(acquisition.end)
-            if acquisition.run() is Outcome.FORKED:
+            search = Search(identity, weights.place, config, presence.discovery, journal)
+            stack.callback(search.end)
+            if search.run() is Outcome.FORKED:
                 weights.finish()
             elif allow_unverified:
                 _fork_unverified(weights, [seed_key] if seed_key else [identity.key, name], config, journal)
             else:
-                raise acquisition.failure
+                raise search.failure
         except ForkError as error:
             journal.failed(error)
             raise
@@ -96,7 +96,7 @@ def load(module: nn.Module, name: str, from_storage: Callable[[Any], object], **
     config, identity = _configure(name, settings)
     journal = _journal(name, identity)
     with ExitStack() as undo:
-        presence = undo.enter_context(Presence(config, listen=config.serve))
+        presence = undo.enter_context(SwarmNode(config, listen=config.serve))
         with ExitStack() as stack:
             stack.callback(journal.finish, config.report_dir)
             try:
@@ -112,7 +112,7 @@ def load(module: nn.Module, name: str, from_storage: Callable[[Any], object], **
 
 
 class _Load:
-    def __init__(self, module: nn.Module, identity: Identity, presence: Presence, journal: Journal) -> None:
+    def __init__(self, module: nn.Module, identity: Identity, presence: SwarmNode, journal: Journal) -> None:
         self._module = module
         self._identity = identity
         self._presence = presence
@@ -128,7 +128,7 @@ class _Load:
         except ForkError as error:
             failure = error
         else:
-            acquisition = Acquisition(
+            search = Search(
                 self._identity,
                 weights.place_undoably,
                 presence.settings,
@@ -136,17 +136,17 @@ class _Load:
                 journal,
                 presence.node,
             )
-            stack.callback(acquisition.end)
-            if acquisition.run() is not Outcome.FORKED:
-                failure = acquisition.failure
+            stack.callback(search.end)
+            if search.run() is not Outcome.FORKED:
+                failure = search.failure
             else:
                 try:
                     weights.finish()
                 except ForkError as error:
                     failure = error
-                    acquisition.let_go()
+                    search.let_go()
                 else:
-                    return self._offer(acquisition.keep_serving)
+                    return self._offer(search.keep_serving)
             weights.undo()
             before = weights.plain_values()
         if not presence.settings.fallback:
@@ -156,13 +156,13 @@ class _Load:
             from_storage(self._module)
         return self._offer(lambda node: self._publish(node, before))
 
-    def _publish(self, node: Node, before: dict[str, str] | None) -> None:
+    def _publish(self, node: Seeder, before: dict[str, str] | None) -> None:
         weights, report = ModuleWeights(self._module), self._journal.report
         manifest = weights.describe(self._identity, before)
         report.layout, report.bytes = manifest.layout, manifest.nbytes
         node.publish(manifest, weights.inventory.extents, model=report.model)
 
-    def _offer(self, publish: Callable[[Node], object]) -> bool:
+    def _offer(self, publish: Callable[[Seeder], object]) -> bool:
         try:
             if self._presence.cannot_listen:
                 raise self._presence.cannot_listen

@@ -20,10 +20,10 @@ from pydantic import (
     field_validator,
 )
 
-from rfork.addresses import clean_host, clean_url, detect_host, is_wildcard
 from rfork.errors import SettingsError, first_problem, printable
 from rfork.log import logger
-from rfork.security import Security, clean_token, read_token
+from rfork.net.addresses import clean_host, clean_url, detect_host, is_wildcard
+from rfork.net.security import Security, clean_token, read_token
 from rfork.units import parse_bytes
 
 PLANNER_PORT = 1223

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from rfork import Settings
-from rfork.seed.node import PORTS_A_RANK
+from rfork.swarm.offering.seeder import PORTS_A_RANK
 
 FOLDER = Path(__file__).parents[1] / "examples/kubernetes"
 DOCUMENTS = [document for path in FOLDER.rglob("*.yaml") for document in yaml.safe_load_all(path.read_text())]

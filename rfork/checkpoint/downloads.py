@@ -32,7 +32,7 @@ class Downloads:
     """Looks files up in the hub's cache and in `--local-dir` folders. Make one for each look at a checkpoint."""
 
     def __init__(self) -> None:
-        self._links: dict[Path, dict[str, list[int]]] = {}
+        self._agents: dict[Path, dict[str, list[int]]] = {}
 
     def find(self, path: Path, stamp: Stamp) -> Download | None:
         """None for a file that was not downloaded, or may have been changed or copied since."""
@@ -57,12 +57,12 @@ class Downloads:
         return Download(snapshot.name, name, blob.name) if untouched and blob.parent.name == "blobs" else None
 
     def _link_times(self, snapshots: Path) -> dict[str, list[int]]:
-        if snapshots not in self._links:
+        if snapshots not in self._agents:
             times = defaultdict(list)
             for link in filter(Path.is_symlink, snapshots.rglob("*")):
                 times[link.readlink().name].append(link.lstat().st_mtime_ns)
-            self._links[snapshots] = times
-        return self._links[snapshots]
+            self._agents[snapshots] = times
+        return self._agents[snapshots]
 
 
 def _in_local_dir(root: Path, name: str, record: Path, stamp: Stamp) -> Download | None:

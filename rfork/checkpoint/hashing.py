@@ -13,7 +13,7 @@ from pathlib import Path
 from rfork.checkpoint.files import LocalFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import opened_unchanged
-from rfork.identity import digest_of
+from rfork.payload.identity import digest_of
 from rfork.progress import Progress
 
 _THREADS = 8

@@ -10,7 +10,7 @@ from rfork.checkpoint.downloads import SHA256
 from rfork.checkpoint.files import File, Files, describe_local, hub_origin
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import choose_files, files_under
-from rfork.deadline import within
+from rfork.threads import within
 
 if TYPE_CHECKING:
     from huggingface_hub.hf_api import ModelInfo

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from rfork.checkpoint.files import File, Files
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.deadline import within
 from rfork.errors import ForkError
+from rfork.threads import within
 
 OBJECT_STORE_SCHEMES = ("s3://", "gs://", "az://")
 

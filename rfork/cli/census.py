@@ -3,13 +3,13 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
-from rfork.deadline import ask_each
 from rfork.discovery import open_discovery
 from rfork.errors import ForkError, Reason
-from rfork.http import Client
+from rfork.net.client import Client
+from rfork.protocol.messages import REPORTS_ROUTE, STATUS_ROUTE, Status
 from rfork.report import RecentReports, Report
 from rfork.settings import Settings
-from rfork.wire import REPORTS_ROUTE, STATUS_ROUTE, Status
+from rfork.threads import ask_each
 
 ACCESS_SETTINGS = ("token_file", "tls_ca")
 """What a command needs to be let in by a seed."""

@@ -7,7 +7,7 @@ from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.terminal import complain, say
 from rfork.discovery.local import drain_seeds, local_records
 from rfork.flags import add_settings, resolve_settings
-from rfork.wire import Drained
+from rfork.protocol.messages import Drained
 
 SUMMARY = "Withdraw this user's seeds on this host for good, once their readers have finished."
 

@@ -10,8 +10,8 @@ from rfork.cli.census import ACCESS_SETTINGS, Census, take_census
 from rfork.cli.terminal import format_time, say, table
 from rfork.flags import add_settings, resolve_settings
 from rfork.log import format_bytes
+from rfork.protocol.messages import Offer, Status
 from rfork.report import Report
-from rfork.wire import Offer, Status
 
 SUMMARY = "List models, seeds, readers and recent loads."
 

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from rfork.identity import Identity
-from rfork.wire import Status
+from rfork.payload.identity import Identity
+from rfork.protocol.messages import Status
 
 
 @dataclass(frozen=True)

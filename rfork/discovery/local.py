@@ -11,13 +11,13 @@ from typing import BinaryIO, Literal
 
 from pydantic import ValidationError
 
-from rfork.deadline import ask_each
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
-from rfork.http import Client
-from rfork.identity import Identity
-from rfork.security import Security
-from rfork.wire import DRAIN_ROUTE, Drained, Key, Message, Url
+from rfork.net.client import Client
+from rfork.net.security import Security
+from rfork.payload.identity import Identity
+from rfork.protocol.messages import DRAIN_ROUTE, Drained, Key, Message, Url
+from rfork.threads import ask_each
 
 # Past its readers' time, a seed still tells them and the planner, and stops its engines.
 _CLOSING_SECONDS = 5

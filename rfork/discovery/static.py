@@ -2,11 +2,11 @@
 
 import socket
 
-from rfork.addresses import join_host_port, split_url
-from rfork.deadline import within
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
-from rfork.identity import Identity
+from rfork.net.addresses import join_host_port, split_url
+from rfork.payload.identity import Identity
+from rfork.threads import within
 
 
 class FixedSeed(Discovery):

@@ -1,6 +1,6 @@
 """Transfer agents: one interface over Mooncake, NIXL and `stream`. See docs/transfer-agents.md."""
 
-from rfork.regions import RegionExtractor, RegionGroup
+from rfork.payload.regions import RegionExtractor, RegionGroup
 from rfork.transfer.backends import create_agent, is_installed
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.status import TransferStatus

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import ClassVar, Self
 
-from rfork.addresses import clean_url, join_host_port, split_url
 from rfork.collector import collector_paused
+from rfork.net.addresses import clean_url, join_host_port, split_url
 from rfork.transfer.channel import ANY_AGENT, Channel, Code, socket_failures_named
 from rfork.transfer.descriptor import MAX_DESCRIPTOR_BYTES, Descriptor
 from rfork.transfer.listener import Listener

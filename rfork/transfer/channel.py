@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from enum import IntEnum
 
 from rfork.errors import Reason
-from rfork.security import Security
+from rfork.net.security import Security
 from rfork.transfer.types import AgentConfig, TransferError
 
 ANY_AGENT = bytes(16)

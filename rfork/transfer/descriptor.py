@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, ValidationError
 
-from rfork.addresses import clean_host
 from rfork.errors import Reason, first_problem
+from rfork.net.addresses import clean_host
+from rfork.protocol.messages import Count, Key, Message
 from rfork.transfer.ranges import RangeSet
 from rfork.transfer.types import AgentDesc, MemoryType, TransferError
-from rfork.wire import Count, Key, Message
 
 MAX_DESCRIPTOR_BYTES = 32 << 20
 

@@ -8,9 +8,9 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from rfork import threads
-from rfork.addresses import listen
 from rfork.errors import Reason
 from rfork.log import logger
+from rfork.net.addresses import listen
 from rfork.transfer.channel import Channel
 from rfork.transfer.types import AgentConfig, TransferError
 

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from rfork.errors import ForkError, Reason
-from rfork.security import Security
+from rfork.net.security import Security
 
 
 class TransferError(ForkError):

@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from rfork.vllm.installing import release_memory
+from rfork.weights.layouts.installing import release_memory
 
 
 class _Continuation(BaseModelLoader):  # type: ignore[misc]

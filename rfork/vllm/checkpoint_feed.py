@@ -13,10 +13,10 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from rfork.errors import ForkError, Reason
-from rfork.identity import Identity
-from rfork.replica.checkpoint_stream import CheckpointStream
-from rfork.replica.finder import Finder, Survey
-from rfork.seed.naming import Naming
+from rfork.loading.checkpoint_stream import CheckpointStream
+from rfork.payload.identity import Identity
+from rfork.payload.names import OfferedNames
+from rfork.swarm.finder import Finder, Survey
 from rfork.vllm.ranks import Ranks
 from rfork.weights.manifest import Manifest
 
@@ -36,7 +36,7 @@ class CheckpointFeed(DefaultModelLoader):  # type: ignore[misc]
             load_config.model_loader_extra_config = {}
         super().__init__(load_config)
         self.seeds_identity: Identity | None = None
-        self.naming: Naming | None = None
+        self.naming: OfferedNames | None = None
         """The names of what the seed gave."""
         self._storage = storage
         self._identity = identity

@@ -12,9 +12,9 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from rfork.errors import ForkError
-from rfork.identity import Identity
-from rfork.replica.acquisition import Acquisition
-from rfork.replica.finder import Candidate
+from rfork.loading.search import Search
+from rfork.payload.identity import Identity
+from rfork.swarm.finder import Candidate
 
 _STORED_HEAD = "lm_head.weight"
 _FLOATS = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
@@ -35,20 +35,18 @@ def own_dtypes(vllm_config: Any, model_config: Any) -> dict[str, str]:
     return {_STORED_HEAD: "F32"} if model_config.word_embeddings_untied_by_checkpoint else {}
 
 
-def borrow_dtypes(
-    acquisition: Acquisition, identity: Identity, checkpoint: Identity | None
-) -> dict[str, str]:
+def borrow_dtypes(search: Search, identity: Identity, checkpoint: Identity | None) -> dict[str, str]:
     """From any seed of the same checkpoint that the search came across."""
-    differences = acquisition.finder.differences
-    for url, status in acquisition.survey.statuses.items():
+    differences = search.finder.differences
+    for url, status in search.survey.statuses.items():
         for offer in status.offers:
             is_checkpoint = checkpoint is not None and not differences(checkpoint, offer)
             if not is_checkpoint and differences(identity, offer).keys() & _SAME_CHECKPOINT:
                 continue
             try:
-                manifest = acquisition.finder.manifest_of(Candidate(url, offer), offer.identity)
+                manifest = search.finder.manifest_of(Candidate(url, offer), offer.identity)
             except ForkError as error:
-                acquisition.finder.give_up_on(url, offer.generation, error, 0)
+                search.finder.give_up_on(url, offer.generation, error, 0)
                 continue
             if is_checkpoint:
                 return {view.name: _FLOATS.get(view.dtype, "U8") for view in manifest.views}

@@ -11,7 +11,7 @@ from rfork.log import logger
 from rfork.vllm import LOAD_FORMAT, versions
 
 if TYPE_CHECKING:
-    from rfork.security import Security
+    from rfork.net.security import Security
 
 # Patches to classes, as module, class and method.
 _VERIFY_CONFIG = ("vllm.config", "VllmConfig", "try_verify_and_update_config")
@@ -135,7 +135,7 @@ def _verify_config(vllm_config: Any, original: Callable[[], None]) -> None:
 @functools.cache
 def _drain_before_stopping(security: "Security") -> None:
     def drain_first(manager: Any, original: Callable[[], None]) -> None:
-        from rfork.vllm.stopping import drain_workers
+        from rfork.discovery.draining import drain_workers
 
         try:
             drain_workers(getattr(manager, "processes", ()), security, _SHUTDOWN_DRAIN_SECONDS)
@@ -153,8 +153,8 @@ def _drain_before_stopping(security: "Security") -> None:
 def _init_device(wrapper: Any, original: Callable[[], Any]) -> Any:
     """Patch this one worker: much that changes weights never reaches a loader."""
     if wrapper.vllm_config.load_config.load_format == LOAD_FORMAT:
-        from rfork.vllm.seeding import Seeding
-        from rfork.vllm.worker_guard import WorkerGuard
+        from rfork.loading.seeding import Seeding
+        from rfork.loading.worker_guard import WorkerGuard
 
         guard = WorkerGuard(Seeding(unguarded_methods(type(wrapper.worker))), _SHUTDOWN_DRAIN_SECONDS)
         for name, around in WORKER_PATCHES.items():

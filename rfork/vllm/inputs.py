@@ -10,14 +10,14 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.side_files import side_files_digest
 from rfork.errors import ForkError, Reason
-from rfork.identity import CONTENT_RULE, Identity, digest_of
-from rfork.seed.naming import Naming
+from rfork.payload.identity import CONTENT_RULE, Identity, digest_of
+from rfork.payload.names import OfferedNames
 from rfork.settings import Settings
 from rfork.vllm import side_inputs
 from rfork.vllm.checkpoint_feed import CheckpointFeed
 from rfork.vllm.content import Selector, StorageUnreachable
-from rfork.vllm.model_code import opens_its_own_files
 from rfork.vllm.storage import weights_location
+from rfork.weights.model_code import opens_its_own_files
 
 
 class Inputs:
@@ -72,7 +72,7 @@ class Inputs:
             raise ForkError(Reason.NO_IDENTITY, str(error)) from None
         self.content = content
 
-    def offered_as(self, feed: CheckpointFeed | None, read_storage: bool) -> tuple[str | None, Naming]:
+    def offered_as(self, feed: CheckpointFeed | None, read_storage: bool) -> tuple[str | None, OfferedNames]:
         """The content of the weights that were just loaded, and all their names."""
         if self.content is None:
             raise ForkError(Reason.NO_IDENTITY, "the weight files have not been identified")
@@ -82,7 +82,7 @@ class Inputs:
             if not self.content.names.proves_equal(feed.naming.names):
                 raise ForkError(Reason.NO_IDENTITY, "some of the weights came from a seed on samples alone")
         self._check_unchanged(self.content)
-        return self.content.name, Naming.of_storage(self.content)
+        return self.content.name, OfferedNames.of_storage(self.content)
 
     def _check_unchanged(self, content: Content) -> None:
         """Weights whose files were replaced while they were being read match no identity."""

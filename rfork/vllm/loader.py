@@ -48,7 +48,7 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
         return storage_loader(self.load_config, self.settings, model_config)
 
     def _withdraw(self, model: nn.Module) -> None:
-        from rfork.vllm.seeding import Seeding
+        from rfork.loading.seeding import Seeding
 
         if seeding := Seeding.of(model):
             seeding.withdraw_for_update()

@@ -5,10 +5,10 @@ from typing import Any
 from torch import nn
 
 from rfork.errors import ForkError, Reason
+from rfork.loading.seeding import LoadedModel, Seeding
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.vllm import versions
-from rfork.vllm.seeding import LoadedModel, Seeding
 from rfork.vllm.storage import weights_location
 
 
@@ -36,7 +36,7 @@ def _load(
     obstacle = versions.unsupported()
     if obstacle is None:
         # Only now is it known that what this imports from vLLM exists.
-        from rfork.vllm.forking import Forking
+        from rfork.vllm.destination import Forking
 
         if Forking.can_drive(storage):
             return Forking(storage, seeding, loaded, vllm_config, model_config, prefix).run()

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from rfork.identity import digest_of
-from rfork.vllm.model_code import consults_its_tokenizer
+from rfork.payload.identity import digest_of
+from rfork.weights.model_code import consults_its_tokenizer
 
 
 def tokenizer_digest(model: nn.Module, model_config: Any) -> str:

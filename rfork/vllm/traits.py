@@ -12,10 +12,10 @@ from vllm import distributed, envs
 from vllm.platforms import current_platform
 
 from rfork.errors import ForkError, Reason
-from rfork.identity import digest_of
+from rfork.payload.identity import digest_of
+from rfork.protocol.messages import Layout
 from rfork.vllm import versions
-from rfork.vllm.state import walk_model, weight_names
-from rfork.wire import Layout
+from rfork.weights.layouts.state import walk_model, weight_names
 
 _WHERE_IT_CAME_FROM = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 # Which files they pick is in the content.

@@ -18,8 +18,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rfork import threads
 from rfork.memory import host_view
-from rfork.regions import Integers
-from rfork.weights.chunks import Chunks
+from rfork.payload.chunks import Chunks
+from rfork.payload.regions import Integers
 from rfork.weights.extent import HOST, Extent, touching_memory
 from rfork.weights.manifest import Algorithm
 

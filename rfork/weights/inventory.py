@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.identity import Identity
-from rfork.weights.chunks import Chunks, chunk_size_for
+from rfork.payload.chunks import Chunks, chunk_size_for
+from rfork.payload.identity import Identity
+from rfork.protocol.messages import MAX_STORAGES, Layout
 from rfork.weights.digests import algorithm_for, digest_in_parallel
 from rfork.weights.extent import HOST, Extent, finish_device_work
 from rfork.weights.manifest import DTYPE_NAMES, Algorithm, Kind, Manifest, Storage, View, reach
-from rfork.wire import MAX_STORAGES, Layout
 
 
 class Inventory:

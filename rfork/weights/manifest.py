@@ -13,9 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from rfork.collector import collector_paused
 from rfork.errors import ForkError, Reason, first_problem
-from rfork.identity import Identity
-from rfork.weights.chunks import Chunks
-from rfork.wire import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
+from rfork.payload.chunks import Chunks
+from rfork.payload.identity import Identity
+from rfork.protocol.messages import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
 
 Algorithm = Literal["xxh3", "prime_sums", "sums"]
 Kind = Literal["parameter", "custom_parameter", "buffer", "transient_buffer", "tensor"]

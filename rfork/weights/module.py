@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rfork.collector import collector_paused
-from rfork.identity import Identity
+from rfork.payload.identity import Identity
 from rfork.weights import attributes
 from rfork.weights.binding import Binding
 from rfork.weights.extent import Extent, touching_memory

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from starlette.types import ASGIApp
 
 from rfork.errors import first_problem
-from rfork.http_server import TokenGuard
-from rfork.security import Security
+from rfork.net.security import Security
+from rfork.net.server import TokenGuard
 from seed_server.planner.election import Election
 from seed_server.planner.metrics import Metrics, Stopwatch
 from seed_server.planner.own_routes import own_routes

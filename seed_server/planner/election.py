@@ -2,7 +2,7 @@
 
 import uuid
 
-from rfork.planner_wire import Claim, Resignation, Ruling
+from rfork.protocol.planner import Claim, Resignation, Ruling
 from seed_server.planner.store import Store
 
 _EPOCH_SECONDS = 365 * 86400

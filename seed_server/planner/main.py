@@ -10,11 +10,11 @@ import socket
 from importlib.util import find_spec
 from typing import NoReturn
 
-from rfork.addresses import clean_host, join_host_port, listen
 from rfork.errors import SettingsError, printable
 from rfork.flags import add_settings, resolve_settings
-from rfork.http_server import HttpServer
 from rfork.log import logger
+from rfork.net.addresses import clean_host, join_host_port, listen
+from rfork.net.server import HttpServer
 from rfork.settings import PLANNER_PORT
 from seed_server.planner.app import create_app
 from seed_server.planner.memory_store import MemoryStore

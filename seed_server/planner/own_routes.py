@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
-from rfork import planner_wire as wire
+from rfork.protocol import planner as wire
 from seed_server.planner.election import Election
 from seed_server.planner.metrics import Metrics
 from seed_server.planner.registry import Registry

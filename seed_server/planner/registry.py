@@ -5,8 +5,8 @@ import heapq
 from collections.abc import AsyncIterator
 from functools import lru_cache
 
-from rfork.planner_wire import Found, Heartbeat, Listing, Lookup, Page, split_marks
-from rfork.wire import Message
+from rfork.protocol.messages import Message
+from rfork.protocol.planner import Found, Heartbeat, Listing, Lookup, Page, split_marks
 from seed_server.planner.store import KIND_PREFIX, Entry, Store
 
 _COMPLETE_PER_ANSWER = 8

@@ -7,10 +7,10 @@ from typing import Annotated, TypeVar
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from rfork.addresses import clean_host, join_host_port, split_url
-from rfork.identity import digest_of
-from rfork.planner_wire import Heartbeat, Listing
-from rfork.wire import Count
+from rfork.net.addresses import clean_host, join_host_port, split_url
+from rfork.payload.identity import digest_of
+from rfork.protocol.messages import Count
+from rfork.protocol.planner import Heartbeat, Listing
 from seed_server.planner.metrics import Metrics
 from seed_server.planner.registry import Registry, pool_of
 from seed_server.planner.store import Store

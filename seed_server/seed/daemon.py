@@ -13,7 +13,7 @@ from seed_server.seed.checkpoint import Checkpoint
 from seed_server.seed.models import identify, open_checkpoints
 
 if TYPE_CHECKING:
-    from rfork.seed.presence import Presence
+    from rfork.swarm.node import SwarmNode
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Daemon:
         self._options = options
         self._settings = settings
         self._budget = Budget(options.max_memory)
-        self._presence: Presence | None = None
+        self._presence: SwarmNode | None = None
         self._opening = threading.Lock()
         self._stopping = threading.Event()
         self._ready = False
@@ -55,14 +55,14 @@ class Daemon:
 
     def _serve(self, checkpoints: list[Checkpoint]) -> None:
         # These import torch, which takes seconds that a mistyped MODEL should not cost.
-        from rfork.seed.presence import Presence
+        from rfork.swarm.node import SwarmNode
         from seed_server.seed.holding import Holding
         from seed_server.seed.mirror import Mirror
 
         with self._opening:
             if self._stopping.is_set():
                 return
-            presence = self._presence = Presence(self._settings, listen=True)
+            presence = self._presence = SwarmNode(self._settings, listen=True)
         if (node := presence.node) is None:
             raise SettingsError(str(presence.cannot_listen))
         node.ready_when = lambda: self._ready

@@ -7,12 +7,12 @@ from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed
 from rfork.errors import ForkError, Reason, printable
-from rfork.identity import Identity
-from rfork.replica.acquisition import Acquisition, Outcome
+from rfork.loading.search import Outcome, Search
+from rfork.payload.identity import Identity
+from rfork.payload.names import OfferedNames
 from rfork.report import Journal
-from rfork.seed.naming import Naming
-from rfork.seed.node import Node
-from rfork.seed.presence import Presence
+from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.seeder import Seeder
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import Manifest, View
@@ -31,9 +31,9 @@ class Holding:
         self._journal = Journal(printable(checkpoint.name))
         self._journal.report.identity = identity.as_dict()
 
-    def load(self, presence: Presence, node: Node) -> None:
+    def load(self, presence: SwarmNode, node: Seeder) -> None:
         settings, journal = presence.settings, self._journal
-        acquisition = Acquisition(
+        search = Search(
             self._identity,
             self._place,
             settings,
@@ -44,19 +44,19 @@ class Holding:
             content=self._checkpoint.content,
         )
         with ExitStack() as stack:
-            stack.callback(acquisition.end)
-            if acquisition.run() is Outcome.FORKED:
+            stack.callback(search.end)
+            if search.run() is Outcome.FORKED:
                 with journal.phase("publish"):
-                    acquisition.keep_serving(node)
+                    search.keep_serving(node)
             elif self._checkpoint.unreadable or not settings.fallback:
-                journal.failed(acquisition.failure)
+                journal.failed(search.failure)
                 journal.finish(settings.report_dir)
                 raise CheckpointError(
-                    f"no peer supplied {self._checkpoint.name} ({str(acquisition.failure).rstrip('.')}), "
+                    f"no peer supplied {self._checkpoint.name} ({str(search.failure).rstrip('.')}), "
                     f"and {self._checkpoint.unreadable or '`fallback` is off, so storage is not read'}"
                 )
             else:
-                journal.read_storage(acquisition.failure)
+                journal.read_storage(search.failure)
                 self._read_storage(node)
         node.record(journal.finish(settings.report_dir))
 
@@ -68,7 +68,7 @@ class Holding:
             raise ForkError(Reason.TENSOR_MISMATCH, f"the seed's tensors are not those of {ours.name}")
         return self._arena.allocate([storage.nbytes for storage in manifest.storages])
 
-    def _read_storage(self, node: Node) -> None:
+    def _read_storage(self, node: Seeder) -> None:
         journal, report, content = self._journal, self._journal.report, self._checkpoint.content
         self._arena.release()
         with journal.phase("storage"):
@@ -83,7 +83,7 @@ class Holding:
         with journal.phase("publish"):
             manifest = describe(extents, _views(tensors), identity, "checkpoint")
             report.layout, report.bytes = manifest.layout, manifest.nbytes
-            node.publish(manifest, extents, model=report.model, naming=Naming.of_storage(content))
+            node.publish(manifest, extents, model=report.model, naming=OfferedNames.of_storage(content))
 
 
 def _views(tensors: list[StoredTensor]) -> list[View]:

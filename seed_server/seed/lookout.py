@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from rfork.deadline import ask_each
 from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason
-from rfork.http import Client
 from rfork.log import logger
+from rfork.net.client import Client
+from rfork.protocol.messages import STATUS_ROUTE, Status
 from rfork.settings import Settings
-from rfork.wire import STATUS_ROUTE, Status
+from rfork.threads import ask_each
 from seed_server.seed.backoff import Backoff
 
 _Answer = TypeVar("_Answer")

@@ -10,19 +10,19 @@ from functools import partial
 from rfork.discovery import Discovery
 from rfork.discovery.static import FixedSeed
 from rfork.errors import ForkError, Reason, printable
+from rfork.loading.search import Outcome, Search
 from rfork.log import format_bytes, logger
-from rfork.replica.acquisition import Acquisition, Outcome
+from rfork.protocol.messages import Offer, Status
 from rfork.report import Journal
-from rfork.seed.node import Node
+from rfork.swarm.offering.seeder import Seeder
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import Manifest
-from rfork.wire import Offer, Status
 from seed_server.seed.arena import Arena
 from seed_server.seed.backoff import Backoff
 from seed_server.seed.budget import Budget
+from seed_server.seed.copies import Copies
 from seed_server.seed.lookout import Lookout
 from seed_server.seed.policy import Amount, Bundle, Held, bundles_of, choose_victims, key_among, key_of
-from seed_server.seed.shelf import Shelf
 
 # Well within the 1,024 offers that a status can list.
 _MAX_COPIES = 512
@@ -32,13 +32,13 @@ _REMEMBER_SECONDS = 3600
 
 class Mirror:
     def __init__(
-        self, node: Node, discovery: Mapping[str, Discovery], budget: Budget, models: Collection[str]
+        self, node: Seeder, discovery: Mapping[str, Discovery], budget: Budget, models: Collection[str]
     ) -> None:
         self._node = node
         self._budget = budget
         self._models = models
         self._lookout = Lookout(discovery, node.settings, node.url)
-        self._shelf = Shelf()
+        self._copies = Copies()
         self._failing = Backoff()
         self._seen: dict[str, tuple[float, float]] = {}
         """When each generation was first seen, and last."""
@@ -73,20 +73,20 @@ class Mirror:
         offers = {key_among(offer, held): offer for offer in bundle.offers}
         ours = {key_of(offer.identity) for offer in held}
         lacking = [offer for key, offer in offers.items() if key not in ours]
-        self._shelf.keep_together(set(offers))
+        self._copies.keep_together(set(offers))
         if not lacking or not all(self._sources[offer.fingerprint] for offer in lacking):
             return False
         nbytes = sum(offer.bytes for offer in lacking)
         victims = choose_victims(
-            Amount(nbytes - self._budget.room, len(self._shelf) + len(lacking) - _MAX_COPIES),
-            [held for held in self._shelf.held() if held.keys.isdisjoint(offers)],
+            Amount(nbytes - self._budget.room, len(self._copies) + len(lacking) - _MAX_COPIES),
+            [held for held in self._copies.held() if held.keys.isdisjoint(offers)],
             self._wanted_since(bundle),
         )
         if victims is None:
             self._turn_down(lacking, nbytes)
             return False
         copied = all(self._copy(offer, victims) for offer in lacking)
-        self._shelf.keep_together(set(offers))
+        self._copies.keep_together(set(offers))
         return copied
 
     def _turn_down(self, offers: Iterable[Offer], nbytes: int) -> None:
@@ -106,7 +106,7 @@ class Mirror:
         journal = Journal(offer.model, offer.rank)
         journal.report.identity = offer.identity.as_dict()
         arena = Arena(self._budget, printable(offer.model))
-        acquisition = Acquisition(
+        search = Search(
             offer.identity,
             partial(self._place, offer, arena, victims),
             node.settings,
@@ -118,11 +118,11 @@ class Mirror:
         )
         try:
             with ExitStack() as stack:
-                stack.callback(acquisition.end)
-                if acquisition.run() is not Outcome.FORKED:
-                    raise acquisition.failure
+                stack.callback(search.end)
+                if search.run() is not Outcome.FORKED:
+                    raise search.failure
                 with journal.phase("publish"):
-                    self._shelf.add(acquisition.keep_serving(node), arena)
+                    self._copies.add(search.keep_serving(node), arena)
         except ForkError as error:
             journal.failed(error)
             arena.release()
@@ -137,6 +137,6 @@ class Mirror:
         if manifest.fingerprint != offer.fingerprint:
             raise ForkError(Reason.WITHDRAWN, "the seed now offers other bytes than those room was found for")
         arena.release()
-        while victims and (manifest.nbytes > self._budget.room or len(self._shelf) >= _MAX_COPIES):
-            self._shelf.evict(victims.pop(0), self._node.settings.stall_timeout)
+        while victims and (manifest.nbytes > self._budget.room or len(self._copies) >= _MAX_COPIES):
+            self._copies.evict(victims.pop(0), self._node.settings.stall_timeout)
         return arena.allocate([storage.nbytes for storage in manifest.storages])

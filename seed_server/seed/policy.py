@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rfork.identity import Identity
-from rfork.wire import Offer, Status
+from rfork.payload.identity import Identity
+from rfork.protocol.messages import Offer, Status
 
 Key = tuple[str, str | None]
 

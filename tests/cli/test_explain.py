@@ -5,8 +5,8 @@ import pytest
 
 import rfork
 from rfork import Reason
+from rfork.protocol.messages import REPORTS_ROUTE
 from rfork.report import Attempt, Report
-from rfork.wire import REPORTS_ROUTE
 from tests.cli.support import get, lines_with, load, model, run
 from tests.planner.processes import free_port
 

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from rfork.errors import printable
+from rfork.protocol.messages import REPORTS_ROUTE, STATUS_ROUTE
 from rfork.report import Attempt, Report
-from rfork.wire import REPORTS_ROUTE, STATUS_ROUTE
 from tests.cli.support import COMMAND, HOSTILE_NAME, TOKEN, get, lines_with, load, run, scrape
 from tests.planner.processes import free_port, running_planner
 
@@ -92,7 +92,7 @@ def test_it_imports_no_torch_and_uses_no_proxy(keep, command):
     done = run(command, env=env)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and seed.url in done.stdout
-    assert "rfork.http" in imported and not imported & {"torch", "vllm", "fastapi"}
+    assert "rfork.net.client" in imported and not imported & {"torch", "vllm", "fastapi"}
 
 
 @pytest.mark.parametrize(

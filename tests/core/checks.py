@@ -5,9 +5,9 @@ import functools
 import pytest
 
 import rfork
-from rfork.http import Client
-from rfork.security import Security
-from rfork.wire import STATUS_ROUTE, Status
+from rfork.net.client import Client
+from rfork.net.security import Security
+from rfork.protocol.messages import STATUS_ROUTE, Status
 from tests.core import models, roles
 from tests.core.peers import TRANSPORTS
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rfork
-from rfork.identity import Identity
+from rfork.payload.identity import Identity
 from rfork.weights.manifest import Manifest
 from rfork.weights.module import ModuleWeights
 from tests.core import models

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rfork.replica import links
-from rfork.seed import publication
+from rfork.swarm.fetching import agents as links
+from rfork.swarm.offering import publication
 from rfork.transfer.backends import ENGINES
 from tests.core import roles
 from tests.core.checks import holds

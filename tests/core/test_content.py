@@ -19,7 +19,7 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.stamps import Stamp
 from rfork.errors import ForkError
-from rfork.identity import Identity
+from rfork.payload.identity import Identity
 from rfork.settings import Settings
 from tests.seed_server.hub import MODEL, running_hub
 

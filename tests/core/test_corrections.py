@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from rfork.errors import ForkError
-from rfork.weights.comparison import Baseline, Comparison
-from rfork.weights.corrections import correct, corrections_for
+from rfork.weights.layouts.comparison import Baseline, Comparison
+from rfork.weights.layouts.corrections import correct, corrections_for
 from rfork.weights.walk import walk
 
 CPU = torch.device("cpu")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import rfork
+from rfork.payload.chunks import Chunks
 from rfork.weights import digests as module
 from rfork.weights import inventory
-from rfork.weights.chunks import Chunks
 from rfork.weights.digests import digest_chunks, digest_tensor
 from rfork.weights.extent import Extent
 from tests.core import models

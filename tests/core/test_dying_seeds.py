@@ -5,7 +5,7 @@ import time
 import pytest
 
 from rfork import ForkError
-from rfork.replica import links
+from rfork.swarm.fetching import agents as links
 from tests.core import models, roles, stock_mooncake
 from tests.core.checks import holds, needs_mooncake, reasons
 from tests.core.peers import PATIENCE, freeze
@@ -18,13 +18,13 @@ LATE_BYTES_SECONDS = 1.5
 
 def freeze_at_engine_contact(pid):
     """No outside observer can hit the moment between the last HTTP answer and the first transfer."""
-    load = links.Links._load
+    load = links.ReaderAgents._load
 
     def freeze_first(*args):
         freeze(pid)
         load(*args)
 
-    links.Links._load = freeze_first
+    links.ReaderAgents._load = freeze_first
 
 
 def test_a_timed_out_read_writes_nothing_after_the_fallback(spawn, transport):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import rfork
-from rfork.identity import Identity
+from rfork.payload.identity import Identity
 from rfork.weights import module as module_weights
 from rfork.weights.state_entries import EntryCodec
 from tests.core import models

@@ -10,8 +10,8 @@ import pytest
 
 from rfork import threads
 from rfork.errors import ForkError, Reason
-from rfork.http import Client, Exchange
-from rfork.security import Security
+from rfork.net.client import Client, Exchange
+from rfork.net.security import Security
 from tests.core.impostor import flood, trickle
 
 OK = b"HTTP/1.1 200 OK\r\n"

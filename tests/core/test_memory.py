@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from rfork.loading import retention
 from rfork.memory import available_memory
 from rfork.settings import Settings
-from rfork.vllm import retention
 
 MACHINE = 1024_000
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import rfork
+from rfork.protocol.messages import RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
 from rfork.weights import module as module_weights
-from rfork.wire import RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
 from tests.core import models, roles, stock_mooncake
 from tests.core.checks import needs_mooncake, refusal
 from tests.core.impostor import http_server

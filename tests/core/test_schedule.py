@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from rfork.replica.schedule import Schedule
-from rfork.weights.chunks import Chunks
+from rfork.payload.chunks import Chunks
+from rfork.swarm.fetching.schedule import Schedule
 
 SIZE = 1 << 20
 NONE = np.empty(0, np.int64)

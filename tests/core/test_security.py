@@ -10,9 +10,9 @@ import pytest
 import trustme
 
 import rfork
-from rfork import wire
-from rfork.http import Client
-from rfork.security import Security
+from rfork.net.client import Client
+from rfork.net.security import Security
+from rfork.protocol import messages as wire
 from rfork.transfer import AgentConfig, TransferError, create_agent
 from tests.core import models, roles
 from tests.core.checks import refusal

@@ -6,8 +6,8 @@ import uuid
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from rfork.identity import Identity
-from rfork.wire import Offer, Status
+from rfork.payload.identity import Identity
+from rfork.protocol.messages import Offer, Status
 
 _ports = itertools.count(2000)
 

@@ -10,14 +10,14 @@ import pytest
 
 from rfork.discovery import Verdict
 from rfork.discovery.planner.routes import OwnRoutes
-from rfork.planner_wire import HEARTBEAT_ROUTE
+from rfork.protocol.planner import HEARTBEAT_ROUTE
 from tests.planner.processes import eventually
 from tests.planner.samples import metrics_of, new_identity, new_url, status_of, versioned
 
 HOLDER = """
 import sys, time
 from rfork.discovery.planner import Planner
-from rfork.identity import Identity
+from rfork.payload.identity import Identity
 from rfork.settings import Settings
 
 client = Planner(Settings.resolve({"planner": sys.argv[1], "stall_timeout": 1}))

@@ -7,8 +7,8 @@ import sys
 import pytest
 import trustme
 
-from rfork import planner_wire as wire
 from rfork.errors import ForkError, Reason
+from rfork.protocol import planner as wire
 from tests.planner.processes import (
     PLANNER_COMMAND,
     clean_environment,

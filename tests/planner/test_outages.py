@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import pytest
 
-from rfork import planner_wire as wire
 from rfork.discovery import Verdict
 from rfork.errors import ForkError, Reason
-from rfork.wire import Status
+from rfork.protocol import planner as wire
+from rfork.protocol.messages import Status
 from tests.planner.processes import eventually, running_planner, running_redis
 from tests.planner.samples import http_to, metrics_of, new_identity, new_url, status_of
 

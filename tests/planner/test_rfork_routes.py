@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from rfork.addresses import listen, split_url
-from rfork.http_server import HttpServer
-from rfork.security import Security
+from rfork.net.addresses import listen, split_url
+from rfork.net.security import Security
+from rfork.net.server import HttpServer
 from seed_server.planner.app import create_app
 from seed_server.planner.memory_store import MemoryStore
 from seed_server.planner.store import Capacity

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rfork import planner_wire as wire
-from rfork.addresses import split_url
-from rfork.identity import Identity
+from rfork.net.addresses import split_url
+from rfork.payload.identity import Identity
+from rfork.protocol import planner as wire
 from tests.planner.samples import metrics_of, new_identity, new_url, status_of
 
 

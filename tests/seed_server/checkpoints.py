@@ -10,11 +10,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rfork.checkpoint.content import checkpoint_identity
-from rfork.replica.checkpoint_stream import CheckpointStream
-from rfork.replica.finder import Finder
+from rfork.loading.checkpoint_stream import CheckpointStream
 from rfork.report import Journal
-from rfork.seed.presence import Presence
 from rfork.settings import Settings
+from rfork.swarm.finder import Finder
+from rfork.swarm.node import SwarmNode
 from seed_server.seed.folder import Folder
 
 MIB = 1 << 20
@@ -107,7 +107,7 @@ def as_snapshot(folder, cache, commit):
 def streaming(identity, **settings):
     """The stream from whichever seeds `settings` lead to, and the report that it fills."""
     resolved, journal = Settings.resolve(settings), Journal("test")
-    with Presence(resolved, listen=False) as presence:
+    with SwarmNode(resolved, listen=False) as presence:
         finder = Finder(presence.discovery, resolved, journal)
         survey = finder.survey(identity).wait(identity)
         if not (candidates := survey.candidates(identity)):

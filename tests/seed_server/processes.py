@@ -8,10 +8,10 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from rfork.http import Client
+from rfork.net.client import Client
+from rfork.net.security import Security
+from rfork.protocol.messages import REPORTS_ROUTE, STATUS_ROUTE, Status
 from rfork.report import RecentReports
-from rfork.security import Security
-from rfork.wire import REPORTS_ROUTE, STATUS_ROUTE, Status
 from tests.planner.processes import clean_environment, eventually
 
 SEED_COMMAND = [sys.executable, "-m", "seed_server.seed.main"]

@@ -7,8 +7,8 @@ import pytest
 
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import Reason
-from rfork.seed.presence import Presence
 from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import View
@@ -22,7 +22,7 @@ from tests.seed_server.checkpoints import MIB, identity_of
 @pytest.fixture
 def presence():
     with ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(Presence(Settings.resolve(settings), listen=True))
+        yield lambda **settings: stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
 
 
 def load(folder, presence, budget=None):

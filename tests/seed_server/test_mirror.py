@@ -8,9 +8,9 @@ import torch
 
 import rfork
 from rfork.errors import Reason
-from rfork.identity import Identity
-from rfork.seed.presence import Presence
+from rfork.payload.identity import Identity
 from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
 from rfork.transfer.backends import ENGINES, is_installed
 from rfork.weights.inventory import Inventory
 from seed_server.seed import backoff
@@ -39,7 +39,7 @@ def instance(stack):
     """The nodes of an instance whose ranks each offer one MiB of each model."""
 
     def start(*names, ranks=2):
-        nodes = [stack.enter_context(Presence(Settings(), listen=True)).node for _ in range(ranks)]
+        nodes = [stack.enter_context(SwarmNode(Settings(), listen=True)).node for _ in range(ranks)]
         for rank, node in enumerate(nodes):
             node.siblings = [sibling.url for sibling in nodes]
             for name in names:
@@ -53,7 +53,7 @@ def instance(stack):
 
 class Stepped:
     def __init__(self, stack, mib, **settings):
-        presence = stack.enter_context(Presence(Settings.resolve(settings), listen=True))
+        presence = stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
         self.node, self.budget = presence.node, Budget(mib * MIB)
         self.node.mirror = True
         self.step = Mirror(self.node, presence.discovery, self.budget, ()).step

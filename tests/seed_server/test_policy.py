@@ -4,8 +4,8 @@ import uuid
 
 import pytest
 
-from rfork.identity import Identity
-from rfork.wire import Offer, Status
+from rfork.payload.identity import Identity
+from rfork.protocol.messages import Offer, Status
 from seed_server.seed.policy import Amount, Held, bundles_of, choose_victims
 
 A, B = "http://a:1", "http://b:1"

@@ -9,8 +9,8 @@ import pytest
 
 from rfork.checkpoint import hashing
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.seed.presence import Presence
 from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
 from seed_server.seed import holding
 from seed_server.seed.budget import Budget
 from seed_server.seed.mirror import Mirror
@@ -24,7 +24,7 @@ from tests.seed_server.hub import MODEL, running_hub
 @pytest.fixture
 def presence():
     with ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(Presence(Settings.resolve(settings), listen=True))
+        yield lambda **settings: stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
 
 
 @pytest.fixture(params=["this host", "planner"])

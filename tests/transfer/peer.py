@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rfork.security import Security
+from rfork.net.security import Security
 from rfork.transfer import (
     AgentConfig,
     AgentDesc,

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from rfork.errors import Reason, SettingsError
-from rfork.security import Security
+from rfork.net.security import Security
 from rfork.transfer import (
     AgentConfig,
     AgentDesc,

@@ -20,7 +20,7 @@ SLOW = {"max_rate": "1MB"}
 
 def overwrite_what_is_offered(worker):
     """Everything, so that a fallback which kept anything of the failed fork would show it."""
-    from rfork.vllm.seeding import Seeding
+    from rfork.loading.seeding import Seeding
 
     for publication in Seeding.of(worker.get_model())._presence.node.publications:
         for extent in publication._pinned:

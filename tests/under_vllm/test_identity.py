@@ -63,7 +63,7 @@ def test_dummy_weights_are_never_taken_for_real_ones(checkpoint, forks):
 
 
 def hide_sibling_ranks(worker):
-    from rfork.vllm.seeding import Seeding
+    from rfork.loading.seeding import Seeding
 
     Seeding.of(worker.get_model())._presence.node.siblings = []
 
@@ -115,7 +115,7 @@ def fields_that_leave_the_key_alone(worker):
 
     import vllm.version
 
-    from rfork.identity import Identity
+    from rfork.payload.identity import Identity
     from rfork.vllm.traits import config_traits
 
     config = worker.vllm_config

@@ -150,7 +150,7 @@ def test_a_replica_makes_no_copy_if_its_seed_needed_none(checkpoint, forks, expe
 
 
 def with_little_memory():
-    from rfork.vllm import retention
+    from rfork.loading import retention
 
     retention.available_memory = lambda: 1 << 20
 

@@ -2,8 +2,8 @@
 
 import socket
 
-from rfork.http import Client
-from rfork.security import Security
+from rfork.net.client import Client
+from rfork.net.security import Security
 from tests.planner.processes import running_planner
 from tests.under_vllm.checkpoints import without_weights
 from tests.under_vllm.installs import git_url_of, install, wheel_of

@@ -3,12 +3,12 @@
 import errno
 from collections.abc import Iterator
 
-from rfork.addresses import is_loopback, listen, split_url
 from rfork.cli.census import take_census
 from rfork.cli.doctor.finding import Finding, Level, fails_if
 from rfork.discovery.local import local_records
 from rfork.discovery.planner.routes import Declined
 from rfork.errors import ForkError, Reason, SettingsError
+from rfork.net.addresses import is_loopback, listen, split_url
 from rfork.settings import Settings
 from rfork.threads import within
 

@@ -15,9 +15,9 @@ from rfork.discovery.planner.failover import Action, Failover
 from rfork.discovery.planner.routes import Declined, Routes
 from rfork.errors import ForkError
 from rfork.log import logger
-from rfork.planner_wire import Claim, Resignation
+from rfork.protocol.messages import Status
+from rfork.protocol.planner import Claim, Resignation
 from rfork.settings import Settings
-from rfork.wire import Status
 
 _COALESCE_SECONDS = 0.03
 _RENEWALS_PER_LEASE = 4

@@ -10,15 +10,15 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from rfork import planner_wire as wire
 from rfork import threads
-from rfork.addresses import clean_host, clean_url, join_host_port, split_url
 from rfork.discovery.planner.routes import Declined, Routes, accepted
 from rfork.errors import ForkError, Reason
-from rfork.identity import Identity
 from rfork.log import logger
+from rfork.net.addresses import clean_host, clean_url, join_host_port, split_url
+from rfork.payload.identity import Identity
+from rfork.protocol import planner as wire
+from rfork.protocol.messages import Offer, Status
 from rfork.settings import Settings
-from rfork.wire import Offer, Status
 
 _LEASE_HEADERS = ("SEED_IP", "SEED_PORT", "SEED_RANK", "USER_ID")
 _SEEDS_PER_FIND = 4

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from rfork import planner_wire as wire
 from rfork.errors import ForkError, Reason, printable
-from rfork.http import Client, Response
-from rfork.identity import Identity
+from rfork.net.client import Client, Response
+from rfork.payload.identity import Identity
+from rfork.protocol import planner as wire
+from rfork.protocol.messages import Status
 from rfork.settings import Settings
-from rfork.wire import Status
 
 _MISSED_HEARTBEATS = 3
 _LEAST_LIFETIME = 1

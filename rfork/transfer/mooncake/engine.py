@@ -9,9 +9,9 @@ from importlib import import_module
 from typing import Any
 
 from rfork import threads
-from rfork.addresses import clean_url, is_loopback, join_host_port, split_url
 from rfork.errors import Reason, printable
 from rfork.log import logger
+from rfork.net.addresses import clean_url, is_loopback, join_host_port, split_url
 from rfork.transfer import foreign_sockets
 from rfork.transfer.gate import Gate
 from rfork.transfer.types import TransferError

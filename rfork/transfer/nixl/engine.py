@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from rfork.addresses import is_loopback
 from rfork.errors import Reason
+from rfork.net.addresses import is_loopback
 from rfork.transfer import foreign_sockets
 from rfork.transfer.gate import Gate
 from rfork.transfer.nixl.metadata import Metadata

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 
 from rfork import threads
 from rfork.memory import host_view
-from rfork.pacing import Pacer
+from rfork.net.pacing import Pacer
 from rfork.transfer import cuda
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.channel import Channel, Code, socket_failures_named

@@ -1,0 +1,1 @@
+"""One load, from the first look-up to the report."""

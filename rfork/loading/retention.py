@@ -1,0 +1,54 @@
+"""Whether a seed may keep a host copy of what post-processing drops."""
+
+import random
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from rfork.errors import ForkError, Reason
+from rfork.log import format_bytes
+from rfork.memory import available_memory, claim_memory
+from rfork.protocol.messages import Status
+from rfork.settings import Settings
+
+_HEADROOM_BYTES = 1 << 30
+_JITTER = random.SystemRandom()  # vLLM gives every worker the same seed.
+
+
+def seeds_need_no_copy(statuses: Iterable[Status], fingerprint: str) -> bool:
+    """Whether post-processing left these very tensors alone on the live seeds, as it then will here."""
+    retained = [
+        offer.retained_bytes
+        for status in statuses
+        for offer in status.offers
+        if offer.fingerprint == fingerprint and offer.complete and not status.mirror
+    ]
+    return set(retained) == {0}
+
+
+@contextmanager
+def room_for_copy(nbytes: int, ranks_on_host: int, settings: Settings) -> Iterator[ForkError | None]:
+    """Gives why no copy may be made, or None. Make it inside: until then, other processes leave room for it.
+
+    What will be dropped is not known beforehand, so all of it is copied, by every rank at once.
+    """
+    if settings.retain == "never":
+        yield ForkError(Reason.NOT_RETAINED, "seeding needs a host-memory copy, and `retain` is never")
+        return
+    deadline, instance = time.monotonic() + settings.stall_timeout, nbytes * ranks_on_host
+    while True:
+        with claim_memory(nbytes) as others:
+            # The other ranks may be among the claims, or yet to make theirs.
+            needed, room = max(instance, nbytes + others), available_memory()
+            if needed + _HEADROOM_BYTES <= room:
+                yield None
+                return
+        # A claim that is partly filled counts twice, and two that are made at once refuse each other.
+        if instance + _HEADROOM_BYTES > room or time.monotonic() > deadline:
+            break
+        time.sleep(_JITTER.uniform(0.01, 0.2))
+    yield ForkError(
+        Reason.NOT_RETAINED,
+        f"seeding needs {format_bytes(needed)} for the host-memory copies being made here and 1 GiB to spare, "
+        f"and {format_bytes(room)} is available",
+    )

@@ -1,0 +1,1 @@
+"""HTTP client and server, the token, TLS and addresses."""

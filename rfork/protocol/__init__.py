@@ -1,0 +1,1 @@
+"""The messages that seeds, replicas and planners exchange."""

@@ -1,0 +1,105 @@
+"""The messages of a seed's own HTTP routes. Every field that a peer fills is bounded."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from rfork.net.addresses import clean_url
+from rfork.payload.identity import ContentNames, Identity
+
+STATUS_ROUTE = "/rfork/v1/status"
+MANIFEST_ROUTE = "/rfork/v1/manifest"
+WATCH_ROUTE = "/rfork/v1/watch"
+RENEW_ROUTE = "/rfork/v1/renew"
+REPORTS_ROUTE = "/rfork/v1/reports"
+DRAIN_ROUTE = "/rfork/v1/drain"
+RFORK_INFO_ROUTE = "/get_rfork_transfer_engine_info"
+RFORK_SHAPE_ROUTE = "/get_rfork_transfer_engine_shape_info"
+
+MAX_MANIFEST_BYTES = 64 << 20
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_STORAGES = 1 << 19
+MAX_CHUNKS = 1 << 21
+MAX_PEERS = 32
+
+Url = Annotated[str, Field(max_length=512), AfterValidator(clean_url)]
+Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Layout = Literal["module", "loaded", "processed", "checkpoint"]
+Intent = Literal["claiming", "reading"]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Offer(Message):
+    """One publication, as a seed's status lists it."""
+
+    identity: Identity
+    content_names: ContentNames = ContentNames()
+    """Not in the manifest, since they grow while it stays as it is."""
+    model: Annotated[str, Field(max_length=4096)]
+    rank: Count
+    layout: Layout
+    generation: Key
+    """New at each publication."""
+    fingerprint: Key
+    """Digest of the manifest. Offers that share it hold the same bytes."""
+    complete: bool
+    """False while this seed is itself loading, and relays what it has verified."""
+    bytes: Count
+    retained_bytes: Count = 0
+    readers: Count = 0
+    queued: Count = 0
+    max_readers: Count
+    transports: Annotated[list[Annotated[str, Field(max_length=32)]], Field(max_length=8)]
+
+
+class Status(Message):
+    """What one seed process offers and intends."""
+
+    version: Literal[1] = 1
+    url: Url
+    offers: Annotated[list[Offer], Field(max_length=1024)] = []
+    siblings: Annotated[list[Url | None], Field(max_length=1024)] = []
+    """The seeds of this instance, by rank."""
+    intents: Annotated[dict[Key, Intent], Field(max_length=64)] = {}
+    """Identity keys for which this process stands in the election of a storage reader."""
+    draining: bool = False
+    mirror: bool = False
+    """Its offers are copies, and so no sign that anybody wants them."""
+
+
+class Placement(Message):
+    """Where one publication's storages lie, and the agents that serve them."""
+
+    addresses: Annotated[list[Count], Field(max_length=MAX_STORAGES)]
+    devices: Annotated[list[Annotated[int, Field(ge=-1, le=1024)]], Field(max_length=MAX_STORAGES)]
+    """CUDA device index of each storage, or -1 for host memory."""
+    agents: Annotated[dict[str, str], Field(max_length=8)]
+    """Transport name to its agent descriptor."""
+
+
+class Event(Message):
+    """One line of the watch stream. An empty one is a heartbeat."""
+
+    generation: Key | None = None
+    placement: Placement | None = None
+    """Sent once, on admission. Until then the reader is queued."""
+    complete: bool | None = None
+    have: Annotated[list[Count], Field(max_length=MAX_CHUNKS)] = []
+    """Chunks verified since the last event."""
+    peers: Annotated[list[Url], Field(max_length=MAX_PEERS)] = []
+    """Other readers, which relay what they have."""
+    stripe: tuple[Count, Count] | None = None
+    """This reader's place among those admitted, and their number."""
+    rate: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
+    """This reader's share of `max_rate`, in bytes a second."""
+    lease_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """The reader loses its place unless it renews within this time."""
+    withdrawn: bool = False
+
+
+class Drained(Message):
+    readers_finished: bool

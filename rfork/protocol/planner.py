@@ -1,0 +1,142 @@
+"""The messages of the planner's own routes. They carry digests of an identity, never the identity."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from rfork.payload.identity import Identity, digest_of
+from rfork.protocol.messages import Count, Key, Message, Offer, Status, Url
+
+HELLO_ROUTE = "/rfork/v1/planner"
+HEARTBEAT_ROUTE = "/rfork/v1/planner/heartbeat"
+WITHDRAW_ROUTE = "/rfork/v1/planner/withdraw"
+LOOKUP_ROUTE = "/rfork/v1/planner/lookup"
+SEEDS_ROUTE = "/rfork/v1/planner/seeds"
+ELECT_ROUTE = "/rfork/v1/planner/elect"
+RESIGN_ROUTE = "/rfork/v1/planner/resign"
+
+MAX_REQUEST_BYTES = 2 << 20
+MAX_PAGE = 1000
+_MAX_LISTINGS = 1024
+_MARK_DIGITS = 6
+
+Keys = Annotated[tuple[Key, ...], Field(min_length=1, max_length=2)]
+Marks = Annotated[str, Field(pattern=r"^[0-9a-f]*$", max_length=130 * _MARK_DIGITS)]
+Cursor = Annotated[str, Field(max_length=1024)]
+_Lifetime = Annotated[float, Field(gt=0, le=3 * 86400)]
+_Urls = Annotated[list[Url], Field(max_length=MAX_PAGE)]
+
+
+def keys_of(identity: Identity) -> tuple[str, ...]:
+    """The keys that these weights are filed under. A replica asks by the first, which is the narrowest.
+
+    With `weights_version`, `identity.key` leaves the content out, for the sake of replicas with no files.
+    """
+    if identity.weights_version is None or identity.content is None:
+        return (identity.key,)
+    return digest_of([identity.key, identity.content]), identity.key
+
+
+def other_keys_of(offer: Offer) -> list[str]:
+    """One for each further name of the offer's content, the widest last."""
+    names = (name for name in offer.content_names.for_look_ups() if name != offer.identity.content)
+    return [keys_of(offer.identity.named(name))[0] for name in names]
+
+
+def marks_of(identity: Identity) -> str:
+    """A short digest of each field: enough to count how many fields two identities share."""
+    return "".join(sorted(digest_of(field)[:_MARK_DIGITS] for field in identity.as_dict().items()))
+
+
+def split_marks(marks: str) -> set[str]:
+    return {marks[start : start + _MARK_DIGITS] for start in range(0, len(marks), _MARK_DIGITS)}
+
+
+class Hello(Message):
+    planner: Literal["rfork"]
+
+
+class Listing(Message):
+    """What the planner needs to know of an offer. One that repeats its key is a further name of another."""
+
+    keys: Keys
+    marks: Marks = ""
+    rank: Count = 0
+    complete: bool = True
+    readers: Count = 0
+    queued: Count = 0
+    retained_bytes: Count = 0
+
+    @classmethod
+    def of(cls, offer: Offer) -> Self:
+        return cls(
+            keys=keys_of(offer.identity),
+            marks=marks_of(offer.identity),
+            rank=offer.rank,
+            complete=offer.complete,
+            readers=offer.readers,
+            queued=offer.queued,
+            retained_bytes=offer.retained_bytes,
+        )
+
+
+class Heartbeat(Message):
+    """Replaces all that the planner knows of one seed process."""
+
+    url: Url
+    offers: Annotated[list[Listing], Field(max_length=_MAX_LISTINGS)]
+    lifetime: _Lifetime
+    """Seconds of silence after which the seed is forgotten."""
+
+    @classmethod
+    def of(cls, status: Status, lifetime: float) -> Self:
+        offers = [] if status.draining else status.offers
+        listings = [Listing.of(offer) for offer in offers] + [
+            Listing(keys=(key, key), rank=offer.rank, complete=offer.complete)
+            for offer in offers
+            for key in other_keys_of(offer)
+        ]
+        return cls(url=status.url, offers=listings[:_MAX_LISTINGS], lifetime=lifetime)
+
+
+class Withdrawal(Message):
+    url: Url
+
+
+class Lookup(Message):
+    key: Key
+    marks: Marks = ""
+
+
+class Found(Message):
+    complete: _Urls
+    partial: _Urls
+    nearest: _Urls
+    """Seeds of other weights. Filled only when nothing matches."""
+
+
+class Page(Message):
+    seeds: _Urls
+    after: Cursor | None = None
+    """Asks for the next page. None on the last."""
+
+
+class Ruling(Message):
+    holder: Url | None
+    epoch: Key
+    """Changes when the planner loses its state."""
+
+
+class Claim(Message):
+    """Asks who reads storage. A candidate takes the claim if it is free, and renews it by asking again."""
+
+    keys: Keys
+    candidate: Url | None = None
+    lifetime: _Lifetime
+    previous: Ruling | None = None
+    """The last answer that this replica had, from which a restarted planner learns the holder."""
+
+
+class Resignation(Message):
+    keys: Keys
+    candidate: Url

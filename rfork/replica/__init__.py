@@ -1,1 +1,0 @@
-"""The replica: finding seeds, and fetching verified chunks from them."""

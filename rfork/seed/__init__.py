@@ -1,1 +1,0 @@
-"""The seed: publications, and the servers that offer them."""

@@ -1,0 +1,1 @@
+"""Offering, finding, fetching and electing, for any payload. No torch."""

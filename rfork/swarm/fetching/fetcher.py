@@ -1,0 +1,188 @@
+"""The loop that fetches and verifies.
+
+One thread owns the schedule and the sources. Watch threads and reading threads only send it messages.
+"""
+
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from rfork.errors import ForkError, Reason
+from rfork.log import logger
+from rfork.payload.payload import Destination
+from rfork.payload.regions import Integers
+from rfork.progress import Progress
+from rfork.protocol.messages import Event
+from rfork.swarm.fetching.agents import MAX_REQUESTS, Interrupted, ReaderAgents
+from rfork.swarm.fetching.schedule import Schedule
+from rfork.swarm.fetching.source import Source
+from rfork.swarm.fetching.sources import Sources
+from rfork.swarm.finder import Finder, Survey
+from rfork.weights.digests import worker_count
+from rfork.weights.extent import LocalError
+from rfork.weights.manifest import Manifest
+
+_TICK_SECONDS = 0.05
+_IDLE_SECONDS = 0.5
+
+
+class Fetcher:
+    """Once it is closed, nothing writes to any destination that it was given."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        finder: Finder,
+        survey: Survey,
+        total_bytes: int,
+        relay_url: str | None = None,
+    ) -> None:
+        self._manifest = manifest
+        self._settings = finder.settings
+        self._journal = finder.journal
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._schedule = Schedule(manifest.chunks, worker_count() + 1, np.random.default_rng())
+        self._agents = ReaderAgents(finder.settings)
+        self._sources = Sources(manifest, finder, survey, self._schedule, self._agents, relay_url, self._tell)
+        self._readers = ThreadPoolExecutor(MAX_REQUESTS, "rfork-read")
+        self._reading: set[Source] = set()
+        self._progress = Progress(f"forking {self._journal.report.model}", total_bytes)
+        self._progressed_at = 0.0
+        self._cancelled = False
+
+    def fill(self, destination: Destination) -> None:
+        """Return once every missing chunk is verified, or raise ForkError. Then close the fetcher."""
+        self._agents.aim_at(destination)
+        self._schedule.want(np.flatnonzero(destination.missing))
+        self._progressed_at = time.monotonic()
+        while destination.missing.any():
+            self._sources.recruit(idle=time.monotonic() - self._progressed_at > _IDLE_SECONDS)
+            for name, ids in self._schedule.assign():
+                self._request(self._sources.live[name], destination, ids)
+            self._check_still_worthwhile()
+            self._read_inbox()
+        self._agents.aim_at(None)
+
+    @property
+    def last_seed_error(self) -> ForkError | None:
+        """The report has this one already, under the seed that caused it."""
+        return self._sources.last_error
+
+    def cancel(self) -> None:
+        """Make a `fill` on another thread raise."""
+        self._cancelled = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._agents.close()
+        self._readers.shutdown()
+        for source in {*self._sources.live.values(), *self._reading}:
+            source.hang_up()
+        # These hold the destination, which the caller may need to free at once.
+        while not self._inbox.empty():
+            self._inbox.get()
+
+    def _read_inbox(self) -> None:
+        try:
+            handle = self._inbox.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            return
+        handle()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _check_still_worthwhile(self) -> None:
+        if self._cancelled:
+            raise ForkError(Reason.INCOMPLETE, "the fetch was cancelled")
+        idle = time.monotonic() - self._progressed_at
+        if self._reading:
+            # A trickle is progress to the socket. A stall has its own deadline, and its own reason.
+            if idle > self._settings.wait_timeout + self._settings.stall_timeout:
+                raise ForkError(Reason.WAIT_TIMEOUT, f"not one chunk arrived in {idle:.0f} s")
+        elif self._sources.exhausted:
+            raise self._sources.last_error or ForkError(Reason.WITHDRAWN, "every seed withdrew these weights")
+        elif any(source.complete for source in self._sources.live.values()):
+            if idle > self._settings.wait_timeout:
+                raise ForkError(
+                    Reason.WAIT_TIMEOUT, f"no seed had a place for another reader in {idle:.0f} s"
+                )
+        elif idle > self._settings.stall_timeout:
+            raise ForkError(Reason.INCOMPLETE, "the replicas that are left do not have all chunks among them")
+
+    def _tell(self, source: Source, news: Event | ForkError) -> None:
+        self._inbox.put(partial(self._on_news, source, news))
+
+    def _on_news(self, source: Source, news: Event | ForkError) -> None:
+        if isinstance(news, ForkError):
+            self._sources.fail(source, news)
+        elif not source.dropped:
+            try:
+                self._sources.hear(source, news)
+            except ForkError as error:
+                self._sources.fail(source, error)
+
+    def _request(self, source: Source, destination: Destination, ids: Integers) -> None:
+        source.requests += 1
+        self._reading.add(source)
+        on_done = partial(self._on_done, source, source.transport, destination, ids, time.monotonic())
+        future = self._readers.submit(self._read, source, source.transport, destination, ids)
+        future.add_done_callback(lambda done: self._inbox.put(partial(on_done, done)))
+
+    def _read(self, source: Source, transport: str, destination: Destination, ids: Integers) -> Integers:
+        destination.fault_in(ids)
+        self._agents.read(source, transport, destination, ids)
+        return destination.wrong_among(ids)
+
+    def _on_done(
+        self,
+        source: Source,
+        transport: str,
+        destination: Destination,
+        ids: Integers,
+        started: float,
+        future: Future[Integers],
+    ) -> None:
+        source.requests -= 1
+        if not source.requests:
+            self._reading.discard(source)
+        failed, error = ids, None
+        try:
+            if len(failed := future.result()):
+                name = self._manifest.views_by_storage[self._manifest.chunks.storage[failed[0]]][0].name
+                error = ForkError(Reason.DIGEST_MISMATCH, f"the bytes of {name} do not match their digest")
+        except Interrupted:
+            pass
+        except LocalError:
+            raise
+        except ForkError as problem:
+            error = self._unless_stream_can_take_over(source, transport, problem)
+        self._schedule.settle(source.name, ids, failed, time.monotonic() - started)
+        lengths = self._manifest.chunks.length
+        self._journal.wasted(int(lengths[failed].sum()))
+        if len(verified := np.setdiff1d(ids, failed) if len(failed) else ids):
+            destination.accept(verified)
+            count = int(lengths[verified].sum())
+            self._journal.received(source.url, transport, count)
+            self._progress.add(count)
+            self._progressed_at = source.useful_at = time.monotonic()
+        if error:
+            self._sources.fail(source, error)
+        if source.dropped:
+            self._sources.release(source)
+
+    def _unless_stream_can_take_over(
+        self, source: Source, transport: str, error: ForkError
+    ) -> ForkError | None:
+        if self._settings.transport != "auto" or transport == "stream":
+            return error
+        logger.warning("rfork: reading %s over stream, since %s failed: %s", source.url, transport, error)
+        self._agents.broken_engines.add(transport)
+        source.transport = "stream"
+        return None

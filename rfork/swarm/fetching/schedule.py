@@ -1,0 +1,136 @@
+"""Which chunk to ask of which seed. Pure: no clock, no network, no threads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rfork.payload.chunks import Chunks, Mask
+from rfork.payload.regions import Integers
+
+MAX_COMPLETE_SOURCES = 8
+MAX_PARTIAL_SOURCES = 7
+_REQUEST_SECONDS = 0.05
+_MAX_CHUNK_SIZES_A_REQUEST = 32
+_MAX_CHUNKS_A_REQUEST = 1024
+_NOTHING: Integers = np.empty(0, np.int64)
+
+
+@dataclass
+class _Supplier:
+    has: Mask | None
+    """None once it has everything."""
+    stripe: tuple[int, int] = (0, 1)
+    rate: float | None = None
+    """Bytes a second of one request."""
+    requests: int = 0
+
+
+class Schedule:
+    """Each seed is asked for more as soon as it has delivered, so a slow one ends up with less."""
+
+    def __init__(self, chunks: Chunks, lanes: int, random: np.random.Generator) -> None:
+        """`lanes` requests run at a time, though every seed may always have one."""
+        self._chunks = chunks
+        self._lanes = lanes
+        self._suppliers: dict[str, _Supplier] = {}
+        self._unassigned: Mask = np.zeros(len(chunks), bool)
+        self._relays_having = np.zeros(len(chunks), np.int32)
+        self._shuffle = random.random(len(chunks))
+        self._order = np.arange(len(chunks)) / max(len(chunks), 1)
+
+    def want(self, ids: Integers) -> None:
+        self._unassigned[ids] = True
+
+    def add(self, seed: str) -> None:
+        self._suppliers[seed] = _Supplier(np.zeros(len(self._chunks), bool))
+
+    def drop(self, seed: str) -> None:
+        if seed in self._suppliers:
+            self.has_everything(seed)
+            del self._suppliers[seed]
+
+    def has(self, seed: str, ids: Sequence[int]) -> None:
+        if (has := self._suppliers[seed].has) is not None:
+            index = np.asarray(ids, np.int64)
+            new = index[~has[index]]
+            has[new] = True
+            self._relays_having[new] += 1
+
+    def has_everything(self, seed: str) -> None:
+        supplier = self._suppliers[seed]
+        if supplier.has is not None:
+            self._relays_having -= supplier.has
+            supplier.has = None
+
+    def set_stripe(self, seed: str, place: int, readers: int) -> None:
+        self._suppliers[seed].stripe = (place, max(readers, 1))
+
+    def assign(self) -> list[tuple[str, Integers]]:
+        """The requests to start now. Relays go first, which spares the complete seeds."""
+        requests = []
+        eager = sorted(self._suppliers, key=lambda seed: self._suppliers[seed].has is None)
+        while eager:
+            taken = [(seed, ids) for seed in eager if len(ids := self._take(self._suppliers[seed]))]
+            requests += taken
+            eager = [seed for seed, _ in taken]
+        return requests
+
+    def settle(self, seed: str, asked: Integers, failed: Integers, seconds: float) -> None:
+        """A request has ended, and nothing more can land from it."""
+        self._unassigned[failed] = True
+        if (supplier := self._suppliers.get(seed)) is None:
+            return
+        supplier.requests -= 1
+        if not len(failed):
+            rate = float(self._chunks.length[asked].sum()) / max(seconds, 1e-6)
+            # The harmonic mean forgets a burst at once, so a slow seed is not given long requests.
+            supplier.rate = 2 / (1 / (supplier.rate or rate) + 1 / rate)
+
+    def _take(self, supplier: _Supplier) -> Integers:
+        if supplier.requests and not self._deserves_another_lane(supplier):
+            return _NOTHING
+        ids = np.flatnonzero(self._unassigned if supplier.has is None else self._unassigned & supplier.has)
+        if not len(ids) or self._would_finish_last(supplier):
+            return _NOTHING
+        ids = self._best_first(ids, supplier)
+        budget = min(
+            max((supplier.rate or 0) * _REQUEST_SECONDS / self._chunks.size, 1), _MAX_CHUNK_SIZES_A_REQUEST
+        )
+        count = np.searchsorted(np.cumsum(self._chunks.length[ids]), budget * self._chunks.size, "right")
+        ids = np.sort(ids[: max(count, 1)])
+        self._unassigned[ids] = False
+        supplier.requests += 1
+        return ids
+
+    def _deserves_another_lane(self, supplier: _Supplier) -> bool:
+        everyone = self._suppliers.values()
+        fastest = max(other.rate or 0 for other in everyone)
+        return sum(other.requests for other in everyone) < self._lanes and (supplier.rate or 0) >= fastest / 2
+
+    def _would_finish_last(self, supplier: _Supplier) -> bool:
+        """Whether much faster seeds would fetch all that is left before this one delivered a chunk."""
+        if supplier.rate is None:
+            return False
+        faster = [
+            s.rate
+            for s in self._suppliers.values()
+            if s.has is None and s.rate and s.rate > 3 * supplier.rate
+        ]
+        if not faster:
+            return False
+        left = float(self._chunks.length[self._unassigned].sum())
+        return self._chunks.size / supplier.rate > left / sum(faster) + self._chunks.size / max(faster)
+
+    def _best_first(self, ids: Integers, supplier: _Supplier) -> Integers:
+        """Rarest first. A complete seed's readers each begin with a stripe of their own, so it repeats little."""
+        rank = self._shuffle[ids] + 1
+        if supplier.has is None:
+            place, readers = supplier.stripe
+            order = self._order[ids]
+            rank = np.where((order * readers).astype(np.int64) == place, order, rank)
+        rank += 2 * self._relays_having[ids]
+        if len(ids) > _MAX_CHUNKS_A_REQUEST:
+            best = np.argpartition(rank, _MAX_CHUNKS_A_REQUEST)[:_MAX_CHUNKS_A_REQUEST]
+            ids, rank = ids[best], rank[best]
+        return ids[np.argsort(rank)]

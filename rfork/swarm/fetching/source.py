@@ -1,0 +1,70 @@
+"""One seed that a fetch uses: the thread that holds our place there, and what it has told us."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+
+from rfork.errors import ForkError, Reason
+from rfork.net.client import Client, Exchange, parse
+from rfork.net.pacing import Pacer
+from rfork.protocol.messages import MAX_MANIFEST_BYTES, RENEW_ROUTE, WATCH_ROUTE, Event, Placement
+
+_HEARTBEAT = b"{}\n"
+
+
+class Source:
+    def __init__(
+        self,
+        url: str,
+        generation: str | None,
+        complete: bool,
+        fingerprint: str,
+        relay_url: str | None,
+        client: Client,
+        tell: Callable[["Source", Event | ForkError], None],
+    ) -> None:
+        """`tell` is called from the source's thread with each event, and last with what ended the stream."""
+        self.url = url
+        self.generation = generation
+        self.complete = complete
+        self.name = uuid.uuid4().hex
+        self.placement: Placement | None = None
+        self.transport = "stream"
+        self.pacer = Pacer()
+        self.requests = 0
+        self.dropped = False
+        self.useful_at = time.monotonic()
+        self._client = client
+        self._tell = tell
+        self._exchange = Exchange(url, client.security, client.timeout)
+        self._query = {
+            "fingerprint": fingerprint,
+            "reader": self.name,
+            "heartbeat": min(1, client.timeout / 4),
+        }
+        if relay_url:
+            self._query["relay"] = relay_url
+        threading.Thread(target=self._watch, name="rfork-watch", daemon=True).start()
+
+    def hang_up(self) -> None:
+        self._exchange.abort()
+
+    def _watch(self) -> None:
+        lease, renewed_at = None, 0.0
+        lines = self._exchange.lines(WATCH_ROUTE, self._query, MAX_MANIFEST_BYTES)
+        try:
+            for line in lines:
+                if line != _HEARTBEAT:
+                    event = parse(Event, line)
+                    self._tell(self, event)
+                    if event.lease_seconds:
+                        lease, renewed_at = event.lease_seconds, time.monotonic()
+                if lease and time.monotonic() - renewed_at > lease / 4:
+                    renewed_at = time.monotonic()
+                    self._client.request("POST", self.url, RENEW_ROUTE, query={"reader": self.name}).checked()
+            raise ForkError(Reason.UNREACHABLE, "the seed hung up")
+        except ForkError as error:
+            self._tell(self, error)
+        finally:
+            lines.close()

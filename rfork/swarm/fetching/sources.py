@@ -1,0 +1,150 @@
+"""The seeds that a fetch is connected to: recruiting them, hearing from them and dropping them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
+
+from rfork.errors import ForkError, Reason
+from rfork.protocol.messages import Event
+from rfork.swarm.fetching.agents import ReaderAgents
+from rfork.swarm.fetching.schedule import MAX_COMPLETE_SOURCES, MAX_PARTIAL_SOURCES, Schedule
+from rfork.swarm.fetching.source import Source
+from rfork.swarm.finder import Candidate, Finder, Survey
+from rfork.weights.manifest import Manifest
+
+_RECRUIT_SECONDS = 0.05
+_SURVEY_SECONDS = 5
+_SURVEY_SECONDS_WHEN_IDLE = 0.5
+_MAX_ACQUAINTANCES = 1024
+
+
+class Sources:
+    """Used by the fetching thread alone."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        finder: Finder,
+        survey: Survey,
+        schedule: Schedule,
+        links: ReaderAgents,
+        relay_url: str | None,
+        tell: Callable[[Source, Event | ForkError], None],
+    ) -> None:
+        self.live: dict[str, Source] = {}
+        self.last_error: ForkError | None = None
+        self._manifest = manifest
+        self._finder = finder
+        self._survey = survey
+        self._schedule = schedule
+        self._agents = links
+        self._relay_url = relay_url
+        self._tell = tell
+        self._introduced: list[str] = []
+        self._lots: defaultdict[str, float] = defaultdict(SystemRandom().random)
+        self._met = {finder.own_url}
+        self._recruited_at = 0.0
+        self._surveyed_at = time.monotonic()
+
+    @property
+    def exhausted(self) -> bool:
+        return not self.live and not self._introduced and not self._candidates()
+
+    def recruit(self, idle: bool) -> None:
+        now = time.monotonic()
+        if self.live and now - self._recruited_at < _RECRUIT_SECONDS:
+            return
+        self._recruited_at = now
+        for candidate in self._candidates():
+            self._connect(candidate.url, candidate.offer.generation, candidate.offer.complete)
+        self._recruit_relays()
+        if self._survey.finished and now - self._surveyed_at > (
+            _SURVEY_SECONDS_WHEN_IDLE if idle else _SURVEY_SECONDS
+        ):
+            self._survey, self._surveyed_at = self._finder.survey(self._manifest.identity), now
+
+    def hear(self, source: Source, event: Event) -> None:
+        """Raises ForkError if the source is no longer of use."""
+        if event.generation:
+            twin = any(s.generation == event.generation for s in self.live.values() if s is not source)
+            if twin or event.generation in self._finder.failed_generations:
+                return self.release(source)
+            source.generation = event.generation
+        if event.withdrawn:
+            raise ForkError(Reason.WITHDRAWN, "the seed withdrew these weights")
+        for url in set(event.peers) - self._met:
+            if len(self._met) < _MAX_ACQUAINTANCES:
+                self._met.add(url)
+                self._introduced.append(url)
+                self._finder.acquaintances.add(url)
+        source.complete = source.complete or bool(event.complete)
+        source.pacer.rate = event.rate or source.pacer.rate
+        if event.placement and source.placement is None:
+            if {len(event.placement.addresses), len(event.placement.devices)} != {
+                len(self._manifest.storages)
+            }:
+                raise ForkError(Reason.BAD_RESPONSE, "the seed's addresses do not match its manifest")
+            source.transport = self._agents.choose_transport(source.url, event.placement)
+            source.placement = event.placement
+            self._schedule.add(source.name)
+        if source.placement is None:
+            return
+        if max(event.have, default=-1) >= len(self._manifest.chunks):
+            raise ForkError(Reason.BAD_RESPONSE, "the seed names a chunk that its manifest lacks")
+        self._schedule.has(source.name, event.have)
+        if source.complete:
+            self._schedule.has_everything(source.name)
+        if event.stripe:
+            self._schedule.set_stripe(source.name, *event.stripe)
+
+    def fail(self, source: Source, error: ForkError) -> None:
+        if source.dropped and error.reason is not Reason.DIGEST_MISMATCH:
+            return
+        if error.reason is Reason.WITHDRAWN and not source.complete:
+            # Relays come and go all the time, and that is nobody's failure.
+            self._finder.failed_generations.add(source.generation or "")
+        else:
+            self._finder.give_up_on(source.url, source.generation, error, time.monotonic() - source.useful_at)
+            self.last_error = error
+        self.release(source)
+
+    def release(self, source: Source) -> None:
+        """Ask no more of it. Our place there is kept until our reads have ended, so the seed waits for them."""
+        source.dropped = True
+        self.live.pop(source.name, None)
+        self._schedule.drop(source.name)
+        if not source.requests:
+            source.hang_up()
+            self._agents.forget(source)
+
+    def _recruit_relays(self) -> None:
+        """Keep a random few. If everyone kept those that came first, the rest would never send."""
+        self._introduced.sort(key=self._lots.__getitem__, reverse=True)
+        while self._introduced:
+            if not self._has_room(complete=False):
+                relays = (source for source in self.live.values() if not source.complete)
+                last = max(relays, key=lambda source: self._lots[source.url])
+                if self._lots[last.url] <= self._lots[self._introduced[-1]]:
+                    return
+                self.release(last)
+                self._introduced.insert(0, last.url)
+            self._connect(self._introduced.pop(), None, False)
+
+    def _candidates(self) -> list[Candidate]:
+        return [
+            candidate
+            for candidate in self._survey.candidates(self._manifest.identity)
+            if candidate.offer.fingerprint == self._manifest.fingerprint
+        ]
+
+    def _has_room(self, complete: bool) -> bool:
+        alike = sum(source.complete == complete for source in self.live.values())
+        return alike < (MAX_COMPLETE_SOURCES if complete else MAX_PARTIAL_SOURCES)
+
+    def _connect(self, url: str, generation: str | None, complete: bool) -> None:
+        known = any(s.url == url or (generation and s.generation == generation) for s in self.live.values())
+        if not known and self._has_room(complete):
+            fingerprint, client = self._manifest.fingerprint, self._finder.client
+            source = Source(url, generation, complete, fingerprint, self._relay_url, client, self._tell)
+            self.live[source.name] = source

@@ -1,0 +1,1 @@
+"""A seed's side of the swarm: its publications, their readers, and its HTTP routes."""

@@ -1,0 +1,92 @@
+"""A seed's Prometheus metrics.
+
+They are built at each scrape, in a registry of their own: vLLM puts prometheus_client's counters into
+multiprocess mode, where they would end up in its files.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rfork.errors import Reason, printable
+from rfork.protocol.messages import Offer, Status
+from rfork.report import Report
+
+_Samples = Mapping[tuple[str, ...], float]
+
+
+@dataclass
+class Totals:
+    """Sums over this process's loads."""
+
+    loads: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    phase_seconds: dict[tuple[str, ...], float] = field(default_factory=dict)
+    received_bytes: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    passed_over: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    wasted_bytes: int = 0
+
+    def add(self, report: Report) -> None:
+        self.loads["none" if report.failed else report.source, report.reason or ""] += 1
+        for phase, seconds in report.phases.items():
+            self.phase_seconds[phase,] = self.phase_seconds.get((phase,), 0) + seconds
+        if report.transport:
+            self.received_bytes[report.transport,] += sum(report.seeds.values())
+        self.passed_over.update((attempt.reason,) for attempt in report.attempts)
+        self.wasted_bytes += report.wasted_bytes
+
+
+@dataclass
+class _Fixed(Collector):
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
+    families: list[Metric] = []
+
+    def add(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> None:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"rfork_{name}", meaning, labels=labels)
+        for values, value in list(samples.items()):
+            family.add_metric(values, value)
+        families.append(family)
+
+    add("loads_total", "Loads, by where the weights came from and why.", ("source", "reason"), totals.loads)
+    add("load_phase_seconds_total", "Time spent in each phase of loading.", ("phase",), totals.phase_seconds)
+    add("received_bytes_total", "Verified bytes read from peers.", ("transport",), totals.received_bytes)
+    add(
+        "wasted_bytes_total",
+        "Bytes asked of peers that failed or did not verify.",
+        (),
+        {(): totals.wasted_bytes},
+    )
+    add("sources_passed_over_total", "Sources that a load gave up on.", ("reason",), totals.passed_over)
+    digest_failures = totals.passed_over[Reason.DIGEST_MISMATCH.value,]
+    add("digest_failures_total", "Seeds dropped for bytes that did not verify.", (), {(): digest_failures})
+    add(
+        "stream_sent_bytes_total",
+        "Bytes sent over stream. An engine's reads cannot be seen.",
+        (),
+        {(): sent_bytes},
+    )
+    add("draining", "1 once the seed has been drained.", (), {(): status.draining})
+
+    offers: dict[tuple[str, ...], Offer] = {
+        (printable(o.model), str(o.rank), o.layout, o.identity.key[:12]): o for o in status.offers
+    }
+    for name, meaning, attribute in (
+        ("offer_complete", "1 for whole weights, 0 while relaying.", "complete"),
+        ("offered_bytes", "Size of the weights on offer.", "bytes"),
+        ("retained_bytes", "Host memory held only in order to seed.", "retained_bytes"),
+        ("readers", "Replicas reading now.", "readers"),
+        ("queued_readers", "Replicas waiting for a place.", "queued"),
+    ):
+        samples = {labels: getattr(offer, attribute) for labels, offer in offers.items()}
+        add(name, meaning, ("model", "rank", "layout", "key"), samples)
+    return generate_latest(_Fixed(families))

@@ -1,0 +1,1 @@
+"""The stages at which a model that post-processes its weights can be forked."""
