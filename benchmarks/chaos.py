@@ -13,10 +13,10 @@ from collections import Counter
 
 from benchmarks.weights import print_table, processes
 from rfork.net.addresses import split_url
-from tests.core import roles
-from tests.core.checks import holds
-from tests.core.peers import TRANSPORTS, PeerDied
-from tests.planner.processes import free_port
+from testbed.peer import TRANSPORTS, PeerDied
+from testbed.processes import free_port
+from testbed.swarm import roles
+from testbed.swarm.checks import holds
 
 MIB = 24
 STALL_SECONDS = 1

@@ -26,8 +26,8 @@ from rfork.net.addresses import split_url
 from rfork.payload.identity import Identity, digest_of
 from rfork.protocol import planner as wire
 from rfork.settings import Settings
-from tests.planner.processes import running_planner, running_redis
-from tests.planner.samples import http_to, metrics_of
+from testbed.planner.processes import running_planner, running_redis
+from testbed.planner.samples import http_to, metrics_of
 
 HEARTBEAT_SECONDS = Settings().heartbeat_interval
 TARGET_P99_MS = 50

@@ -19,7 +19,7 @@ from rfork.loading.search import Outcome, Search
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.weights.extent import Extent
-from tests.core.checks import offer_at
+from testbed.swarm.checks import offer_at
 
 TOKENS, ROUNDS = 100, 3
 MAX_RATES = (None, "200MiB", "50MiB")

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 
 from benchmarks.vllm_runs import download, instances, load_seconds, source_of, through_rfork
 from benchmarks.weights import GIB, print_machine, print_table, reclaim_from_hypervisor, spread
-from tests.seed_server.processes import running_seed
-from tests.under_vllm.instances import Instance
-from tests.under_vllm.servers import Server
+from testbed.real_vllm.instances import Instance
+from testbed.real_vllm.servers import Server
+from testbed.warm_seed.processes import running_seed
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

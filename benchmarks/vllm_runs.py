@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
-from tests.under_vllm.instances import Instance
+from testbed.real_vllm.instances import Instance
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # As stored, so that storage and a peer move the same bytes.

@@ -18,11 +18,11 @@ from benchmarks.hosts import NoNamespaces, network
 from benchmarks.transfer import Seed, speedup
 from benchmarks.vllm_runs import SMALL_MODEL, download, instances, load_seconds, source_of, through_rfork
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, spread, verdict
-from tests.seed_server import checkpoints
-from tests.seed_server.processes import running_seed
-from tests.seed_server.staging import reset_peak
-from tests.under_vllm.checkpoints import without_weights
-from tests.under_vllm.object_store import ObjectStore
+from testbed.real_vllm.checkpoints import without_weights
+from testbed.real_vllm.object_store import ObjectStore
+from testbed.warm_seed import checkpoints
+from testbed.warm_seed.processes import running_seed
+from testbed.warm_seed.staging import reset_peak
 
 TENSORS = 300
 REPLICAS = 4

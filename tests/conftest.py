@@ -1,9 +1,18 @@
 import os
 import tempfile
+from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("tests.transfer.cases", "tests.transfer.harness", "tests.under_vllm.forks")
+import rfork
+from testbed.swarm import models
+
+pytest.register_assert_rewrite(
+    "testbed.transfer.cases",
+    "testbed.transfer.harness",
+    "testbed.real_vllm.forks",
+    "tests.integration.released.trees",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -14,3 +23,14 @@ def _a_host_of_its_own(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(tempfile, "tempdir", None)
     for name in [name for name in os.environ if name.startswith("RFORK_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def serve():
+    """A seed in the test's own process, for where no signal and no engine is involved."""
+    with ExitStack() as stack:
+
+        def start(module=None, name="m", **settings):
+            return stack.enter_context(rfork.serve(module or models.weights(), name, **settings))
+
+        yield start

@@ -1,9 +1,7 @@
 import pytest
 import torch
 
-from rfork.transfer import AgentConfig, MemoryDescs, MemoryType, TransferError, create_agent
-
-DEVICE = "cuda"
+from testbed.card import skip_unless_it_reaches_the_card
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,15 +14,3 @@ def _a_card():
 def transport(request):
     skip_unless_it_reaches_the_card(request.param)
     return request.param
-
-
-def skip_unless_it_reaches_the_card(backend):
-    """An engine's wheel may be missing, fail to import, or be unable to register device memory here."""
-    if backend == "stream":
-        return
-    buffer = torch.empty(1 << 20, dtype=torch.uint8, device=DEVICE)
-    try:
-        with create_agent(backend, AgentConfig("probe")) as agent:
-            agent.register_memory(MemoryDescs(MemoryType.VRAM, [(buffer.data_ptr(), buffer.nbytes, 0)]))
-    except TransferError as error:
-        pytest.skip(error.detail)

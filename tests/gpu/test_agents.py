@@ -3,9 +3,9 @@
 import pytest
 
 from rfork.transfer import MemoryType
-from tests.gpu.conftest import skip_unless_it_reaches_the_card
-from tests.transfer import cases
-from tests.transfer.harness import PATHS, rigged
+from testbed.card import skip_unless_it_reaches_the_card
+from testbed.transfer import cases
+from testbed.transfer.harness import PATHS, rigged
 
 
 @pytest.fixture(scope="module", params=PATHS)

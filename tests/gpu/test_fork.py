@@ -10,7 +10,7 @@ import rfork
 from rfork.payload.chunks import Chunks
 from rfork.weights.digests import digest_chunks, digest_tensor
 from rfork.weights.extent import Extent
-from tests.gpu.conftest import DEVICE
+from testbed.card import DEVICE
 
 MIB = 1 << 20
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from testbed.processes import free_port
 from tests.integration.released.trees import TRANSPORTS, needs_mooncake
-from tests.planner.processes import free_port
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.planner.processes import eventually, running_planner
+from testbed.planner.processes import running_planner
+from testbed.processes import eventually
 
 
 @pytest.fixture(scope="module")

@@ -4,22 +4,10 @@ import json
 
 import pytest
 
-from tests.integration.released.trees import TRANSPORTS
-from tests.planner.processes import eventually, running_planner
-from tests.seed_server.processes import running_seed
-
-
-def assert_forked(replica, seed, url=None):
-    assert "report" in replica, replica
-    report = replica["report"]
-    assert (report["source"], report["verified"], [*report["seeds"]]) == ("peer", True, [url or seed["url"]])
-    assert replica["digest"] == seed["digest"]
-
-
-def wait_until_listed(http, planner, seed):
-    lookup = {"key": seed["key"]}
-    route = f"{planner.url}/rfork/v1/planner/lookup"
-    eventually(lambda: seed["url"] in http.post(route, json=lookup, timeout=30).json()["complete"])
+from testbed.planner.processes import running_planner
+from testbed.processes import eventually
+from testbed.warm_seed.processes import running_seed
+from tests.integration.released.trees import TRANSPORTS, assert_forked, wait_until_listed
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

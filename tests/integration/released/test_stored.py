@@ -2,8 +2,8 @@
 
 import json
 
-from tests.integration.released.test_peers import assert_forked, wait_until_listed
-from tests.planner.processes import running_planner, running_redis
+from testbed.planner.processes import running_planner, running_redis
+from tests.integration.released.trees import assert_forked, wait_until_listed
 
 
 def holds(whole, part):

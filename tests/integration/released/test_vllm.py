@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from tests.under_vllm import checkpoints
-from tests.under_vllm.forks import Forks
-from tests.under_vllm.instances import Instance
+from testbed.real_vllm import checkpoints
+from testbed.real_vllm.forks import Forks
+from testbed.real_vllm.instances import Instance
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from rfork.transfer import MOONCAKE_AVAILABLE, NIXL_AVAILABLE
-from tests.planner.processes import clean_environment
+from testbed.processes import clean_environment, eventually
 
 RELEASE = "65d21f9"
 ROOT = Path(__file__).resolve().parents[3]
@@ -96,3 +96,16 @@ class Tree:
         self._connection.close()
         self._worker.kill()
         self._worker.wait(PATIENCE)
+
+
+def assert_forked(replica, seed, url=None):
+    assert "report" in replica, replica
+    report = replica["report"]
+    assert (report["source"], report["verified"], [*report["seeds"]]) == ("peer", True, [url or seed["url"]])
+    assert replica["digest"] == seed["digest"]
+
+
+def wait_until_listed(http, planner, seed):
+    lookup = {"key": seed["key"]}
+    route = f"{planner.url}/rfork/v1/planner/lookup"
+    eventually(lambda: seed["url"] in http.post(route, json=lookup, timeout=30).json()["complete"])

@@ -1,0 +1,145 @@
+"""Seeds and replicas as real processes, forked from a server that has imported torch and rfork already.
+
+`peer.call(function, ...)` runs any importable function there. `roles` has the usual ones.
+"""
+
+import importlib
+import itertools
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from concurrent.futures import Future
+from pathlib import Path
+
+from rfork.transfer.backends import is_installed
+from testbed.processes import PATIENCE, freeze
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["rfork.api", "testbed.swarm.roles", "pytest"])
+
+TRANSPORTS = {
+    name: environment
+    for name, environment in {
+        "stream": {},
+        "mooncake": {},
+        "nixl": {},
+        "nixl-tcp": {"UCX_TLS": "tcp"},
+    }.items()
+    if is_installed(name.removesuffix("-tcp"))
+}
+"""Each way of moving bytes that this machine has, as the variables that select it."""
+for _name, _environment in TRANSPORTS.items():
+    _environment["RFORK_TRANSPORT"] = _name.removesuffix("-tcp")
+
+
+class PeerDied(Exception):
+    pass
+
+
+class Peer:
+    def __init__(self, env=None):
+        """It gets this process's environment as it is now, with `env` on top."""
+        descriptor, log = tempfile.mkstemp(prefix="peer-", suffix=".log")
+        os.close(descriptor)
+        self._log = Path(log)
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(
+            target=_run, args=(theirs, os.environ | (env or {}), log), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+        self._numbers = itertools.count()
+        self._pending = {}
+        self._lock = threading.Lock()
+        self._collector = threading.Thread(target=self._collect, daemon=True)
+        self._collector.start()
+
+    def start(self, function, *args, **keywords):
+        """A Future of the call, which runs on a thread of its own there."""
+        future, number = Future(), next(self._numbers)
+        with self._lock:
+            if self._pipe.closed:
+                raise PeerDied(self.log)
+            self._pending[number] = future
+            self._pipe.send((number, function, args, keywords))
+        return future
+
+    def call(self, function, *args, **keywords):
+        return self.start(function, *args, **keywords).result(PATIENCE)
+
+    def freeze(self):
+        freeze(self.pid)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join(PATIENCE)
+        self._collector.join(PATIENCE)
+
+    def discard(self):
+        self.kill()
+        self._log.unlink(missing_ok=True)
+
+    @property
+    def alive(self):
+        return self._process.is_alive()
+
+    @property
+    def descriptors(self):
+        return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+
+    @property
+    def log(self):
+        """All of its output, with rfork's log from DEBUG up."""
+        return self._log.read_text(errors="replace")
+
+    def _collect(self):
+        try:
+            while True:
+                number, value, error = self._pipe.recv()
+                future = self._pending.pop(number)
+                future.set_exception(error) if error else future.set_result(value)
+        except (EOFError, OSError):
+            with self._lock:
+                self._pipe.close()
+            for future in self._pending.values():
+                future.set_exception(PeerDied(self.log))
+
+
+def _run(pipe, environment, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    # The interpreter read PYTHONPATH when the server started.
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    importlib.invalidate_caches()
+    with Path(log).open("ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    logging.basicConfig(format="%(relativeCreated)d %(levelname)s %(message)s")
+    logging.getLogger("rfork").setLevel(logging.DEBUG)
+    sending = threading.Lock()
+
+    def answer(number, function, args, keywords):
+        value = error = None
+        try:
+            value = function(*args, **keywords)
+        except Exception as raised:  # noqa: BLE001 - raised again, in the caller
+            error = raised
+            error.add_note(traceback.format_exc())
+        with sending:
+            pipe.send((number, value, error))
+
+    try:
+        while True:
+            threading.Thread(target=answer, args=pipe.recv(), daemon=True).start()
+    except EOFError:
+        os._exit(0)

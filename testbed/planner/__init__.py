@@ -1,0 +1,1 @@
+"""Real planners and Redis servers, and what to send them."""

@@ -1,0 +1,1 @@
+"""Real vLLM, as a library and as a server, with tiny checkpoints."""

@@ -1,0 +1,44 @@
+"""Functions that tests run inside vLLM's processes, as `prepare` hooks or through `rpc`."""
+
+import os
+
+import torch
+import xxhash
+
+
+def without_onednn():
+    """A `prepare` hook: dense weights stay in their parameters, as they do on a GPU."""
+    from vllm import _custom_ops
+    from vllm.model_executor.layers import utils
+
+    _custom_ops._supports_onednn = False
+    # On CPUs with AMX, another kernel hides small 16-bit weights in the same way.
+    utils.check_cpu_sgl_kernel = lambda *_: False
+
+
+def pid(worker):
+    return os.getpid()
+
+
+def digests(worker, draft):
+    """Name to (dtype, shape, digest) for every parameter and buffer, under each of its names."""
+    model = worker.model_runner.drafter.model if draft else worker.get_model()
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return {name: (str(tensor.dtype), tuple(tensor.shape), _digest(tensor)) for name, tensor in tensors}
+
+
+def _digest(tensor):
+    if tensor.is_meta:
+        return "meta"
+    values = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    values.view(tensor.shape).copy_(tensor.detach())
+    return xxhash.xxh3_64_hexdigest(values.view(torch.uint8).numpy())
+
+
+def overwrite_what_is_offered(worker):
+    """Everything, so that a fallback which kept anything of the failed fork would show it."""
+    from rfork.loading.seeding import Seeding
+
+    for publication in Seeding.of(worker.get_model())._presence.node.publications:
+        for extent in publication._pinned:
+            extent.as_bytes().fill_(0x55)

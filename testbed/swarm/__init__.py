@@ -1,0 +1,1 @@
+"""Modules, roles and impostors for forks through the Python API."""

@@ -1,0 +1,89 @@
+"""What a peer can be told to do. It holds one module, and perhaps a seed, at a time."""
+
+import os
+import signal
+import threading
+import time
+from types import SimpleNamespace
+
+import rfork
+from testbed.swarm import models
+
+here = SimpleNamespace(module=None, seed=None, reads_storage=False)
+_storage_may_finish = threading.Event()
+
+
+def build(factory, *args):
+    here.module = factory(*args)
+
+
+def serve(mib=None, variant=1, name="m", **settings):
+    """Without `mib`, the module that `build` made. Returns the URL."""
+    if mib is not None:
+        build(models.weights, mib, variant)
+    here.seed = rfork.serve(here.module, name, **settings)
+    return here.seed.url
+
+
+def fork(mib=None, name="m", **settings):
+    if mib is not None:
+        build(models.weights, mib, 0)
+    return rfork.fork(here.module, name, **settings)
+
+
+def fork_and_die(mib, **settings):
+    """SIGKILL, as soon as the first bytes have landed."""
+    build(models.weights, mib, 0)
+    threading.Thread(target=fork, kwargs=settings).start()
+    await_mib(1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def load(mib=None, stored=1, name="m", storage_seconds=0, **settings):
+    """Storage holds the variant `stored`, and takes `storage_seconds`, or until `finish_storage`."""
+
+    def from_storage(module):
+        here.reads_storage = True
+        _storage_may_finish.wait(storage_seconds)
+        models.fill(module, stored)
+
+    if mib is not None:
+        build(models.weights, mib, 0)
+    here.seed = rfork.load(here.module, name, from_storage, **settings)
+    return here.seed.report
+
+
+def reads_storage():
+    return here.reads_storage
+
+
+def finish_storage():
+    _storage_may_finish.set()
+
+
+def url():
+    return here.seed.url
+
+
+def close(drain_seconds=0):
+    here.seed.close(drain_seconds)
+
+
+def digest():
+    return models.digest(here.module)
+
+
+def await_mib(count, seconds=50):
+    """Returns once that many tensors of a blank module have landed: the way to catch a read halfway."""
+    deadline = time.monotonic() + seconds
+    while here.module is None or sum(bool(tensor[-1]) for tensor in here.module.buffers()) < count:
+        if time.monotonic() > deadline:
+            raise AssertionError(f"{count} MiB did not arrive within {seconds} s")
+        time.sleep(0.005)
+
+
+def corrupt(*names):
+    """Flip one bit in each of these tensors, or in all, behind the seed's back."""
+    for name, tensor in here.module.named_buffers():
+        if name in names or not names:
+            tensor.numpy().view("u1")[12345] ^= 1

@@ -1,0 +1,1 @@
+"""Transfer agents in two processes, and the cases that every back end passes."""

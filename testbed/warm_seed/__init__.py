@@ -1,0 +1,1 @@
+"""Real rfork-seed processes, their checkpoints, and a Hub on loopback."""

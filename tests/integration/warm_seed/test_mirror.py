@@ -1,0 +1,186 @@
+"""A mirror: as a process, and look by look in this one, where a test can say that nothing more happens."""
+
+import time
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+import rfork
+from rfork.errors import Reason
+from rfork.payload.identity import Identity
+from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
+from rfork.transfer.backends import ENGINES, is_installed
+from rfork.weights.inventory import Inventory
+from seed_server.seed import backoff
+from seed_server.seed.budget import Budget
+from seed_server.seed.mirror import Mirror
+from testbed.planner.processes import running_planner
+from testbed.processes import eventually
+from testbed.swarm import models
+from testbed.warm_seed.checkpoints import MIB, identity_of, served, stored
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def serve(stack):
+    return lambda name, mib=2, **settings: stack.enter_context(
+        rfork.serve(models.weights(mib), name, **settings)
+    )
+
+
+@pytest.fixture
+def instance(stack):
+    """The nodes of an instance whose ranks each offer one MiB of each model."""
+
+    def start(*names, ranks=2):
+        nodes = [stack.enter_context(SwarmNode(Settings(), listen=True)).node for _ in range(ranks)]
+        for rank, node in enumerate(nodes):
+            node.siblings = [sibling.url for sibling in nodes]
+            for name in names:
+                inventory = Inventory({"w": torch.rand(MIB // 4)}, {"w": "parameter"})
+                manifest = inventory.describe(Identity(content=name, traits={"rank": str(rank)}), "processed")
+                node.publish(manifest, inventory.extents, model=name, rank=rank)
+        return nodes
+
+    return start
+
+
+class Stepped:
+    def __init__(self, stack, mib, **settings):
+        presence = stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
+        self.node, self.budget = presence.node, Budget(mib * MIB)
+        self.node.mirror = True
+        self.step = Mirror(self.node, presence.discovery, self.budget, ()).step
+
+    def settle(self):
+        """What it holds once it has stopped copying."""
+        assert any(not self.step() for _ in range(8)), "it never stops copying"
+        return sorted(offer.model for offer in self.node.status().offers)
+
+
+@pytest.fixture
+def mirror(stack):
+    return lambda mib, **settings: Stepped(stack, mib, **settings)
+
+
+def test_all_ranks_and_the_draft_are_found_from_one_url_and_offered_unchanged(mirror, instance):
+    def described(*nodes):
+        return sorted((o.model, o.rank, o.layout, o.fingerprint) for n in nodes for o in n.status().offers)
+
+    nodes = instance("target", "draft")
+    ours = mirror(4, seeds=[nodes[0].url])
+    assert ours.settle() == ["draft", "draft", "target", "target"]
+    assert described(ours.node) == described(*nodes)
+
+
+def test_the_least_recently_used_goes_and_does_not_come_back_until_a_replica_of_it_starts(mirror, serve):
+    ours = mirror(4)
+    for name in "ab":
+        serve(name)
+        ours.settle()
+    rfork.fork(models.weights(variant=0), "a", seeds=[ours.node.url])
+    eventually(lambda: not any(offer.readers for offer in ours.node.status().offers))
+    serve("c")
+    assert ours.settle() == ["a", "c"]
+    serve("b")
+    assert ours.settle() == ["b", "c"]
+    assert (len(ours.node.reports), ours.budget.used) == (4, 4 * MIB)
+
+
+def test_nothing_is_evicted_for_what_cannot_fit(mirror, serve, instance, caplog):
+    ours = mirror(3)
+    serve("small")
+    ours.settle()
+    serve("huge", 4)
+    instance("wide", ranks=4)
+    assert ours.settle() == ours.settle() == ["small"]
+    assert caplog.text.count("not mirroring") == 2
+
+
+def test_an_instances_ranks_go_together(mirror, serve, instance):
+    ours = mirror(2)
+    instance("pair")
+    assert ours.settle() == ["pair", "pair"]
+    serve("single", 1)
+    assert ours.settle() == ["single"]
+
+
+def test_two_mirrors_do_not_swap_their_copies(mirror, serve):
+    first = mirror(2)
+    with serve("a"):
+        first.settle()
+    with serve("b"):
+        second = mirror(2)
+        assert second.settle() == ["b"]
+    for _ in range(3):
+        assert (first.settle(), second.settle()) == (["a"], ["b"])
+
+
+def test_a_seed_that_fails_is_left_alone_for_a_while_and_costs_no_memory(mirror, stack, monkeypatch):
+    monkeypatch.setattr(backoff, "_FIRST_SECONDS", 1)
+    module = models.weights()
+    stack.enter_context(rfork.serve(module, "m"))
+    module.w0.neg_()
+    ours = mirror(2)
+    assert ours.settle() == ours.settle() == []
+    assert ([report.reason for report in ours.node.reports], ours.budget.used) == (
+        [Reason.DIGEST_MISMATCH],
+        0,
+    )
+    module.w0.neg_()
+    eventually(lambda: ours.settle() == ["m"])
+
+
+def test_a_mirror_does_not_wait_for_one_that_reads_storage(mirror, instance):
+    (node,) = instance("m", ranks=1)
+    (publication,) = node.publications
+    node.set_intent(publication.manifest.identity.key, "reading")
+    publication._pinned[0].as_bytes().zero_()
+    ours = mirror(2, wait_timeout=5)
+    assert ours.settle() == []
+    assert "wait" not in ours.node.reports[0].phases
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["stream", *ENGINES])
+def test_weights_outlive_their_replica_and_eviction_returns_the_memory(seed, transport):
+    if not is_installed(transport):
+        pytest.skip(f"{transport} is not installed")
+    daemon = seed("--mirror", "--max-memory", "200MiB", "--poll-interval", "0.1", "--transport", transport)
+    assert daemon.get("/readyz").status == 200
+    peaks = []
+    for variant in (1, 2):
+        module = models.holding(big=torch.full((32 * MIB,), float(variant)), awkward=torch.rand(3, 5).t())
+        with rfork.serve(module, f"v{variant}", transport=transport):
+            daemon.wait_for(f"v{variant} rank 0 source=peer transport={transport}")
+        peaks.append(daemon.memory("VmHWM"))
+    assert [offer.model for offer in daemon.offers()] == ["v2"]
+    assert peaks[1] - peaks[0] < 64 * MIB
+
+    blank = models.holding(big=torch.zeros(32 * MIB), awkward=torch.zeros(3, 5).t())
+    assert list(rfork.fork(blank, "v2", transport=transport).seeds) == [daemon.url]
+    assert models.digest(blank) == models.digest(module)
+    assert daemon.stop() == 0
+
+
+@pytest.mark.slow
+def test_a_mirror_of_one_model_beside_a_checkpoint_through_a_planner(seed, serve, folder):
+    with running_planner() as planner:
+        flags = ["--planner", planner.url, "--max-memory", "6MiB", "--poll-interval", "0.1"]
+        daemon = seed(folder, "--mirror", "--model", "wanted", *flags)
+        serve("other", planner=planner.url)
+        time.sleep(0.3)
+        with serve("wanted", planner=planner.url):
+            daemon.wait_for("wanted rank 0 source=peer")
+        assert [report.model for report in daemon.reports()] == [str(folder), "wanted"]
+        blank = models.weights(variant=0)
+        rfork.fork(blank, "wanted", planner=planner.url)
+        assert models.digest(blank) == models.digest(models.weights())
+        assert served(identity_of(folder), planner=planner.url) == stored(folder)

@@ -1,1 +1,0 @@
-"""Tests that run real vLLM, and the harness that starts it."""

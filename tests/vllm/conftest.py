@@ -1,0 +1,120 @@
+"""Fixtures for the tests that start real vLLM."""
+
+import contextlib
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from testbed.real_vllm import checkpoints
+from testbed.real_vllm.forks import Forks
+from testbed.real_vllm.instances import Instance
+from testbed.real_vllm.official_wheel import OfficialInstance
+from testbed.real_vllm.servers import Server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.vllm)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("llama", seed=1)`: a folder from that generator. Shared: copy it to change it."""
+
+    @functools.cache
+    def generate(kind, **options):
+        return getattr(checkpoints, kind)(tmp_path_factory.mktemp(kind), **options)
+
+    return generate
+
+
+@pytest.fixture
+def host_tmpdir():
+    """The TMPDIR of all that one test starts, so they find each other and no one else's instances."""
+    # Not under tmp_path, which is too long for a socket's name.
+    with tempfile.TemporaryDirectory(prefix="host-") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def _launch(host_tmpdir):
+    def finish(process):
+        process.close()
+        # pytest shows this only for a test that failed.
+        print(f"--- output of vLLM (pid {process.pid}) ---\n{process.output}")
+
+    with contextlib.ExitStack() as stack:
+
+        def launch(kind, model, *, env=None, **options):
+            process = kind(model, env={"TMPDIR": host_tmpdir} | (env or {}), **options)
+            stack.callback(finish, process)
+            return process
+
+        yield launch
+
+
+@pytest.fixture
+def start(_launch):
+    """`start(model, **options)`: an `Instance` that is killed when the test ends."""
+    return functools.partial(_launch, Instance)
+
+
+@pytest.fixture
+def start_server(_launch):
+    return functools.partial(_launch, Server)
+
+
+@pytest.fixture
+def start_official(_launch):
+    return functools.partial(_launch, OfficialInstance)
+
+
+@pytest.fixture
+def forks(start, tmp_path):
+    return Forks(start, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def expected():
+    return Expected()
+
+
+@pytest.fixture
+def object_store(tmp_path):
+    # moto takes a second to import, and most runs do not need it.
+    from testbed.real_vllm.object_store import ObjectStore
+
+    with contextlib.closing(ObjectStore(tmp_path / "vllm-assets")) as store:
+        yield store
+
+
+class Expected:
+    """What vLLM's default loader gives for a model and options, worked out once for each."""
+
+    def __init__(self):
+        self._results = {}
+
+    def answers(self, model, *, lora=None, **options):
+        return self._get(Instance, model, options, "answers", lora=lora)
+
+    def embed(self, model, **options):
+        return self._get(Instance, model, options, "embed")
+
+    def digests(self, model, *, draft=False, **options):
+        return self._get(Instance, model, options, "digests", draft=draft)
+
+    def official_digests(self, model, **options):
+        return self._get(OfficialInstance, model, options, "digests")
+
+    def _get(self, kind, model, options, method, **arguments):
+        # The key holds the model's path, not its content: a changed checkpoint needs a new folder.
+        key = kind, json.dumps([model, options, method, arguments], default=repr, sort_keys=True)
+        if key not in self._results:
+            with kind(model, **options) as instance:
+                self._results[key] = getattr(instance, method)(**arguments)
+        return self._results[key]

@@ -1,0 +1,114 @@
+"""Each case forks, and the seed and the replica hold exactly what vLLM's default loader gives.
+
+`RFORK_LAYOUT=loaded pytest tests/vllm/cuda` is the control: vLLM then post-processes each replica itself.
+"""
+
+import collections
+import contextlib
+import importlib
+import os
+import tempfile
+
+import pytest
+
+from testbed.cuda_lane.cases import CASES
+from testbed.cuda_lane.instances import WHEELS, CudaInstance
+from testbed.cuda_lane.layouts import LAYOUTS
+from testbed.cuda_lane.state import differences, state_of
+from testbed.real_vllm.forks import Forks
+
+pytestmark = pytest.mark.vllm
+
+# Read on import, since each test starts with no RFORK_ variable.
+FORCED_LAYOUT = os.environ.get("RFORK_LAYOUT")
+SETTINGS = {"transport": "stream"} | ({"layout": FORCED_LAYOUT} if FORCED_LAYOUT else {})
+# These are not in the identity, so such instances share seeds. They size scratch buffers.
+SEED_BATCH = {"max_num_batched_tokens": 512, "max_num_seqs": 8}
+REPLICA_BATCH = {"max_num_batched_tokens": 320, "max_num_seqs": 5}
+MAX_LISTED = 20
+
+
+@pytest.fixture
+def start(name, version, tmp_path):
+    """`start(model, **options)`: the case in a new process, which is killed when the test ends."""
+    case = CASES[name]
+    with contextlib.ExitStack() as stack:
+        # Not under tmp_path, which is too long for a socket's name.
+        host = stack.enter_context(tempfile.TemporaryDirectory(prefix="host-"))
+
+        def start(model, **options):
+            instance = CudaInstance(
+                model,
+                version=version,
+                capability=case.capability,
+                env={"TMPDIR": host},
+                prepare=case.prepare,
+                **case.options | options,
+            )
+            return stack.enter_context(instance)
+
+        yield start
+
+
+def state(instance):
+    return instance.call(lambda engine: state_of(engine.get_model()))
+
+
+def listed(role, expected, found):
+    """A line for each name that differs, with the first path to it."""
+    by_name = collections.defaultdict(list)
+    for path, right, wrong in differences(expected, found):
+        name = ".".join(path.split(".")[-2 if path.endswith(">") else -1 :])
+        by_name[name].append(f"{role}: {path} is {wrong:.80}, not {right:.80}")
+    lines = [first + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in by_name.values()]
+    return lines[:MAX_LISTED] + (
+        [f"{role}: and {len(lines) - MAX_LISTED} more"] if lines[MAX_LISTED:] else []
+    )
+
+
+def expected_layouts(name, version):
+    """None among them means that the case cannot fork."""
+    if FORCED_LAYOUT == "loaded" and "quantization" in CASES[name].options:
+        return [None]  # Weights that are quantized as they load never exist in that layout.
+    if FORCED_LAYOUT:
+        return [FORCED_LAYOUT]
+    return [LAYOUTS[name][version]] if version in LAYOUTS.get(name, {}) else ["processed", "loaded"]
+
+
+def faults_of(seed, replica, layouts):
+    """What the two reports show that they should not."""
+    if layouts == [None]:
+        if (replica["source"], replica["reason"], replica["wasted_bytes"]) != (
+            "storage",
+            "unsupported_model",
+            0,
+        ):
+            yield f"source={replica['source']} reason={replica['reason']}, where no fork should be tried"
+        return
+    if replica["source"] != "peer" or replica["layout"] not in layouts:
+        yield f"source={replica['source']} layout={replica['layout']}, not a fork in {' or '.join(layouts)}"
+    for attempt in replica["attempts"]:
+        yield f"passed over: {attempt['reason']} ({attempt['detail']})"
+    for role, report in (("seed", seed), ("replica", replica)):
+        if report["not_seeding"]:
+            yield f"the {role} does not seed: {report['not_seeding']['detail']}"
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("version", WHEELS)
+def test_a_fork_equals_the_default_load(version, name, start, tmp_path):
+    model, forks = CASES[name].write(tmp_path / "model"), Forks(start, tmp_path)
+    seed, like_seed = forks(model, SETTINGS, **SEED_BATCH), start(model, **SEED_BATCH)
+    (seeds_report,) = seed.reports()
+    assert seeds_report["source"] == "storage"
+    assert seed.call(lambda _: importlib.import_module("vllm").__version__) == f"{version}.0"
+    replica, like_replica = forks(model, SETTINGS, **REPLICA_BATCH), start(model, **REPLICA_BATCH)
+    (report,) = replica.reports()
+
+    faults = [
+        *faults_of(seeds_report, report, expected_layouts(name, version)),
+        *listed("seed", state(like_seed), state(seed)),
+        *listed("replica", state(like_replica), state(replica)),
+    ]
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
