@@ -1,7 +1,9 @@
+"""These tests skip with no card, or for an engine that is not installed. An engine that fails is a failure."""
+
 import pytest
 import torch
 
-from testbed.card import skip_unless_it_reaches_the_card
+from rfork.transfer.backends import is_installed
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,5 +14,6 @@ def _a_card():
 
 @pytest.fixture(scope="module", params=["stream", "mooncake", "nixl"])
 def transport(request):
-    skip_unless_it_reaches_the_card(request.param)
+    if not is_installed(request.param):
+        pytest.skip(f"{request.param} is not installed")
     return request.param

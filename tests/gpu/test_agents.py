@@ -3,15 +3,12 @@
 import pytest
 
 from rfork.transfer import MemoryType
-from testbed.card import skip_unless_it_reaches_the_card
 from testbed.transfer import cases
 from testbed.transfer.harness import PATHS, rigged
 
 
 @pytest.fixture(scope="module", params=PATHS)
 def path(request):
-    with rigged(request.param) as rig:
-        skip_unless_it_reaches_the_card(rig.backend)
     return request.param
 
 

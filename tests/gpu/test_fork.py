@@ -1,4 +1,4 @@
-"""Forks between a CUDA card and the host. Engines join in where they can register device memory."""
+"""Forks between a CUDA card and the host, over each back end that is installed."""
 
 import threading
 
@@ -10,8 +10,8 @@ import rfork
 from rfork.payload.chunks import Chunks
 from rfork.weights.digests import digest_chunks, digest_tensor
 from rfork.weights.extent import Extent
-from testbed.card import DEVICE
 
+DEVICE = "cuda"
 MIB = 1 << 20
 
 
