@@ -3,7 +3,7 @@ BIN := .venv/bin
 # test-gpu runs wherever there is torch and a card, so it never builds .venv.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
-.PHONY: setup setup-official-vllm test test-quick test-gpu lint demo
+.PHONY: setup setup-official-vllm test test-full test-quick test-gpu lint demo
 .PHONY: bench bench-swarm bench-planner bench-seed chaos
 # Side by side, the benchmarks would measure each other.
 .NOTPARALLEL:
@@ -15,10 +15,13 @@ setup-official-vllm:
 	@scripts/setup.sh --official-vllm
 
 test: setup-official-vllm
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not full"
+
+test-full: setup-official-vllm
+	$(BIN)/python -m pytest -m full
 
 test-quick: setup
-	$(BIN)/python -m pytest -m "not vllm and not slow"
+	$(BIN)/python -m pytest -m "not vllm and not slow and not full"
 
 test-gpu:
 	scripts/test-gpu.sh $(PYTHON)

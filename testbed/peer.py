@@ -1,6 +1,6 @@
-"""Seeds and replicas as real processes, forked from a server that has imported torch and rfork already.
+"""Seeds, replicas and transfer agents as real processes.
 
-`peer.call(function, ...)` runs any importable function there. `roles` has the usual ones.
+`peer.call(function, ...)` runs any importable function there. `swarm.roles` and `transfer.roles` have the usual ones.
 """
 
 import importlib
@@ -9,14 +9,17 @@ import logging
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
 import traceback
 from concurrent.futures import Future
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rfork.transfer.backends import is_installed
+from testbed import ROOT
 from testbed.processes import PATIENCE, freeze
 
 _context = multiprocessing.get_context("forkserver")
@@ -41,18 +44,35 @@ class PeerDied(Exception):
     pass
 
 
+class _Interpreter(subprocess.Popen):
+    """With the methods of a forked process."""
+
+    join = subprocess.Popen.wait
+
+    def is_alive(self):
+        return self.poll() is None
+
+
 class Peer:
-    def __init__(self, env=None):
-        """It gets this process's environment as it is now, with `env` on top."""
+    """A process with this one's environment as it is now, and `env` on top.
+
+    It is forked from a server that has imported torch and rfork already. With `prefix`, a command such as
+    `ip netns exec NAME` or an empty one, it is a new interpreter that has imported no torch.
+    """
+
+    def __init__(self, env=None, prefix=None):
         descriptor, log = tempfile.mkstemp(prefix="peer-", suffix=".log")
         os.close(descriptor)
         self._log = Path(log)
         self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(
-            target=_run, args=(theirs, os.environ | (env or {}), log), daemon=True
-        )
-        self._process.start()
-        theirs.close()
+        environment = os.environ | (env or {})
+        with theirs:
+            if prefix is None:
+                self._process = _context.Process(target=_run, args=(theirs, environment, log), daemon=True)
+                self._process.start()
+            else:
+                command = [*prefix, sys.executable, "-m", __name__, str(theirs.fileno()), log]
+                self._process = _Interpreter(command, pass_fds=[theirs.fileno()], cwd=ROOT, env=environment)
         self.pid = self._process.pid
         self._numbers = itertools.count()
         self._pending = {}
@@ -143,3 +163,9 @@ def _run(pipe, environment, log):
             threading.Thread(target=answer, args=pipe.recv(), daemon=True).start()
     except EOFError:
         os._exit(0)
+
+
+if __name__ == "__main__":
+    # Or a process that the peer starts would hold the pipe open after its death.
+    os.set_inheritable(int(sys.argv[1]), False)
+    _run(Connection(int(sys.argv[1])), dict(os.environ), sys.argv[2])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from safetensors.torch import save_file
 
-from testbed.cuda_lane import formats, models
+from testbed.cuda_lane import formats, models, plugins
 from testbed.cuda_lane.models import EXPERTS, HIDDEN, INNER, LLAMA, QWEN3_MOE, Model
 
 _NEVER_QUANTIZED = ("embed_tokens", "lm_head", ".gate", "weights_proj", "_bias")
@@ -92,6 +92,7 @@ CASES = {
     "vision": Case(models.PALIGEMMA),
     "mamba_hybrid": Case(models.GRANITE_HYBRID),
     "delta_net_hybrid": Case(models.QWEN3_NEXT),
+    "unknown_method": Case(LLAMA, formats.FP8_TENSOR, prepare=plugins.with_its_own_fp8_method),
     "fp8_tensor_sm80": Case(LLAMA, formats.FP8_TENSOR, 80),
     "fp8_block_moe_sm80": Case(QWEN3_MOE, formats.FP8_BLOCK, 80),
     "gptq_sm80": Case(LLAMA, formats.GPTQ, 80),

@@ -1,4 +1,4 @@
-"""The layout in which each case forks, or None if it cannot."""
+"""The layout in which each case forks, or None if it cannot. Every case is listed."""
 
 PROCESSED = {"0.32": "processed", "0.35": "processed"}
 PROCESSED_ON_0_35 = {"0.32": "loaded", "0.35": "processed"}
@@ -37,5 +37,6 @@ LAYOUTS = {
     "gptq": LOADED,
     "gpt_oss": LOADED,
     "mxfp4_moe_sm100": LOADED,
+    "unknown_method": LOADED,
     "fp8_online": {"0.32": None, "0.35": "processed"},
 }

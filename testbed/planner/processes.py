@@ -1,6 +1,5 @@
 """Real planner and Redis processes on loopback, as context managers."""
 
-import os
 import re
 import signal
 import subprocess
@@ -9,7 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from testbed.processes import clean_environment, eventually, free_port
+from testbed.processes import clean_environment, eventually, free_port, freeze
 
 PLANNER_COMMAND = [sys.executable, "-m", "seed_server.planner.main"]
 _START_SECONDS = 60
@@ -51,8 +50,7 @@ class Server:
 
     @contextmanager
     def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        freeze(self.process.pid)
         try:
             yield
         finally:

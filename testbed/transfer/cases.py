@@ -12,6 +12,7 @@ import pytest
 
 from rfork.errors import Reason
 from rfork.transfer import MemoryDescs, TransferError, TransferOp, TransferState
+from testbed.transfer import roles
 from testbed.transfer.buffers import MIB, digest, pattern
 from testbed.transfer.harness import finish, submit, within
 
@@ -25,10 +26,10 @@ def _needs_write(rig):
 
 def _connected(rig, peer, size, **config):
     """An agent with an empty buffer, and as many bytes of pattern 1 at the peer."""
-    remote = peer.allocate(rig.kind, [size], seed=1)
+    remote = peer.call(roles.allocate, rig.kind, [size], seed=1)
     agent = rig.agent(**config)
     local = rig.buffer(agent, size)
-    agent.load_remote_agent("peer", peer.describe())
+    agent.load_remote_agent("peer", peer.call(roles.describe))
     return agent, local, remote
 
 
@@ -46,16 +47,16 @@ class Transfers:
         _needs_write(rig)
         agent, _, remote = _connected(rig, peer, size)
         finish(submit(agent, rig.buffer(agent, size, seed=2).descs, remote, TransferOp.WRITE))
-        assert peer.call("digest", remote.descs[0].addr) == digest(pattern(size, 2))
+        assert peer.call(roles.digest, remote.descs[0].addr) == digest(pattern(size, 2))
 
     def test_several_buffers_in_one_request(self, rig, peer):
         sizes = [3 * MIB, 1, 70_001, 4096, 6 * MIB + 1]
-        remote = peer.allocate(rig.kind, sizes, seed=10)
+        remote = peer.call(roles.allocate, rig.kind, sizes, seed=10)
         agent = rig.agent()
         buffers = [rig.buffer(None, size) for size in sizes]
         local = rig.descs(*((buffer.address, buffer.size) for buffer in buffers))
         agent.register_memory(local)
-        agent.load_remote_agent("peer", peer.describe())
+        agent.load_remote_agent("peer", peer.call(roles.describe))
         finish(submit(agent, local, remote))
         for index, buffer in enumerate(buffers):
             assert np.array_equal(buffer.read(), pattern(buffer.size, 10 + index))
@@ -114,10 +115,10 @@ class Transfers:
 
     def test_deregistered_ranges_are_refused(self, rig, peer):
         agent, local, remote = _connected(rig, peer, 100)
-        peer.call("deregister", remote.descs[0].addr)
+        peer.call(roles.deregister, remote.descs[0].addr)
         if rig.backend != "nixl":  # NIXL serves whoever still holds the old descriptor.
             assert submit(agent, local.descs, remote).wait() is TransferState.FAILURE
-        agent.load_remote_agent("peer", peer.describe())
+        agent.load_remote_agent("peer", peer.call(roles.describe))
         with pytest.raises(TransferError, match="not registered at agent"):
             submit(agent, local.descs, remote)
         agent.deregister_memory(local.descs)
@@ -153,7 +154,7 @@ class Failures:
         peer = rig.peer()
         agent, local, remote = _connected(rig, peer, MIB, timeout=30)
         finish(submit(agent, local.descs, remote))
-        descriptor = peer.describe()
+        descriptor = peer.call(roles.describe)
         peer.kill()
         with within(15):
             status = submit(agent, local.descs, remote)
@@ -166,7 +167,7 @@ class Failures:
 
     def test_a_peer_frozen_before_first_contact(self, rig):
         peer = rig.peer()
-        remote, descriptor = peer.allocate(rig.kind, [8 * MIB], seed=1), peer.describe()
+        remote, descriptor = peer.call(roles.allocate, rig.kind, [8 * MIB], seed=1), peer.call(roles.describe)
         agent = rig.agent(timeout=0.5)
         local = rig.buffer(agent, 8 * MIB)
         peer.freeze()
@@ -201,7 +202,7 @@ class Failures:
     @pytest.mark.parametrize("met", [False, True], ids=["first contact", "later"])
     def test_close_frees_threads_that_wait_for_a_frozen_peer(self, rig, met):
         peer = rig.peer()
-        remote, descriptor = peer.allocate(rig.kind, [8 * MIB], seed=1), peer.describe()
+        remote, descriptor = peer.call(roles.allocate, rig.kind, [8 * MIB], seed=1), peer.call(roles.describe)
         agent = rig.agent(timeout=30, num_workers=2)
         local = rig.buffer(agent, 8 * MIB)
         if met:
@@ -231,7 +232,7 @@ class Failures:
         with within(4):
             agent.close()
         local.clear()
-        peer.thaw()
+        peer.resume()
         time.sleep(0.3)
         agent, fresh, remote = _connected(rig, peer, MIB)
         finish(submit(agent, fresh.descs, remote))
@@ -241,17 +242,17 @@ class Failures:
     def test_a_seed_outlives_its_readers_and_frees_its_memory_under_them(self, rig):
         seed = rig.peer(use_listen_thread=rig.backend == "stream")
         killed, frozen, active = readers = [rig.peer(num_workers=2, timeout=1) for _ in range(3)]
-        row = seed.allocate(rig.kind, [32 * MIB], seed=1).descs[0]
+        remote = seed.call(roles.allocate, rig.kind, [32 * MIB], seed=1)
         for reader in readers:
-            reader.call("keep_reading", seed.call("describe"), rig.kind.value, row)
+            reader.call(roles.keep_reading, seed.call(roles.describe), remote)
         killed.kill()
         frozen.freeze()
-        assert seed.call("close_and_free") < 4
-        frozen.thaw()
+        assert seed.call(roles.close_and_free) < 4
+        frozen.resume()
         for reader in (frozen, active):
-            assert reader.call("reads_end_within", 10)
-            assert reader.call("close_and_free") < 4
-        seed.call("reopen")
+            assert reader.call(roles.reads_end_within, 10)
+            assert reader.call(roles.close_and_free) < 4
+        seed.call(roles.reopen)
         agent, local, remote = _connected(rig, seed, MIB)
         finish(submit(agent, local.descs, remote))
         assert np.array_equal(local.read(), pattern(MIB, 1))

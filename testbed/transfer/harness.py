@@ -19,8 +19,9 @@ from rfork.transfer import (
     create_agent,
 )
 from rfork.transfer.backends import is_installed
+from testbed.peer import Peer
 from testbed.processes import PATIENCE
-from testbed.transfer.agent_peer import Peer
+from testbed.transfer import roles
 from testbed.transfer.buffers import Buffer
 
 PATHS = ("stream", "mooncake", "nixl", "nixl-tcp")
@@ -32,9 +33,13 @@ class Rig:
         self.backend = path.removesuffix("-tcp")
         self._buffers: list[Buffer] = []
 
-    def peer(self, **config: Any) -> Peer:
-        peer = Peer(self.backend, **config)
-        self._stack.callback(peer.kill)
+    def peer(self, prefix: tuple[str, ...] = (), **config: Any) -> Peer:
+        """With an agent of this path, for `roles` to use."""
+        peer = Peer({"OPENBLAS_NUM_THREADS": "1"}, prefix)
+        self._stack.callback(peer.discard)
+        # pytest shows this only for a test that failed.
+        self._stack.callback(lambda: print(f"--- peer {peer.pid} ---\n{peer.log}"))
+        peer.call(roles.start, self.backend, **config)
         return peer
 
     def agent(self, registrar: Any = None, **config: Any) -> TransferAgent:

@@ -48,7 +48,7 @@ def test_only_seeds_reach_the_engines_and_they_reach_every_port():
     assert not any(ports & engines for ports in of_others)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.skipif(
     not all(map(shutil.which, ("etcd", "kube-apiserver", "kubectl"))),
     reason="etcd, kube-apiserver and kubectl are not all on PATH",

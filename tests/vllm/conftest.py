@@ -17,9 +17,12 @@ from testbed.real_vllm.servers import Server
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Each costs seconds, so `make test` runs only those marked `smoke`. The CUDA lane marks its own."""
     for item in items:
         if item.path.parent == Path(__file__).parent:
             item.add_marker(pytest.mark.vllm)
+            if not item.get_closest_marker("smoke"):
+                item.add_marker(pytest.mark.full)
 
 
 @pytest.fixture(scope="session")

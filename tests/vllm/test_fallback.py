@@ -26,7 +26,13 @@ def wait_for_a_reader(seed, rank=0):
 
 @pytest.mark.parametrize(
     ("kind", "layout"),
-    [("llama", "loaded"), ("llama", "processed"), ("gptq", "loaded"), ("w8a8", "loaded"), ("moe", "loaded")],
+    [
+        pytest.param("llama", "loaded", marks=pytest.mark.smoke),
+        pytest.param("llama", "processed", marks=pytest.mark.smoke),
+        ("gptq", "loaded"),
+        ("w8a8", "loaded"),
+        ("moe", "loaded"),
+    ],
 )
 def test_a_seed_whose_memory_changed(kind, layout, checkpoint, forks):
     model, kwargs = checkpoint(kind), options.KINDS[kind] | LAYOUTS[layout]

@@ -28,6 +28,7 @@ def test_settings_that_leave_weights_alone_share_seeds(checkpoint, forks, tmp_pa
     assert_forked(forks(copy, {"max_readers": 1}, max_num_batched_tokens=128, **unrelated))
 
 
+@pytest.mark.smoke
 def test_a_new_checkpoint_at_the_old_path_is_read_from_storage(checkpoint, forks, tmp_path):
     model = shutil.copytree(checkpoint("llama"), tmp_path / "model")
     old = forks.seed(model).answers()

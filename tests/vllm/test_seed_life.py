@@ -111,6 +111,7 @@ def start_an_update(worker):
         worker.start_weight_update()
 
 
+@pytest.mark.smoke
 def test_a_weight_update_withdraws_before_it_starts(checkpoint, forks):
     seed = forks.seed(checkpoint("llama"), prepare=as_on_a_gpu)
     seed.rpc(start_an_update)

@@ -1,6 +1,8 @@
-"""Real `vllm serve`, whose workers are spawned processes, with rfork installed as users install it."""
+"""Real `vllm serve`, whose workers are spawned processes, with rfork from the checkout or installed as users do."""
 
 import socket
+
+import pytest
 
 from rfork.net.client import Client
 from rfork.net.security import Security
@@ -11,7 +13,14 @@ from testbed.real_vllm.installs import git_url_of, install, wheel_of
 TOKEN = "a-secret-that-no-log-may-show"
 
 
-def test_fallback_fork_and_sigterm(checkpoint, start_server, tmp_path):
+@pytest.mark.parametrize(
+    "packages",
+    [
+        pytest.param([None], id="checkout", marks=pytest.mark.smoke),
+        pytest.param([wheel_of, git_url_of], id="installed"),
+    ],
+)
+def test_fallback_fork_and_sigterm(packages, checkpoint, start_server, tmp_path):
     model, env = checkpoint("llama"), {"RFORK_TOKEN": TOKEN, "RFORK_WEIGHTS_VERSION": "v1"}
     empty = without_weights(model, tmp_path / "empty")
     with (
@@ -30,7 +39,7 @@ def test_fallback_fork_and_sigterm(checkpoint, start_server, tmp_path):
             return float(metrics.partition('rfork_planner_offers{state="complete"}')[2].split()[0])
 
         first = serve(model, seeds=f"127.0.0.1:{silent.getsockname()[1]}")
-        pythons = [install(package, tmp_path / package.__name__) for package in (wheel_of, git_url_of)]
+        pythons = [package and install(package, tmp_path / package.__name__) for package in packages]
         answer = first.complete()
         assert "source=storage reason=stalled" in first.output
         assert TOKEN not in first.output
@@ -40,7 +49,7 @@ def test_fallback_fork_and_sigterm(checkpoint, start_server, tmp_path):
             assert "source=peer transport=stream" in replica.output
             assert TOKEN not in replica.output
 
-        assert offers() == 3
+        assert offers() == len(packages) + 1
         first.terminate()
         # Long before its announcement would expire, and with the other seeds of this host left alone.
-        assert offers() == 2
+        assert offers() == len(packages)

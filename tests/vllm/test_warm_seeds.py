@@ -66,6 +66,7 @@ def test_a_model_that_no_layout_fits_forks_from_a_checkpoint_seed(checkpoint, fo
     assert replica.answers() == expected.answers(checkpoint("llama"), prepare=prepare)
 
 
+@pytest.mark.smoke
 def test_storage_supplies_the_rest_when_the_checkpoint_seed_dies(forks, expected, warm_seed):
     with warm_seed(SMOL, "--max-rate=40MB"):
         replica = forks(SMOL)

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from testbed.processes import free_port
 from tests.integration.released.trees import TRANSPORTS, needs_mooncake
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def test_python_api(old, new):

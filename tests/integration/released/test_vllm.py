@@ -10,7 +10,7 @@ from testbed.real_vllm import checkpoints
 from testbed.real_vllm.forks import Forks
 from testbed.real_vllm.instances import Instance
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+pytestmark = [pytest.mark.vllm, pytest.mark.full]
 
 
 @pytest.fixture

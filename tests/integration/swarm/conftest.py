@@ -19,9 +19,11 @@ def spawn():
         print(f"--- peer {peer.pid} ---\n{peer.log}")
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(
+    params=[pytest.param(name, marks=[] if name == "stream" else pytest.mark.full) for name in TRANSPORTS]
+)
 def transport(request, monkeypatch):
-    """Every peer of the test uses it."""
+    """Every peer of the test uses it. The engines' turns are left to `make test-full`."""
     for name, value in TRANSPORTS[request.param].items():
         monkeypatch.setenv(name, value)
     return TRANSPORTS[request.param]["RFORK_TRANSPORT"]

@@ -12,7 +12,7 @@ from testbed.swarm import models
 from testbed.swarm.arbitrary import SEEDED, Built, Plan
 from testbed.swarm.impostor import Tampering, http_server
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 LAYOUT = [
     Plan(torch.float32, (40, 50), (50, 1), 0, 0),

@@ -19,7 +19,7 @@ from rfork.transfer import (
     TransferState,
     create_agent,
 )
-from testbed.transfer import cases
+from testbed.transfer import cases, roles
 from testbed.transfer.buffers import MIB, pattern
 from testbed.transfer.harness import PATHS, finish, rigged, submit, within
 
@@ -45,6 +45,7 @@ class TestTransfers(cases.Transfers):
     pass
 
 
+@pytest.mark.full
 class TestFailures(cases.Failures):
     pass
 
@@ -75,11 +76,11 @@ def test_an_unknown_back_end_is_refused():
 
 
 def test_loading_by_descriptor_text_connection_and_registrar(rig, peer):
-    remote = peer.allocate(rig.kind, [1000], seed=1)
-    agent = rig.agent({"registered": peer.describe()})
-    agent.load_remote_agent("bytes", AgentDesc(peer.describe().backend_agent_desc))
-    agent.load_remote_agent("text", AgentDesc(peer.call("describe")))
-    agent.load_remote_agent_by_connection("connection", peer.call("connection"))
+    remote = peer.call(roles.allocate, rig.kind, [1000], seed=1)
+    agent = rig.agent({"registered": peer.call(roles.describe)})
+    agent.load_remote_agent("bytes", AgentDesc(peer.call(roles.describe).backend_agent_desc))
+    agent.load_remote_agent("text", AgentDesc(peer.call(roles.describe_as_text)))
+    agent.load_remote_agent_by_connection("connection", peer.call(roles.connection))
     agent.load_remote_agent("registered")
     for name in ("bytes", "text", "connection", "registered"):
         assert_reads(rig, agent, remote, name)
@@ -88,21 +89,21 @@ def test_loading_by_descriptor_text_connection_and_registrar(rig, peer):
 
 
 def test_loading_again_brings_memory_registered_since(rig, peer):
-    first = peer.allocate(rig.kind, [1000], seed=1)
+    first = peer.call(roles.allocate, rig.kind, [1000], seed=1)
     agent = rig.agent()
-    agent.load_remote_agent("peer", peer.describe())
+    agent.load_remote_agent("peer", peer.call(roles.describe))
     assert_reads(rig, agent, first)
-    later = peer.allocate(rig.kind, [1000], seed=1)
+    later = peer.call(roles.allocate, rig.kind, [1000], seed=1)
     assert not agent.check_remote_descs("peer", later)
-    agent.load_remote_agent("peer", peer.describe())
+    agent.load_remote_agent("peer", peer.call(roles.describe))
     assert_reads(rig, agent, later)
 
 
 def test_invalidation_forgets_one_name(rig, peer):
-    remote = peer.allocate(rig.kind, [1000], seed=1)
+    remote = peer.call(roles.allocate, rig.kind, [1000], seed=1)
     agent = rig.agent()
     for name in ("peer", "alias"):
-        agent.load_remote_agent(name, peer.describe())
+        agent.load_remote_agent(name, peer.call(roles.describe))
     assert_reads(rig, agent, remote)
     agent.invalidate_remote_agent("peer")
     agent.invalidate_remote_agent("peer")
@@ -110,34 +111,34 @@ def test_invalidation_forgets_one_name(rig, peer):
     with pytest.raises(TransferError, match="'peer' is not loaded"):
         assert_reads(rig, agent, remote)
     assert_reads(rig, agent, remote, "alias")
-    agent.load_remote_agent("peer", peer.describe())
+    agent.load_remote_agent("peer", peer.call(roles.describe))
     assert_reads(rig, agent, remote)
 
 
 def test_messages_alone_and_on_a_transfer(rig, peer):
-    remote = peer.allocate(rig.kind, [1000], seed=1)
+    remote = peer.call(roles.allocate, rig.kind, [1000], seed=1)
     agent = rig.agent()
-    agent.load_remote_agent("peer", peer.describe())
+    agent.load_remote_agent("peer", peer.call(roles.describe))
     agent.notify_sync_message("peer", "text")
     agent.notify_sync_message("peer", b"\x00\xff")
     status = submit(agent, rig.buffer(agent, 1000).descs, remote, message=b"read")
     finish(status)
     finish(status)
-    assert peer.call("messages") == {"test": ["text", "\x00\xff", "read"]}
-    assert peer.call("messages") == {}
+    assert peer.call(roles.messages) == {"test": ["text", "\x00\xff", "read"]}
+    assert peer.call(roles.messages) == {}
     with pytest.raises(TransferError, match="limited to"):
         agent.notify_sync_message("peer", bytes(MIB))
 
 
 def test_a_closed_agent_refuses_calls(rig, peer):
-    remote = peer.allocate(rig.kind, [10], seed=1)
+    remote = peer.call(roles.allocate, rig.kind, [10], seed=1)
     agent = rig.agent()
     local = rig.buffer(agent, 10)
-    agent.load_remote_agent("peer", peer.describe())
+    agent.load_remote_agent("peer", peer.call(roles.describe))
     agent.close()
     for call in (
         lambda: submit(agent, local.descs, remote),
-        lambda: agent.load_remote_agent("peer", peer.describe()),
+        lambda: agent.load_remote_agent("peer", peer.call(roles.describe)),
         lambda: rig.buffer(agent, 10),
         agent.get_local_agent_desc,
     ):
@@ -162,12 +163,14 @@ def test_a_closed_agent_refuses_calls(rig, peer):
 def test_malformed_descriptors_are_refused(rig, peer, change):
     agent = rig.agent()
     with pytest.raises(TransferError) as caught:
-        agent.load_remote_agent("peer", AgentDesc(json.dumps(json.loads(peer.call("describe")) | change)))
+        agent.load_remote_agent(
+            "peer", AgentDesc(json.dumps(json.loads(peer.call(roles.describe_as_text)) | change))
+        )
     assert caught.value.reason is Reason.BAD_RESPONSE
 
 
 def test_what_is_no_descriptor_of_this_back_end_is_refused(rig, peer):
-    agent, good = rig.agent(), peer.call("describe")
+    agent, good = rig.agent(), peer.call(roles.describe_as_text)
     for raw in (b"", b"\x80\x04N.", b"[]", good[:-1]):
         with pytest.raises(TransferError, match="malformed agent descriptor"):
             agent.load_remote_agent("peer", AgentDesc(raw))
@@ -185,11 +188,11 @@ def test_a_listener_that_never_answers_is_given_up(rig):
 @pytest.mark.slow
 def test_an_idle_agent_uses_under_two_percent_of_a_core(rig):
     peer = rig.peer()
-    remote = peer.allocate(rig.kind, [MIB], seed=1)
+    remote = peer.call(roles.allocate, rig.kind, [MIB], seed=1)
     agent = rig.agent()
-    agent.load_remote_agent("peer", peer.describe())
+    agent.load_remote_agent("peer", peer.call(roles.describe))
     assert_reads(rig, agent, remote)
-    assert peer.call("share_of_a_core", 1) < 0.02
+    assert peer.call(roles.share_of_a_core, 1) < 0.02
 
 
 @pytest.mark.slow
@@ -199,7 +202,7 @@ def test_the_listen_thread_wants_the_token_and_a_trusted_certificate(rig, tmp_pa
     trustme.CA().cert_pem.write_to_path(other_ca)
     authority.issue_cert("seed").private_key_and_cert_chain_pem.write_to_path(cert)
     peer = rig.peer(security={"token": "right", "tls_cert": str(cert)})
-    remote, address = peer.allocate(rig.kind, [2 * MIB], seed=1), peer.call("connection")
+    remote, address = peer.call(roles.allocate, rig.kind, [2 * MIB], seed=1), peer.call(roles.connection)
 
     for security, problem in (
         (Security(tls_ca=ca), "token was refused"),
@@ -209,7 +212,7 @@ def test_the_listen_thread_wants_the_token_and_a_trusted_certificate(rig, tmp_pa
         agent = rig.agent(security=security)
         with pytest.raises(TransferError, match=problem):
             agent.load_remote_agent_by_connection("peer", address)
-        agent.load_remote_agent("peer", peer.describe())
+        agent.load_remote_agent("peer", peer.call(roles.describe))
         with pytest.raises(TransferError, match=problem):
             agent.notify_sync_message("peer", "refused")
         if rig.backend == "stream":
@@ -222,7 +225,7 @@ def test_the_listen_thread_wants_the_token_and_a_trusted_certificate(rig, tmp_pa
         agent.load_remote_agent_by_connection("peer", address.removeprefix("https://"))
     agent.load_remote_agent_by_connection("peer", address)
     agent.notify_sync_message("peer", "accepted")
-    assert peer.call("messages") == {"test": ["accepted"]}
+    assert peer.call(roles.messages) == {"test": ["accepted"]}
     assert_reads(rig, agent, remote)
 
 

@@ -13,7 +13,7 @@ def run(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("path", PATHS)
 def test_the_example_moves_the_chosen_blocks(path):
     with rigged(path) as rig:

@@ -11,10 +11,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from testbed.transfer import roles
 from testbed.transfer.buffers import MIB
 from testbed.transfer.harness import rigged
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 SEED, READER = "198.18.0.1", "198.18.0.2"
 KNOCK = """
@@ -63,10 +64,10 @@ def open_ports(seed_host, caller, address):
 def test_an_engine_on_loopback_is_unreachable_from_another_interface(hosts, path):
     seed_host, reader_host = hosts
     with rigged(path) as rig:
-        rig.peer(prefix=seed_host, use_listen_thread=False).describe()
+        rig.peer(prefix=seed_host, use_listen_thread=False).call(roles.describe)
         assert open_ports(seed_host, seed_host, "127.0.0.1")
         assert not open_ports(seed_host, reader_host, SEED)
-        rig.peer(prefix=seed_host, use_listen_thread=False, host=SEED).describe()
+        rig.peer(prefix=seed_host, use_listen_thread=False, host=SEED).call(roles.describe)
         assert open_ports(seed_host, reader_host, SEED)
 
 
@@ -76,11 +77,11 @@ def test_reads_cross_the_cable_and_end_when_it_is_cut(hosts, path):
     with rigged(path) as rig:
         seed = rig.peer(prefix=seed_host, host=SEED, security={"token": "t"})
         reader = rig.peer(prefix=reader_host, host=READER, security={"token": "t"}, timeout=1)
-        row = seed.allocate(rig.kind, [8 * MIB], seed=1).descs[0]
-        reader.call("keep_reading", seed.call("describe"), "DRAM", row)
+        remote = seed.call(roles.allocate, rig.kind, [8 * MIB], seed=1)
+        reader.call(roles.keep_reading, seed.call(roles.describe), remote)
         run(*seed_host, "ip", "address", "flush", "dev", "wire")
-        assert reader.call("reads_end_within", 5)
+        assert reader.call(roles.reads_end_within, 5)
         # Now packets vanish, so a first contact gets no answer at all.
-        assert reader.call("seconds_to_fail", seed.call("describe"), "DRAM", row) < 5
-        assert reader.call("close_and_free") < 4
-        assert seed.call("close_and_free") < 4
+        assert reader.call(roles.seconds_to_fail, seed.call(roles.describe), remote) < 5
+        assert reader.call(roles.close_and_free) < 4
+        assert seed.call(roles.close_and_free) < 4

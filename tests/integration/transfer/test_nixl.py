@@ -15,6 +15,7 @@ from rfork.errors import Reason
 from rfork.transfer import AgentConfig, AgentDesc, MemoryType, TransferError, TransferState, create_agent
 from rfork.transfer.foreign_sockets import listeners
 from rfork.transfer.nixl.metadata import Metadata, decode, encode
+from testbed.transfer import roles
 from testbed.transfer.buffers import MIB, pattern
 from testbed.transfer.harness import finish, rigged, submit
 
@@ -108,54 +109,54 @@ def test_a_range_may_span_registrations_but_they_may_not_overlap(rig):
     assert np.array_equal(target.read(), source.read())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_one_host_is_read_without_the_peers_help():
     with rigged("nixl") as rig:
         peer, agent = rig.peer(), rig.agent(timeout=2)
-        remote, local = peer.allocate(rig.kind, [8 * MIB], seed=1), rig.buffer(agent, 8 * MIB)
-        agent.load_remote_agent("peer", peer.describe())
+        remote, local = peer.call(roles.allocate, rig.kind, [8 * MIB], seed=1), rig.buffer(agent, 8 * MIB)
+        agent.load_remote_agent("peer", peer.call(roles.describe))
         finish(submit(agent, rig.descs((local.address, 1)), rig.descs((remote.descs[0].addr, 1))))
         peer.freeze()
         finish(submit(agent, local.descs, remote))
         assert np.array_equal(local.read(), pattern(8 * MIB, 1))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_peers_may_differ_in_tcp_segment_size(tcp, monkeypatch):
     seed = tcp.peer()
-    row = seed.allocate(tcp.kind, [4 * MIB], seed=1).descs[0]
+    remote = seed.call(roles.allocate, tcp.kind, [4 * MIB], seed=1)
     monkeypatch.setenv("UCX_TCP_TX_SEG_SIZE", "8k")
     monkeypatch.setenv("UCX_TCP_RX_SEG_SIZE", "64K")
     reader = tcp.peer()
-    reader.call("keep_reading", seed.call("describe"), "DRAM", row)
-    assert not reader.call("reads_end_within", 0.1)
+    reader.call(roles.keep_reading, seed.call(roles.describe), remote)
+    assert not reader.call(roles.reads_end_within, 0.1)
     monkeypatch.setenv("UCX_TCP_RX_SEG_SIZE", "big")
     with pytest.raises(TransferError, match="UCX_TCP_RX_SEG_SIZE must be a size"):
         tcp.agent()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_seed_survives_readers_that_leave_mid_read_while_it_is_frozen(tcp):
     """Read without pacing, it aborts within a few rounds."""
     seed = tcp.peer()
-    remote = seed.allocate(tcp.kind, [64 * MIB], seed=1)
+    remote = seed.call(roles.allocate, tcp.kind, [64 * MIB], seed=1)
     local = tcp.buffer(None, 64 * MIB)
     for _ in range(10):
         with tcp.agent(num_workers=2) as agent:
             agent.register_memory(local.descs)
-            agent.load_remote_agent("peer", seed.describe())
+            agent.load_remote_agent("peer", seed.call(roles.describe))
             finish(submit(agent, local.descs, remote))
             submit(agent, local.descs, remote)
             seed.freeze()
             time.sleep(0.02)
-        seed.thaw()
-    seed.call("share_of_a_core", 0.2)
+        seed.resume()
+    seed.call(roles.share_of_a_core, 0.2)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_letting_go_of_a_stalled_read_frees_nothing_that_it_uses(rig):
     peer, agent = rig.peer(), rig.agent()
-    remote, descriptor = peer.allocate(rig.kind, [8 * MIB], seed=1), peer.describe()
+    remote, descriptor = peer.call(roles.allocate, rig.kind, [8 * MIB], seed=1), peer.call(roles.describe)
     abandoned = rig.buffer(agent, 8 * MIB)
     peer.freeze()
     agent.load_remote_agent("peer", descriptor)
@@ -164,7 +165,7 @@ def test_letting_go_of_a_stalled_read_frees_nothing_that_it_uses(rig):
     agent.deregister_memory(abandoned.descs)
     assert status.wait() is TransferState.FAILURE
     assert "cancelled" in status.error.detail
-    peer.thaw()
+    peer.resume()
     agent.load_remote_agent("peer", descriptor)
     local = rig.buffer(agent, 8 * MIB)
     finish(submit(agent, local.descs, remote))

@@ -12,7 +12,7 @@ from testbed.warm_seed import checkpoints
 
 SCRIPT = ROOT / "examples/warm_cluster.sh"
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def run(*arguments):

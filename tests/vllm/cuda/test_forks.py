@@ -26,6 +26,8 @@ SETTINGS = {"transport": "stream"} | ({"layout": FORCED_LAYOUT} if FORCED_LAYOUT
 SEED_BATCH = {"max_num_batched_tokens": 512, "max_num_seqs": 8}
 REPLICA_BATCH = {"max_num_batched_tokens": 320, "max_num_seqs": 5}
 MAX_LISTED = 20
+# One in each layout. They share a fork server.
+SMOKE = {("0.35", "fp8_tensor"), ("0.35", "gptq")}
 
 
 @pytest.fixture
@@ -66,18 +68,16 @@ def listed(role, expected, found):
     )
 
 
-def expected_layouts(name, version):
-    """None among them means that the case cannot fork."""
+def expected_layout(name, version):
+    """None means that the case cannot fork."""
     if FORCED_LAYOUT == "loaded" and "quantization" in CASES[name].options:
-        return [None]  # Weights that are quantized as they load never exist in that layout.
-    if FORCED_LAYOUT:
-        return [FORCED_LAYOUT]
-    return [LAYOUTS[name][version]] if version in LAYOUTS.get(name, {}) else ["processed", "loaded"]
+        return None  # Weights that are quantized as they load never exist in that layout.
+    return FORCED_LAYOUT or LAYOUTS[name][version]
 
 
-def faults_of(seed, replica, layouts):
+def faults_of(seed, replica, layout):
     """What the two reports show that they should not."""
-    if layouts == [None]:
+    if layout is None:
         if (replica["source"], replica["reason"], replica["wasted_bytes"]) != (
             "storage",
             "unsupported_model",
@@ -85,8 +85,8 @@ def faults_of(seed, replica, layouts):
         ):
             yield f"source={replica['source']} reason={replica['reason']}, where no fork should be tried"
         return
-    if replica["source"] != "peer" or replica["layout"] not in layouts:
-        yield f"source={replica['source']} layout={replica['layout']}, not a fork in {' or '.join(layouts)}"
+    if replica["source"] != "peer" or replica["layout"] != layout:
+        yield f"source={replica['source']} layout={replica['layout']}, not a fork in {layout}"
     for attempt in replica["attempts"]:
         yield f"passed over: {attempt['reason']} ({attempt['detail']})"
     for role, report in (("seed", seed), ("replica", replica)):
@@ -94,8 +94,14 @@ def faults_of(seed, replica, layouts):
             yield f"the {role} does not seed: {report['not_seeding']['detail']}"
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("version", WHEELS)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        pytest.param(version, name, marks=[] if (version, name) in SMOKE else pytest.mark.full)
+        for version in WHEELS
+        for name in CASES
+    ],
+)
 def test_a_fork_equals_the_default_load(version, name, start, tmp_path):
     model, forks = CASES[name].write(tmp_path / "model"), Forks(start, tmp_path)
     seed, like_seed = forks(model, SETTINGS, **SEED_BATCH), start(model, **SEED_BATCH)
@@ -106,7 +112,7 @@ def test_a_fork_equals_the_default_load(version, name, start, tmp_path):
     (report,) = replica.reports()
 
     faults = [
-        *faults_of(seeds_report, report, expected_layouts(name, version)),
+        *faults_of(seeds_report, report, expected_layout(name, version)),
         *listed("seed", state(like_seed), state(seed)),
         *listed("replica", state(like_replica), state(replica)),
     ]

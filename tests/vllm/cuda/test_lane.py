@@ -1,4 +1,4 @@
-"""The lane's comparison sees each way in which a replica could differ."""
+"""The lane itself: its table is whole, and its comparison sees each way in which a replica could differ."""
 
 import types
 
@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 from testbed.cuda_lane import ops
+from testbed.cuda_lane.cases import CASES
+from testbed.cuda_lane.instances import WHEELS
+from testbed.cuda_lane.layouts import LAYOUTS
 from testbed.cuda_lane.state import differences, state_of
 
 
@@ -57,3 +60,7 @@ def test_a_change_is_found(path):
 def test_repacking_twice_shows(name):
     once = ops.COMPILED[name](torch.arange(8 * 64, dtype=torch.int32).view(8, 64), 64, 64, 4, False)
     assert not torch.equal(ops.COMPILED[name](once, 64, 64, 4, False), once)
+
+
+def test_every_case_has_a_layout_on_every_version():
+    assert {name: set(row) for name, row in LAYOUTS.items()} == {name: set(WHEELS) for name in CASES}
