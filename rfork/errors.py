@@ -3,6 +3,7 @@
 RforkError
     SettingsError   a misconfiguration: the start stops
     ForkError       an outage or a refusal: the next source is tried
+        LocalError  this process failed, so no other source would do better
 """
 
 from collections.abc import Mapping
@@ -92,8 +93,16 @@ class ForkError(RforkError):
         self.detail = detail
         self.differences = dict(differences or {})
 
+    def detached(self) -> "ForkError":
+        """A copy without the traceback, whose frames would keep a discarded model's memory alive."""
+        return ForkError(self.reason, self.detail, self.differences)
+
     def __str__(self) -> str:
         return f"{self.reason}: {printable(self.detail).rstrip('.')}. {self.reason.remedy}"
+
+
+class LocalError(ForkError):
+    """This process could not work on its own memory. No seed and no transport is to blame."""
 
 
 def printable(text: str, limit: int = 1000) -> str:

@@ -36,6 +36,8 @@ class Attempt(BaseModel):
 
 
 class Report(BaseModel):
+    """Where one rank's weights came from, why, and how long each phase took."""
+
     version: Literal[1] = 1
     source: Literal["peer", "storage"]
     reason: str | None = None
@@ -76,17 +78,21 @@ class Report(BaseModel):
         )
 
     def to_json(self) -> builtins.bytes:
+        """As it is stored in `report_dir`."""
         return json.dumps(self.model_dump(mode="json"), indent=1).encode()
 
 
 class RecentReports(BaseModel):
+    """A seed's answer when it is asked for its loads."""
+
     reports: list[Report]
 
 
 class Journal:
-    """Collects a load's phases, bytes and failed attempts from all of its threads."""
+    """Writes one load's report, from all of its threads. No decision reads that back."""
 
     def __init__(self, model: str, rank: int = 0) -> None:
+        self.model, self.rank = model, rank
         self.report = Report(
             source="peer", model=model, rank=rank, host=socket.gethostname(), started_at=time.time()
         )
@@ -113,25 +119,45 @@ class Journal:
                 if outer is not None:
                     phases[outer] = phases.get(outer, 0) - seconds
 
+    def seeks(self, identity: dict[str, str | None]) -> None:
+        """Record the fields that a seed must match."""
+        self.report.identity = identity
+
     def passed_over(self, source: str, error: ForkError, seconds: float = 0) -> None:
+        """Record a source that was of no use, once for each reason."""
         with self._lock:
             if self._finished or (source, error.reason) in self._failures:
                 return
             if len(self._failures) >= _MAX_ATTEMPTS and error.reason in _LEAST_TELLING:
                 return
-            # A copy: the original's traceback would keep a discarded model's memory alive.
-            self._failures[source, error.reason] = ForkError(error.reason, error.detail, error.differences)
+            self._failures[source, error.reason] = error.detached()
             self.report.attempts.append(_attempt(source, error, seconds))
         level = logger.info if error.reason in _LEAST_TELLING else logger.warning
         level("rfork: passed over %s: %s", source, error)
 
     def received(self, seed: str, transport: str, count: int) -> None:
+        """Record bytes that a seed supplied."""
         with self._lock:
             self.report.seeds[seed] = self.report.seeds.get(seed, 0) + count
             self._bytes_by_transport[transport] = self._bytes_by_transport.get(transport, 0) + count
             self.report.transport = max(self._bytes_by_transport, key=self._bytes_by_transport.__getitem__)
 
+    def loaded(self, layout: str, nbytes: int, *, verified: bool = True) -> None:
+        """Record what was taken from peers."""
+        self.report.layout, self.report.bytes, self.report.verified = layout, nbytes, verified
+
+    def refused(self, error: ForkError) -> None:
+        """Record that the bytes which arrived were of no use."""
+        self.passed_over(", ".join(self.report.seeds), error)
+
+    def offered(self, layout: str, nbytes: int, retained_bytes: int) -> None:
+        """Record what is now on offer."""
+        self.report.retained_bytes, self.report.not_seeding = retained_bytes, None
+        if self.report.source == "storage":
+            self.report.layout, self.report.bytes = layout, nbytes
+
     def wasted(self, count: int) -> None:
+        """Record bytes that failed or did not verify."""
         with self._lock:
             self.report.wasted_bytes += count
 
@@ -145,11 +171,13 @@ class Journal:
         return ForkError(error.reason, f"{source}: {error.detail}", error.differences)
 
     def read_storage(self, why: ForkError) -> None:
+        """Record that the origin supplies the payload, and why."""
         self.report.source = "storage"
         self.report.reason, self.report.detail = why.reason.value, why.detail
         logger.info("rfork: %s reads storage: %s", printable(self.report.model), why)
 
-    def failed(self, error: Exception) -> None:
+    def failed(self, error: BaseException) -> None:
+        """Record what ended the load."""
         self.report.failed = True
         if isinstance(error, ForkError):
             self.report.reason, self.report.detail = error.reason.value, error.detail
@@ -157,6 +185,7 @@ class Journal:
             self.report.detail = f"{self.report.detail}; then {error!r}".removeprefix("; ")
 
     def not_seeding(self, why: ForkError) -> None:
+        """Record why the payload is not on offer."""
         self.report.not_seeding = _attempt("this replica", why, 0)
         logger.warning("rfork: %s is not offered to peers: %s", printable(self.report.model), why)
 
@@ -173,6 +202,7 @@ class Journal:
 
     @property
     def elapsed(self) -> float:
+        """Seconds since the load began."""
         return time.monotonic() - self._started
 
 

@@ -1,5 +1,6 @@
 """The one way to run work in the background. Every thread is named `rfork-...`."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -16,6 +17,12 @@ _MARGIN_SECONDS = 1
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _Args = TypeVarTuple("_Args")
+
+
+def worker_count() -> int:
+    """How many threads are worth running on work that is bound by the CPU."""
+    """How many threads to digest or copy with."""
+    return max(2, min(8, len(os.sched_getaffinity(0))))
 
 
 def start(

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
+from rfork import threads
 from rfork.checkpoint.files import READERS, File, Files, LocalFile
 from rfork.checkpoint.hashing import hash_files, remembered
 from rfork.checkpoint.locations import Location
@@ -14,6 +14,7 @@ from rfork.checkpoint.side_files import config_digest, side_files_digest
 from rfork.checkpoint.stamps import changed, opened_unchanged
 from rfork.log import logger
 from rfork.payload.identity import CONTENT_RULE, ContentNames, Identity, digest_of
+from rfork.payload.names import OfferedNames
 from rfork.settings import Settings
 
 
@@ -89,6 +90,11 @@ class Content:
         found = {n: file.sha256 or (file.local and hashes[file.local]) for n, file in files.items()}
         self.names = self.names.model_copy(update={"sha256": _name("sha256", found)})
 
+    def offered_names(self) -> OfferedNames:
+        """For weights that were read from these files."""
+        can_sample = self.names.samples is not None and self.names.sampled is None
+        return OfferedNames(self.names, self.all_names if self.can_hash or can_sample else None)
+
     def all_names(self) -> ContentNames:
         """With those that take reading: for a seed to work out once it has published."""
         self.hash()
@@ -141,7 +147,7 @@ class Content:
 
     def _sampled_name(self) -> str | None:
         files = self._selection.files
-        with ThreadPoolExecutor(READERS, "rfork-content") as pool:
+        with threads.pool("content", READERS) as pool:
             digests = pool.map(
                 lambda file: _sample(file.local) if file.local else file.origin, files.values()
             )

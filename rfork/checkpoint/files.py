@@ -2,10 +2,10 @@
 
 import uuid
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from rfork import threads
 from rfork.checkpoint.downloads import Downloads
 from rfork.checkpoint.samples import sample_file
 from rfork.checkpoint.stamps import Stamp, opened_unchanged, take_stamps
@@ -65,5 +65,5 @@ def describe_local(paths: Mapping[str, Path]) -> Files:
         return File(stamp.size, local=local)
 
     stamps = take_stamps(list(paths.values()))
-    with ThreadPoolExecutor(READERS, "rfork-content") as pool:
+    with threads.pool("content", READERS) as pool:
         return dict(zip(paths, pool.map(describe, paths.values(), stamps), strict=True))

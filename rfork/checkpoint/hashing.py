@@ -4,12 +4,12 @@ import fcntl
 import hashlib
 import os
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from rfork import threads
 from rfork.checkpoint.files import LocalFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import opened_unchanged
@@ -50,7 +50,7 @@ def hash_files(files: Sequence[LocalFile], timeout: float) -> dict[LocalFile, st
 
     # Not an executor, whose threads would keep a stopping process alive until their files end.
     for _ in files[:_THREADS]:
-        threading.Thread(target=work, name="rfork-hash", daemon=True).start()
+        threads.start("hash", work)
     try:
         while len(hashes) < len(set(files)):
             if isinstance(item := news.get(timeout=timeout), CheckpointError):

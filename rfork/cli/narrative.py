@@ -5,7 +5,7 @@ from rfork.errors import Reason
 from rfork.log import format_bytes
 from rfork.report import Attempt, Report
 
-_PHASES_OF_FORKING = ("discover", "wait", "manifest", "prepare", "transfer", "checkpoint")
+_PHASES_OF_FORKING = ("discover", "hash", "wait", "manifest", "prepare", "transfer", "checkpoint")
 
 
 def narrate(report: Report, origin: str) -> None:

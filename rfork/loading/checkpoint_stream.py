@@ -3,26 +3,30 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from rfork import threads
+from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
-from rfork.payload.payload import Destination
+from rfork.payload.payload import Payload
 from rfork.swarm.fetching.fetcher import Fetcher
-from rfork.swarm.finder import Finder, Survey
+from rfork.swarm.finder import Finder
 from rfork.weights.extent import Extent
-from rfork.weights.manifest import DTYPES, Manifest, View
+from rfork.weights.manifest import DTYPES, TensorManifest, View
 
 _GROUP_BYTES = 96 << 20
 _AHEAD_BYTES = 320 << 20
 
 
 class CheckpointStream:
-    """Each tensor has memory of its own, because `load_weights` may keep what it is given."""
+    """Yields named tensors. Each has memory of its own, because `load_weights` may keep what it is given."""
 
-    def __init__(self, manifest: Manifest, views: Sequence[View], finder: Finder, survey: Survey) -> None:
+    def __init__(
+        self, manifest: TensorManifest, views: Sequence[View], finder: Finder, survey: Survey
+    ) -> None:
         if any(len(sharing) != 1 or sharing[0].offset for sharing in manifest.views_by_storage):
             raise ForkError(
                 Reason.BAD_MANIFEST, "a checkpoint's tensors must each have a storage of their own"
@@ -43,7 +47,7 @@ class CheckpointStream:
         """Raises ForkError once the tensors that were verified have been given out."""
         with (
             Fetcher(self._manifest, self._finder, self._survey, self.nbytes) as fetcher,
-            ThreadPoolExecutor(1, "rfork-ahead") as thread,
+            threads.pool("ahead", 1) as thread,
         ):
             fetching = thread.submit(self._fetch_ahead, fetcher)
             try:
@@ -76,7 +80,7 @@ class CheckpointStream:
         }
         self._alive += [(StorageWeakRef(extent.storage), extent.nbytes) for extent in extents.values()]
         with self._finder.journal.phase("transfer"):
-            fetcher.fill(Destination(self._manifest, extents))
+            fetcher.fill(Payload(self._manifest, extents, filled=False))
         tensors = [
             torch.empty(view.shape, dtype=DTYPES[view.dtype], device="cpu")
             if view.storage is None

@@ -1,168 +1,157 @@
-"""One load's search for weights: live seeds, then a checkpoint seed, then an elected storage read."""
+"""One search for a payload: live seeds, then a checkpoint seed, then the election of who uses the origin."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from enum import Enum, auto
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from rfork.checkpoint.content import Content
-from rfork.discovery import Discovery
+from rfork.discovery.crawler import Survey
+from rfork.discovery.static import FixedSeed
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.payload.identity import Identity
-from rfork.payload.names import OfferedNames
-from rfork.payload.payload import Destination
+from rfork.payload.manifest import Manifest
+from rfork.payload.payload import Payload
+from rfork.payload.segment import Segment
+from rfork.ranks import Ranks
 from rfork.report import Journal
-from rfork.settings import Settings
 from rfork.swarm.election import Election, Step
 from rfork.swarm.fetching.fetcher import Fetcher
-from rfork.swarm.finder import Candidate, Finder, Survey
+from rfork.swarm.finder import Candidate, Finder
+from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
-from rfork.swarm.offering.seeder import Seeder
-from rfork.weights.extent import Extent
-from rfork.weights.manifest import Manifest
-
-Gather = Callable[[str, Any], list[Any]]
-"""Gives each rank of an instance the values of all its ranks, which must all give the same tag."""
 
 _MAX_FAILED_ROUNDS = 16
 _POLL_SECONDS = 0.25
 
-
-def alone(tag: str, value: Any) -> list[Any]:
-    return [value]
+Kind = TypeVar("Kind", bound=Manifest)
 
 
-class Outcome(Enum):
-    FORKED = auto()
-    CHECKPOINT_SEED = auto()
-    NO_PEER = auto()
+@dataclass(frozen=True)
+class Wanted:
+    """What a load asks its peers for."""
+
+    identity: Identity
+    content: Content | None = None
+    """The files that the origin would read, whose other names are as good as the identity's."""
+    checkpoint: Identity | None = None
+    """What a checkpoint seed must offer, if the destination can be fed by one."""
+    obstacle: ForkError | None = None
+    """Why no seed of `identity` would be of use."""
+    has_origin: bool = True
+    """If False the origin is still tried, for its own error, but this process is never elected to use it."""
+    only_from: Sequence[str] = ()
+    """The seeds to copy, in place of discovery. Such a load waits for nobody."""
 
 
-class Search:
+class Search(Generic[Kind]):
     """Every rank of an instance runs one, and all of them reach the same outcome."""
 
     def __init__(
-        self,
-        identity: Identity,
-        place: Callable[[Manifest], Sequence[Extent]] | None,
-        settings: Settings,
-        discovery: Mapping[str, Discovery],
-        journal: Journal,
-        node: Seeder | None = None,
-        *,
-        gather: Gather = alone,
-        leads: bool = True,
-        can_read_storage: bool = True,
-        waits: bool = True,
-        checkpoint: Identity | None = None,
-        content: Content | None = None,
+        self, wanted: Wanted, node: SwarmNode, journal: Journal, ranks: Ranks, *, stands: bool
     ) -> None:
-        """`place` gives the memory for a manifest's storages, or raises ForkError. None rules live seeds out.
-
-        With a `node`, verified chunks are relayed, and the instance may be elected to read storage.
-        Unless it `waits`, it takes no part in an election, and gives up once no seed is left.
-        """
-        self.finder = Finder(discovery, settings, journal, node.url if node else None, content)
+        """If it `stands`, this instance may be elected to use the origin."""
+        self.wanted = wanted
+        journal.seeks(wanted.identity.as_dict())
+        only = {url: FixedSeed(url) for url in wanted.only_from}
+        self.finder = Finder(node, journal, wanted.content, only or None)
         self.survey: Survey
-        self.naming: OfferedNames | None = None
-        """After FORKED, the names to offer the weights under."""
+        self.manifest: Kind
+        """Of what was forked."""
+        self.payload: Payload | None = None
+        """What is being filled, until `release`."""
+        self.found_checkpoint = False
         self.failure = ForkError(Reason.NO_SEED, "no seed offers these weights")
-        self._identity = identity
-        self._place = place
-        self._settings = settings
+        self._seeder = node.seeder
+        self._settings = node.settings
         self._journal = journal
-        self._node = node
-        self._gather = gather
-        self._checkpoint = checkpoint
-        self._sought = [sought for sought in (identity if place else None, checkpoint) if sought]
-        standing = node if leads and can_read_storage and settings.fallback else None
-        self._election = Election(identity, discovery, standing)
-        self._leads = leads
-        self._waits = waits
-        self._destination: Destination | None = None
+        self._ranks = ranks
+        self._sought = list(filter(None, (None if wanted.obstacle else wanted.identity, wanted.checkpoint)))
+        standing = node.seeder if stands and wanted.has_origin and ranks.leads else None
+        self._election = Election(wanted.identity, self.finder.discovery, standing)
         self._relay: Publication | None = None
         self._failed_rounds = 0
         self._trusts_relays = True
         self._waiting_since: float | None = None
         self._hash_deadline: float | None = None
 
-    def run(self) -> Outcome:
-        """On NO_PEER, `failure` says why. Call `end` in every case."""
+    def run(self, kind: type[Kind], place: Callable[[Kind], Sequence[Segment]]) -> bool:
+        """Whether the payload was forked. If not, see `found_checkpoint` and `failure`. Call `end` in any case."""
+        self._kind, self._place, gather = kind, place, self._ranks.gather
         while True:
             with self._journal.phase("discover"):
                 self._look_around()
-                can_fork = self._gather("found", self._has_everything or bool(self._candidates()))
+                can_fork = gather("found", self._has_everything or bool(self._candidates()))
             if all(can_fork):
-                if all(self._gather("forked", self._has_everything or self._fork_from(self._candidates()))):
-                    return Outcome.FORKED
+                if all(gather("forked", self._has_everything or self._fork_from(self._candidates()))):
+                    return True
                 continue
             with self._journal.phase("discover"):
-                complete = [c for c in self.survey.wait().candidates(self._checkpoint) if c.offer.complete]
-                if all(self._gather("checkpoint seed", bool(complete))):
-                    self.let_go()
-                    return Outcome.CHECKPOINT_SEED
-                step: Step = self._gather("election", self._elect() if self._leads else None)[0]
+                found = self.finder.candidates(self.survey.wait(), self.wanted.checkpoint)
+                self.found_checkpoint = all(gather("checkpoint seed", any(c.offer.complete for c in found)))
+                if self.found_checkpoint:
+                    break
+                step = gather("election", self._elect() if self._ranks.leads else Step())[0]
             if step.read_storage:
-                self._explain(any(self._gather("timed out", self._waited_too_long)))
-                self.let_go()
-                return Outcome.NO_PEER
+                self._explain(any(gather("timed out", self._waited_too_long)))
+                break
             if step.wait_for:
                 with self._journal.phase("wait"):
                     time.sleep(_POLL_SECONDS)
+        self.release()
+        return False
 
-    @property
-    def manifest(self) -> Manifest:
-        """What was forked, until `let_go`."""
-        if self._destination is None:
-            raise ForkError(Reason.INCOMPLETE, "nothing was forked")
-        return self._destination.manifest
+    def relay(self, payload: Payload) -> None:
+        """Offer the payload's chunks as they arrive."""
+        self.payload = payload
+        try:
+            if self._seeder:
+                journal = self._journal
+                self._relay = self._seeder.publish(payload, journal.model, journal.rank, complete=False)
+        except ForkError as error:
+            logger.warning("rfork: not relaying while loading: %s", error)
 
-    @property
-    def extents(self) -> list[Extent]:
-        return list(self._destination.extents.values()) if self._destination else []
+    def complete_relay(self) -> Publication | None:
+        """Let the relay, if it still runs and has every chunk, go on as a complete seed."""
+        if not (self._seeder and self._relay and self._has_everything) or self._relay.draining:
+            return None
+        relay, self._relay = self._relay, None
+        self._seeder.complete(relay)
+        self._journal.offered(relay.manifest.layout, relay.manifest.nbytes, 0)
+        return relay
 
-    def keep_serving(self, node: Seeder) -> Publication:
-        """After FORKED, offer the same memory as a complete seed."""
-        if self._relay is not None and not self._relay.draining:
-            relay, self._relay = self._relay, None
-            relay.mark_complete()
-            return relay
-        report = self._journal.report
-        return node.publish(
-            self.manifest, self.extents, model=report.model, rank=report.rank, naming=self.naming
-        )
-
-    def let_go(self, drain_seconds: float = 0) -> None:
+    def release(self, drain_seconds: float = 0) -> None:
         """Stop relaying and hold no memory, which may then change or be freed."""
         if self._relay is not None:
             self._relay.withdraw(drain_seconds)
-        self._relay = self._destination = None
+        self._relay = self.payload = None
 
     def end(self) -> None:
-        """Call once the weights are on offer, or never will be: replicas may be waiting for this one."""
-        self.let_go()
+        """Call once the payload is on offer, or never will be: replicas may be waiting for this one."""
+        self.release()
         self._election.end()
-        if self._checkpoint is not None:
-            for way in self.finder.discovery.values():
-                way.release(self._checkpoint)
+        if self.wanted.checkpoint is not None:
+            for method in self.finder.discovery.values():
+                method.release(self.wanted.checkpoint)
 
     @property
     def _has_everything(self) -> bool:
-        return self._destination is not None and not self._destination.missing.any()
+        return self.payload is not None and not self.payload.missing.any()
 
     @property
     def _waited_too_long(self) -> bool:
-        return (
-            self._waiting_since is not None
-            and time.monotonic() - self._waiting_since > self._settings.wait_timeout
-        )
+        since = self._waiting_since
+        return since is not None and time.monotonic() - since > self._settings.wait_timeout
 
     def _look_around(self) -> None:
         """A copy is only recognised once both sides have hashed their files, which they do side by side."""
+        finder, identity, content = self.finder, self.wanted.identity, self.wanted.content
         while True:
-            self.survey = self.finder.survey(*self._sought).wait(self._identity)
-            if (content := self.finder.content) is None or not self.survey.hash_could_help():
+            self.survey = finder.survey(*self._sought).wait(
+                lambda survey: any(c.offer.complete for c in finder.candidates(survey, identity))
+            )
+            if content is None or not finder.hash_could_help(self.survey, self._sought):
                 return
             with self._journal.phase("hash"):
                 if content.can_hash:
@@ -176,31 +165,32 @@ class Search:
                 time.sleep(_POLL_SECONDS)
 
     def _candidates(self) -> list[Candidate]:
-        if self._place is None or self._failed_rounds >= _MAX_FAILED_ROUNDS:
+        if self.wanted.obstacle or self._failed_rounds >= _MAX_FAILED_ROUNDS:
             return []
-        found = [c for c in self.survey.candidates(self._identity) if c.offer.complete or self._trusts_relays]
+        found = self.finder.candidates(self.survey, self.wanted.identity)
         # Going on with the same bytes keeps the chunks that are here.
-        ours = self.manifest.fingerprint if self._destination else None
-        return sorted(found, key=lambda c: (not c.offer.complete, c.offer.fingerprint != ours))
+        ours = self.payload.manifest.fingerprint if self.payload else None
+        usable = (c for c in found if c.offer.complete or self._trusts_relays)
+        return sorted(usable, key=lambda c: (not c.offer.complete, c.offer.fingerprint != ours))
 
     def _fork_from(self, candidates: list[Candidate]) -> bool:
         if not candidates:
             return False
         first, started = candidates[0], time.monotonic()
         try:
-            destination = self._destination_for(first)
+            payload = self._payload_for(first)
         except ForkError as error:
             self._failed_rounds += 1
             self.finder.give_up_on(first.url, first.offer.generation, error, time.monotonic() - started)
             return False
-        relay_url = self._node.url if self._node and self._relay else None
-        missing_bytes = int(destination.manifest.chunks.length[destination.missing].sum())
+        manifest, relay_url = payload.manifest, self.finder.own_url if self._relay else None
+        missing_bytes = int(manifest.chunks.length[payload.missing].sum())
         try:
             with (
                 self._journal.phase("transfer"),
-                Fetcher(destination.manifest, self.finder, self.survey, missing_bytes, relay_url) as fetcher,
+                Fetcher(manifest, self.finder, self.survey, missing_bytes, relay_url) as fetcher,
             ):
-                fetcher.fill(destination)
+                fetcher.fill(payload)
         except ForkError as error:
             self._failed_rounds += 1
             if error is not fetcher.last_seed_error:
@@ -210,68 +200,39 @@ class Search:
             # Replicas that all lack the same chunks would otherwise wait for each other again and again.
             self._trusts_relays = False
             return False
-        report = self._journal.report
-        report.layout, report.bytes = destination.manifest.layout, destination.manifest.nbytes
+        self._journal.loaded(manifest.layout, manifest.nbytes)
         return True
 
-    def _destination_for(self, candidate: Candidate) -> Destination:
-        if self._destination and self._destination.manifest.fingerprint == candidate.offer.fingerprint:
-            return self._destination
+    def _payload_for(self, candidate: Candidate) -> Payload:
+        if self.payload and self.payload.manifest.fingerprint == candidate.offer.fingerprint:
+            return self.payload
         with self._journal.phase("manifest"):
-            manifest = self.finder.manifest_of(candidate, self._identity)
-        self.let_go()
-        self.naming = self.finder.naming_after(candidate)
+            self.manifest = self.finder.manifest_of(candidate, self.wanted.identity, self._kind)
+        self.release()
         with self._journal.phase("prepare"):
-            extents = self._place(manifest) if self._place else ()
-            self._destination = Destination(manifest, dict(enumerate(extents)))
-            self._start_relay(self._destination)
-        return self._destination
-
-    def _start_relay(self, destination: Destination) -> None:
-        if self._node is None:
-            return
-        report = self._journal.report
-        try:
-            self._relay = self._node.publish(
-                destination.manifest,
-                self.extents,
-                model=report.model,
-                rank=report.rank,
-                complete=False,
-                naming=self.naming,
-            )
-        except ForkError as error:
-            logger.warning("rfork: not relaying while loading: %s", error)
-        else:
-            destination.on_verified = self._relay.verified.extend
+            segments = self._place(self.manifest)
+            payload = Payload(self.manifest, segments, self.finder.names_after(candidate), filled=False)
+            self.relay(payload)
+        return payload
 
     def _elect(self) -> Step:
-        if self._place is None or not self._waits or self._waited_too_long:
+        if self.wanted.obstacle or self.wanted.only_from or self._waited_too_long:
             return Step(read_storage=True)
         step = self._election.step(self.survey.statuses)
         if step.wait_for:
             if self._waiting_since is None:
                 self._waiting_since = time.monotonic()
-                logger.info(
-                    "rfork: waiting up to %g s for %s, which reads storage",
-                    self._settings.wait_timeout,
-                    step.wait_for,
-                )
+                timeout = self._settings.wait_timeout
+                logger.info("rfork: waiting up to %g s for %s, which reads storage", timeout, step.wait_for)
             self.finder.acquaintances.add(step.wait_for)
         return step
 
     def _explain(self, waited_too_long: bool) -> None:
-        self.survey.note_mismatches()
+        self.finder.note_mismatches(self.survey, self._sought)
         if waited_too_long:
-            detail = f"no peer could supply the weights within {self._settings.wait_timeout:g} s"
-            self._journal.passed_over(
-                "waiting", ForkError(Reason.WAIT_TIMEOUT, detail), self._settings.wait_timeout
-            )
+            timeout = self._settings.wait_timeout
+            error = ForkError(Reason.WAIT_TIMEOUT, f"no peer could supply the weights within {timeout:g} s")
+            self._journal.passed_over("waiting", error, timeout)
+        own = self.wanted.obstacle or self._journal.main_failure()
         blameless = self._has_everything or bool(self._candidates())
-        own = self._journal.main_failure()
-        others = self._gather(
-            "failure",
-            None if blameless else f"rank {self._journal.report.rank} got {own.reason}: {own.detail}",
-        )
-        blamed = next(filter(None, others), None)
-        self.failure = ForkError(Reason.RANK_FAILED, blamed) if blameless and blamed else own
+        self.failure = self._ranks.agree_on_failure("failure", None if blameless else own) or own

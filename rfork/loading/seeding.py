@@ -1,66 +1,52 @@
 """A worker's life as a seed: publishing once all its models are loaded, and withdrawing before they change."""
 
-import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import nn
 
-from rfork.errors import ForkError, Reason
+from rfork.errors import ForkError
+from rfork.loading.kept_weights import KeptWeights
+from rfork.loading.load import offer
 from rfork.log import logger
-from rfork.payload.names import OfferedNames
-from rfork.report import Journal
+from rfork.ranks import Ranks
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
-from rfork.vllm import hooks, versions
 from rfork.weights.snapshot import Snapshot
 
 _loading: ContextVar["Seeding | None"] = ContextVar("rfork_seeding", default=None)
 
 
-@dataclass
-class LoadedModel:
-    journal: Journal
-    settings: Settings
-    snapshot: Snapshot | None = None
-    naming: OfferedNames | None = None
-    load_seconds: float = 0
-    when_published: ExitStack = field(default_factory=ExitStack)
-
-    def fall_back(self, why: ForkError) -> None:
-        if not self.settings.fallback:
-            raise why
-        self.journal.read_storage(why)
-
-
 class Seeding:
+    """One worker's node in the swarm, and the models that it offers."""
+
     _by_model: ClassVar[weakref.WeakKeyDictionary[nn.Module, "Seeding"]] = weakref.WeakKeyDictionary()
 
-    def __init__(self, unguarded: str | None = None) -> None:
+    def __init__(self, unguarded: ForkError | None = None) -> None:
         """`unguarded` says why a change of the weights could go unnoticed. Then nothing is ever offered."""
+        self.node: SwarmNode | None = None
+        self.conclusions: list[Callable[[], None]] = []
+        """The ends of the loads so far, which `loading` runs when all models are loaded."""
         self._unguarded = unguarded
-        self._presence: SwarmNode | None = None
-        self._models: list[LoadedModel] = []
-        self._unpublished: list[LoadedModel] = []
+        self._models: list[KeptWeights] = []
         self._withdrawn = False
-        self._wait_for_ranks: Callable[[], object] | None = None
 
     @classmethod
     def of(cls, model: nn.Module) -> "Seeding | None":
+        """That of the worker which loaded `model`."""
         return cls._by_model.get(model)
 
     @classmethod
     @contextmanager
-    def current(cls) -> Iterator["Seeding"]:
+    def current(cls, unguarded: Callable[[], ForkError | None]) -> Iterator["Seeding"]:
         """The worker's. Where there is no worker, one that publishes as soon as this model is loaded."""
         if seeding := _loading.get():
             yield seeding
             return
-        seeding = cls(hooks.unwrapped_worker())
+        seeding = cls(unguarded())
         with seeding.loading():
             yield seeding
         for model in [model for model, owner in cls._by_model.items() if owner is seeding]:
@@ -74,108 +60,60 @@ class Seeding:
         token = _loading.set(self)
         try:
             yield
-            self._publish()
+            self._withdrawn = False
+            while self.conclusions:
+                self.conclusions.pop(0)()
         except BaseException:
             self.close()
             raise
         finally:
             _loading.reset(token)
 
-    def presence(
-        self, settings: Settings, port_slot: int, gather: Callable[[str, str | None], list[str | None]]
-    ) -> SwarmNode:
-        """The first model to load is the target, which all ranks have."""
-        if self._presence is None:
-            listen = settings.serve and self._unguarded is None
-            self._presence = SwarmNode(settings, listen=listen, port_slot=port_slot)
-            if self._unguarded:
-                self._presence.cannot_listen = ForkError(
-                    Reason.UNSUPPORTED_VLLM,
-                    f"changed weights could stay on offer in vLLM {versions.vllm_version()}: {self._unguarded}",
-                )
-            node = self._presence.node
-            siblings = gather("url", node.url if node else None)
-            if node:
-                node.siblings = siblings
-            self._wait_for_ranks = lambda: gather("published", None)
-        return self._presence
+    def join(self, settings: Settings, port_slot: int, ranks: Ranks) -> SwarmNode:
+        """Open the node, at the first call: that is for the target model, which all ranks have."""
+        if self.node is None:
+            self.node = SwarmNode(
+                settings, listen=settings.serve and not self._unguarded, port_slot=port_slot
+            )
+            if self._unguarded and settings.serve:
+                self.node.cannot_seed = self._unguarded
+            siblings = ranks.gather("url", self.node.seeder.url if self.node.seeder else None)
+            if self.node.seeder:
+                self.node.seeder.siblings = siblings
+        return self.node
 
-    def begin(self, loaded: LoadedModel) -> None:
-        self._unpublished.append(loaded)
-
-    def own(self, model: nn.Module) -> None:
+    def own(self, model: nn.Module, kept: KeptWeights) -> None:
+        """From now on, withdraw and offer this model's weights as the worker changes them."""
         self._by_model[model] = self
+        self._models.append(kept)
 
     def withdraw(self) -> None:
         """Afterwards nothing reads the weights, and their memory may be unmapped."""
-        if self._presence and self._presence.node and self._presence.node.offered():
-            logger.info("rfork: withdrawing the weights")
-        if self._presence and self._presence.node:
-            self._presence.node.withdraw_all()
+        if seeder := self.node and self.node.seeder:
+            if seeder.offered():
+                logger.info("rfork: withdrawing the weights")
+            seeder.withdraw_all()
         self._withdrawn = True
 
     def withdraw_for_update(self) -> None:
+        """As `withdraw`, before the weights change."""
         self.withdraw()
-        for loaded in self._models:
-            # A host copy would stay as it is, and go on vouching for weights that this replica no longer has.
-            if loaded.snapshot and loaded.snapshot.retained_bytes:
-                loaded.snapshot = None
-                loaded.journal.not_seeding(
-                    ForkError(Reason.WEIGHTS_CHANGED, "the weights are being replaced")
-                )
+        for kept in self._models:
+            kept.forget_copy()
 
     def offer_again(self) -> None:
         """Offer what is, digest for digest, as it was when it was published."""
-        if self._withdrawn:
-            self._withdrawn = False
-            for loaded in self._models:
-                self._offer(loaded, again=True)
+        withdrawn, self._withdrawn = self._withdrawn, False
+        for kept in self._models if withdrawn else ():
+            try:
+                if self.node and isinstance(kept.snapshot, Snapshot):
+                    offer(kept.payload, self.node, kept.journal)
+            except ForkError as error:
+                kept.journal.not_seeding(error)
 
     def close(self, drain_seconds: float = 0) -> None:
-        for loaded in self._unpublished:
-            loaded.when_published.close()
-        self._models, self._unpublished = [], []
-        if self._presence is not None:
-            self._presence.close(drain_seconds)
-            self._presence = None
-
-    def _publish(self) -> None:
-        self._withdrawn = False
-        for loaded in self._unpublished:
-            started = time.monotonic()
-            with loaded.journal.phase("publish"):
-                self._offer(loaded)
-            loaded.load_seconds += time.monotonic() - started
-        if self._unpublished and self._wait_for_ranks:
-            self._wait_for_ranks()  # Replicas that wait for this instance need all of its ranks.
-        self._models, self._unpublished = self._unpublished, []
-        for loaded in self._models:
-            loaded.when_published.close()
-            report = loaded.journal.finish(loaded.settings.report_dir, loaded.load_seconds)
-            if self._presence and self._presence.node:
-                self._presence.node.record(report)
-
-    def _offer(self, loaded: LoadedModel, again: bool = False) -> None:
-        node, snapshot, report = (
-            self._presence and self._presence.node,
-            loaded.snapshot,
-            loaded.journal.report,
-        )
-        if not node or snapshot is None:
-            return
-        try:
-            extents = snapshot.settle()
-            report.retained_bytes = snapshot.retained_bytes
-            node.publish(
-                snapshot.manifest,
-                extents,
-                model=report.model,
-                rank=report.rank,
-                retained_bytes=report.retained_bytes,
-                naming=loaded.naming,
-            )
-            report.not_seeding = None
-        except ForkError as error:
-            loaded.journal.not_seeding(error)
-            if not again:
-                loaded.snapshot, report.retained_bytes = None, 0
+        """Leave the swarm."""
+        self._models, self.conclusions = [], []
+        if self.node is not None:
+            self.node.close(drain_seconds)
+            self.node = None

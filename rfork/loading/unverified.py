@@ -1,46 +1,48 @@
 """Reading from a seed that offers only RFork's routes. It has no digests, so nothing is checked."""
 
 import math
+import time
 from collections.abc import Sequence
-from typing import Annotated
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
 
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client
-from rfork.protocol.messages import MAX_MANIFEST_BYTES, RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
-from rfork.settings import Settings
-from rfork.swarm.fetching.agents import reader_config
+from rfork.payload.manifest import MAX_MANIFEST_BYTES
+from rfork.protocol.messages import RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
+from rfork.protocol.rfork_seed import EngineInfo, Entry, ShapeInfo
+from rfork.swarm.finder import Finder
 from rfork.transfer import TransferError, TransferOp, TransferRequest, TransferState
 from rfork.transfer.devices import descs_by_type
-from rfork.transfer.mooncake import MooncakeAgent, describe_stock_engine
+from rfork.transfer.mooncake import describe_stock_engine
 from rfork.weights.binding import check_same_names
 from rfork.weights.extent import finish_device_work
 from rfork.weights.inventory import Inventory
 
-_Count = Annotated[int, Field(ge=0, lt=1 << 60, strict=True)]
-_Shape = Annotated[list[_Count], Field(max_length=64)]
-_Entry = tuple[_Count, _Count, _Count] | tuple[_Count, _Count, _Count, _Shape | None]
+
+def fork_unverified(
+    inventory: Inventory, finder: Finder, keys: Sequence[str], failure: ForkError
+) -> ForkError | None:
+    """Fill the tensors from the first such seed that has one of `keys`. Gives the failure that remains."""
+    journal = finder.journal
+    for url in list(finder.unverified):
+        started = time.monotonic()
+        try:
+            with journal.phase("transfer"):
+                count = _read(inventory, url, keys, finder)
+        except ForkError as error:
+            journal.passed_over(url, error, time.monotonic() - started)
+            failure = ForkError(error.reason, f"{url}: {error.detail}")
+        else:
+            journal.received(url, "mooncake", count)
+            journal.loaded("module", count, verified=False)
+            return None
+    return failure
 
 
-class _Info(BaseModel):
-    model_config = ConfigDict(strict=True)
-    rfork_transfer_engine_info: tuple[str, dict[str, _Entry]]
-
-
-class _Shapes(BaseModel):
-    model_config = ConfigDict(strict=True)
-    rfork_transfer_engine_shape_info: dict[str, _Shape] | None
-
-
-def read_unverified(inventory: Inventory, url: str, keys: Sequence[str], settings: Settings) -> int:
-    """Fill the tensors from the seed, which has one of `keys`, and return the number of bytes."""
-    if settings.transport not in ("auto", "mooncake"):
-        raise ForkError(
-            Reason.TRANSPORT_UNAVAILABLE, f"RFork's routes need mooncake, not {settings.transport}"
-        )
-    session, entries, shapes = _ask(Client(settings.security, settings.stall_timeout), url, keys)
+def _read(inventory: Inventory, url: str, keys: Sequence[str], finder: Finder) -> int:
+    transport = finder.node.transports.choose(url, ["mooncake"])
+    session, entries, shapes = _ask(finder.client, url, keys)
     # RFork lists a tied tensor under one of its names.
     listed = {id(inventory.tensors[name]) for name in entries if name in inventory.tensors}
     check_same_names(
@@ -64,7 +66,7 @@ def read_unverified(inventory: Inventory, url: str, keys: Sequence[str], setting
     local = descs_by_type((ours, size, device) for ours, _, size, device in reads.values())
     remote = descs_by_type((theirs, size, device) for _, theirs, size, device in reads.values())
     finish_device_work(inventory.extents)
-    with MooncakeAgent(reader_config(settings, "mooncake", url)) as agent:
+    with finder.node.transports.start_reader(transport, url) as agent:
         agent.load_remote_agent(url, describe_stock_engine(session, remote))
         for ours, theirs in zip(local, remote, strict=True):
             agent.register_memory(ours)
@@ -82,9 +84,7 @@ def _count(shape: list[int]) -> int | None:
     return math.prod(shape) if math.prod(size or 1 for size in shape) < 1 << 60 else None
 
 
-def _ask(
-    client: Client, url: str, keys: Sequence[str]
-) -> tuple[str, dict[str, _Entry], dict[str, list[int]]]:
+def _ask(client: Client, url: str, keys: Sequence[str]) -> tuple[str, dict[str, Entry], dict[str, list[int]]]:
     for key in keys:
         response = client.request(
             "GET", url, RFORK_INFO_ROUTE, query={"seed_key": key}, limit=MAX_MANIFEST_BYTES
@@ -93,12 +93,12 @@ def _ask(
             break
     else:
         raise ForkError(Reason.IDENTITY_MISMATCH, "the seed has another key: pass it as seed_key")
-    session, entries = response.parsed(_Info).rfork_transfer_engine_info
+    session, entries = response.parsed(EngineInfo).rfork_transfer_engine_info
     shapes = {name: entry[3] for name, entry in entries.items() if len(entry) == 4 and entry[3] is not None}
     if len(shapes) < len(entries):
         response = client.request(
             "GET", url, RFORK_SHAPE_ROUTE, query={"seed_key": key}, limit=MAX_MANIFEST_BYTES
         )
         if response.status != 404:  # Older seeds lack the route.
-            shapes = (response.parsed(_Shapes).rfork_transfer_engine_shape_info or {}) | shapes
+            shapes = (response.parsed(ShapeInfo).rfork_transfer_engine_shape_info or {}) | shapes
     return session, entries, shapes

@@ -22,9 +22,10 @@ from urllib3.exceptions import HTTPError, ProtocolError
 from rfork import threads
 from rfork.errors import ForkError, Reason, first_problem, printable
 from rfork.net.security import Security
-from rfork.protocol.messages import MAX_MESSAGE_BYTES
 
 _PIECE_BYTES = 1 << 16
+
+MAX_MESSAGE_BYTES = 4 << 20
 
 _Model = TypeVar("_Model", bound=BaseModel)
 

@@ -1,51 +1,74 @@
-"""Memory that a fetch fills, and which of its chunks are still missing."""
+"""A manifest with the memory that holds its bytes, or is to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from rfork.collector import collector_paused
 from rfork.memory import fault_in, prefer_huge_pages
+from rfork.payload.chunks import as_hex
+from rfork.payload.manifest import Manifest
+from rfork.payload.names import OfferedNames
 from rfork.payload.regions import Integers
-from rfork.transfer import MemoryDescs
-from rfork.transfer.devices import descs_by_type
-from rfork.weights.digests import digest_chunks
-from rfork.weights.extent import HOST, Extent, finish_device_work
-from rfork.weights.manifest import Manifest
+from rfork.payload.segment import HOST, Segment, Segments
 
 
-class Destination:
+class Payload:
+    """What a seed offers, and what a fetch or an origin fills. It may cover only some of the segments."""
+
     @collector_paused()
-    def __init__(self, manifest: Manifest, extents: Mapping[int, Extent]) -> None:
-        """`extents` are by storage, and may cover only some of them."""
+    def __init__(
+        self,
+        manifest: Manifest,
+        segments: Segments | Sequence[Segment],
+        names: OfferedNames | None = None,
+        *,
+        filled: bool = True,
+        retained_bytes: int = 0,
+    ) -> None:
+        """`retained_bytes` is the host memory that is held only in order to offer it."""
         self.manifest = manifest
-        self.extents = extents
-        self.on_verified: Callable[[list[int]], None] = lambda _: None
-        chunks = manifest.chunks
-        ranges = [(extent.address, extent.nbytes, extent.device_index) for extent in extents.values()]
-        bases, devices = np.zeros((2, len(manifest.storages)), np.int64)
-        bases[list(extents)] = [address for address, _, _ in ranges]
-        devices[list(extents)] = [device for _, _, device in ranges]
-        self.addresses = chunks.addresses(bases)
-        self.devices: Integers = devices[chunks.storage]
-        self.descs: list[MemoryDescs] = descs_by_type(ranges)
-        self.missing = np.zeros(len(chunks), bool)
-        self.missing[chunks.of_storages(list(extents))] = True
-        prefer_huge_pages((address, address + size) for address, size, device in ranges if device == HOST)
-        finish_device_work(extents.values())
+        self.segments = segments if isinstance(segments, Mapping) else dict(enumerate(segments))
+        self.names = names or OfferedNames()
+        self.retained_bytes = retained_bytes
+        self.ranges = [(s.address, s.nbytes, s.device_index) for s in self.segments.values()]
+        self.arrived: list[int] = []
+        """The chunks that have been verified here, in order."""
+        self.missing = np.zeros(len(manifest.chunks), bool)
+        if not filled:
+            self.missing[manifest.chunks.of_storages(list(self.segments))] = True
+            prefer_huge_pages((start, start + size) for start, size, device in self.ranges if device == HOST)
+            manifest.wait_for_device(self.segments)
+
+    @cached_property
+    def locations(self) -> tuple[Integers, Integers]:
+        """Each chunk's address, and its device."""
+        bases, devices = np.zeros((2, len(self.manifest.storages)), np.int64)
+        bases[list(self.segments)] = [address for address, _, _ in self.ranges]
+        devices[list(self.segments)] = [device for _, _, device in self.ranges]
+        return self.manifest.chunks.addresses(bases), devices[self.manifest.chunks.storage]
 
     def fault_in(self, ids: Integers) -> None:
-        ids = ids[self.devices[ids] == HOST]
-        starts = self.addresses[ids]
-        fault_in(zip(starts.tolist(), (starts + self.manifest.chunks.length[ids]).tolist(), strict=True))
+        """Back those of the chunks that lie on the host with pages."""
+        addresses, devices = self.locations
+        ids = ids[devices[ids] == HOST]
+        ends = addresses[ids] + self.manifest.chunks.length[ids]
+        fault_in(zip(addresses[ids].tolist(), ends.tolist(), strict=True))
 
     def wrong_among(self, ids: Integers) -> Integers:
-        manifest = self.manifest
+        """Those of the chunks whose bytes do not match their digests."""
         wrong: Integers = ids[
-            digest_chunks(self.extents, manifest.chunks, ids, manifest.algorithm) != manifest.digests[ids]
+            self.manifest.take_digests(self.segments, ids) != self.manifest.digests.values[ids]
         ]
         return wrong
 
     def accept(self, ids: Integers) -> None:
+        """These chunks are verified, and may be relayed."""
         self.missing[ids] = False
-        self.on_verified(ids.tolist())
+        self.arrived.extend(ids.tolist())
+
+    def vouch_for(self, ids: Integers) -> None:
+        """For an origin that has just filled these chunks: their bytes decide their digests."""
+        self.manifest.digests.learn(ids, as_hex(self.manifest.take_digests(self.segments, ids)))
+        self.accept(ids)

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from rfork.net.addresses import clean_url
 from rfork.payload.identity import ContentNames, Identity
+from rfork.payload.manifest import MAX_CHUNKS, MAX_STORAGES, Layout
 
 STATUS_ROUTE = "/rfork/v1/status"
 MANIFEST_ROUTE = "/rfork/v1/manifest"
@@ -16,20 +17,17 @@ DRAIN_ROUTE = "/rfork/v1/drain"
 RFORK_INFO_ROUTE = "/get_rfork_transfer_engine_info"
 RFORK_SHAPE_ROUTE = "/get_rfork_transfer_engine_shape_info"
 
-MAX_MANIFEST_BYTES = 64 << 20
-MAX_MESSAGE_BYTES = 4 << 20
-MAX_STORAGES = 1 << 19
-MAX_CHUNKS = 1 << 21
 MAX_PEERS = 32
 
 Url = Annotated[str, Field(max_length=512), AfterValidator(clean_url)]
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
-Layout = Literal["module", "loaded", "processed", "checkpoint"]
 Intent = Literal["claiming", "reading"]
 
 
 class Message(BaseModel):
+    """The base of all that is sent as JSON."""
+
     model_config = ConfigDict(frozen=True)
 
 
@@ -90,6 +88,8 @@ class Event(Message):
     complete: bool | None = None
     have: Annotated[list[Count], Field(max_length=MAX_CHUNKS)] = []
     """Chunks verified since the last event."""
+    digests: Annotated[str, Field(pattern="^[0-9a-f]*$")] = ""
+    """Their digests, if the manifest has none."""
     peers: Annotated[list[Url], Field(max_length=MAX_PEERS)] = []
     """Other readers, which relay what they have."""
     stripe: tuple[Count, Count] | None = None
@@ -102,4 +102,6 @@ class Event(Message):
 
 
 class Drained(Message):
+    """The answer to a drain."""
+
     readers_finished: bool

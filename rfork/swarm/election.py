@@ -12,6 +12,8 @@ from rfork.swarm.offering.seeder import Seeder
 
 @dataclass(frozen=True)
 class Step:
+    """What a replica does next."""
+
     read_storage: bool = False
     wait_for: str | None = None
     """With neither: survey again at once."""
@@ -23,14 +25,14 @@ class Election:
     A replica shows its claim first and looks second, so of two that claim at once, one sees the other.
     """
 
-    def __init__(self, identity: Identity, discovery: Mapping[str, Discovery], node: Seeder | None) -> None:
-        """Without a node this replica cannot stand, but still waits for one that was elected."""
+    def __init__(self, identity: Identity, discovery: Mapping[str, Discovery], seeder: Seeder | None) -> None:
+        """Without a seeder this replica cannot stand, but still waits for one that was elected."""
         self._identity = identity
         # Fine-tunes that share a `weights_version` do not wait for each other. The Python API keeps its one key.
         self._keys = keys_of(identity) if CONTENT_RULE.keys() <= identity.traits.keys() else (identity.key,)
         self._discovery = discovery
-        self._node = node
-        self._url = node.url if node else None
+        self._seeder = seeder
+        self._url = seeder.url if seeder else None
         self._standing = False
         self._awaited: str | None = None
         self._disappointed = False
@@ -41,7 +43,8 @@ class Election:
             return self._read()
         intents = {status.url: status.intents.get(self._keys[0]) for status in statuses.values()}
         verdict = next(
-            filter(None, (way.elect(self._identity, self._url) for way in self._discovery.values())), None
+            filter(None, (method.elect(self._identity, self._url) for method in self._discovery.values())),
+            None,
         )
         readers = [url for url, intent in intents.items() if intent == "reading"]
         holder = verdict.holder if verdict else min(readers, default=None)
@@ -71,8 +74,8 @@ class Election:
     def end(self) -> None:
         """Call once the weights are on offer, or never will be."""
         self._show(None)
-        for way in self._discovery.values():
-            way.release(self._identity)
+        for method in self._discovery.values():
+            method.release(self._identity)
 
     def _read(self) -> Step:
         self._show("reading")
@@ -84,6 +87,6 @@ class Election:
 
     def _show(self, intent: Intent | None) -> None:
         self._standing = intent is not None
-        if self._node:
+        if self._seeder:
             for key in self._keys:
-                self._node.set_intent(key, intent)
+                self._seeder.set_intent(key, intent)

@@ -1,36 +1,79 @@
-"""A process's discovery and, if it seeds, its node: opened and closed together."""
+"""One process in the swarm: how it finds peers, its transports, and, if it seeds, its two ports."""
 
+from contextlib import ExitStack
 from typing import Self
 
 from rfork.discovery import open_discovery
-from rfork.errors import ForkError, SettingsError
+from rfork.discovery.local import Record, Registration
+from rfork.errors import ForkError, Reason, SettingsError
+from rfork.log import logger
+from rfork.net.addresses import join_host_port, listen
+from rfork.net.server import HttpServer
 from rfork.settings import Settings
+from rfork.swarm.offering.routes import create_app
 from rfork.swarm.offering.seeder import Seeder
+from rfork.swarm.transports import Transports
+
+PORTS_A_RANK = 2
 
 
 class SwarmNode:
+    """Failing to listen is no reason not to load: then `seeder` is None, and `cannot_seed` says why."""
+
     def __init__(self, settings: Settings, *, listen: bool, port_slot: int = 0) -> None:
-        """Failing to listen is no reason not to load: then `node` is None and `cannot_listen` says why."""
+        """With `listen_port` set, HTTP takes `listen_port + 2 * port_slot` and stream the next port."""
         self.settings = settings
-        self.discovery = open_discovery(settings)
-        self.node: Seeder | None = None
-        self.cannot_listen: ForkError | None = None
-        try:
-            self.node = Seeder(settings, self.discovery, port_slot) if listen else None
-        except ForkError as error:
-            self.cannot_listen = error
-        except SettingsError:
-            self.close()
-            raise
+        self.transports = Transports(settings)
+        self.seeder: Seeder | None = None
+        self.cannot_seed: ForkError | None = None
+        with ExitStack() as undo:
+            self.discovery = open_discovery(settings)
+            for method in self.discovery.values():
+                undo.callback(method.close)
+            undo.callback(self.transports.close)
+            try:
+                if listen:
+                    undo.push(self._listen(port_slot))
+            except ForkError as error:
+                self.cannot_seed = error
+            self._undo = undo.pop_all()
 
     def close(self, drain_seconds: float = 0) -> None:
-        if self.node is not None:
-            self.node.close(drain_seconds)
-        for way in self.discovery.values():
-            way.close()
+        """Withdraw everything, after letting present readers finish for up to `drain_seconds`."""
+        if self.seeder is not None:
+            self.seeder.drain(drain_seconds)
+        self._undo.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _listen(self, port_slot: int) -> ExitStack:
+        settings, host = self.settings, self.settings.checked_bind_host()
+        port = settings.listen_port and settings.listen_port + PORTS_A_RANK * port_slot
+        if port + PORTS_A_RANK > 1 << 16:
+            raise SettingsError(
+                f"`listen_port` {settings.listen_port} leaves no room for this instance's ranks"
+            )
+        with ExitStack() as undo:
+            try:
+                listener = undo.enter_context(listen(host, port))
+            except OSError as error:
+                raise ForkError(
+                    Reason.CANNOT_LISTEN, f"cannot listen on {host} port {port}: {error}"
+                ) from error
+            address = join_host_port(settings.advertised_host, listener.getsockname()[1])
+            url = f"{settings.security.scheme}://{address}"
+            stream = undo.enter_context(self.transports.start_stream(url, host, port and port + 1))
+            seeder = Seeder(url, settings, self.discovery, self.transports, stream)
+            undo.callback(HttpServer(create_app(seeder), listener, settings.security).close)
+            try:
+                undo.callback(Registration(Record(url=url, drain_secret=seeder.drain_secret)).close)
+            except ForkError as error:
+                logger.warning(
+                    "rfork: peers and commands on this host will not find this seed: %s", error.detail
+                )
+            self.seeder = seeder
+            return undo.pop_all()

@@ -1,12 +1,12 @@
 """Building a model, running vLLM's own steps on it, and throwing it away without a trace."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -19,7 +19,7 @@ from rfork.weights.layouts.installing import release_memory
 class _Continuation(BaseModelLoader):  # type: ignore[misc]
     """Runs vLLM's `load_model` on a model that exists, so every step after loading stays vLLM's own."""
 
-    def __init__(self, load_config: Any, model: nn.Module, fill: Callable[[], None]) -> None:
+    def __init__(self, load_config: LoadConfig, model: nn.Module, fill: Callable[[], None]) -> None:
         super().__init__(load_config)
         self._model = model
         self._fill = fill
@@ -27,17 +27,19 @@ class _Continuation(BaseModelLoader):  # type: ignore[misc]
     def create_model(self, *_: Any, **__: Any) -> nn.Module:
         return self._model
 
-    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         self._fill()
 
-    def download_model(self, model_config: Any) -> None:
+    def download_model(self, model_config: ModelConfig) -> None:
         """Never called."""
 
 
 class Builder:
     """Builds one model at a time, and runs vLLM's steps on it."""
 
-    def __init__(self, storage: Any, vllm_config: Any, model_config: Any, prefix: str) -> None:
+    def __init__(
+        self, storage: BaseModelLoader, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str
+    ) -> None:
         self._storage = storage
         self._vllm_config = vllm_config
         self._model_config = model_config
@@ -83,13 +85,12 @@ class Builder:
             process_weights_after_loading(self.model, self._model_config, self.device)
         self.model.eval()
 
-    @contextmanager
-    def registered(self) -> Iterator[None]:
-        """For a model that was set aside: vLLM finds its layers and configurations again, for a while."""
+    def process_set_aside(self) -> None:
+        """The same for a model that was set aside. Meanwhile vLLM finds its layers and configurations again."""
         restore = self._remember(tuple)
         self._redo()
         try:
-            yield
+            self.process_preprocessed()
         finally:
             restore()
 

@@ -1,79 +1,101 @@
-"""A model that has just been built, as rfork sees it: its identities, and the layout that can fork it."""
+"""The model of one load, as rfork sees it: its identity, and the layouts that can fork it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.errors import ForkError, Reason
 from rfork.payload.identity import Identity
-from rfork.protocol.messages import Layout
+from rfork.payload.manifest import Layout
+from rfork.ranks import Ranks
+from rfork.report import Journal
 from rfork.settings import Settings
-from rfork.vllm import traits, versions
+from rfork.vllm import processed_layout, traits, versions
 from rfork.vllm.building import Builder
 from rfork.vllm.inputs import Inputs
-from rfork.vllm.ranks import Ranks
-from rfork.weights.inspecting import inspecting
-from rfork.weights.layouts import processed as processed_layout
+from rfork.weights.inspecting import attempt
 from rfork.weights.layouts.choice import Layouts
 
 
+@dataclass
 class BuiltModel:
-    def __init__(
-        self,
-        builder: Builder,
-        inputs: Inputs,
-        ranks: Ranks,
-        settings: Settings,
-        vllm_config: Any,
-        model_config: Any,
-    ) -> None:
-        """Builds the model. All ranks do this together, and agree on the layout."""
-        self.layouts: Layouts | None = None
-        self.obstacle: ForkError | None = None
-        """Why there is no layout."""
-        self._settings = settings
-        known: dict[str, str] = {}
-        with self._noting_obstacles("reading the configuration"):
-            known = traits.config_traits(vllm_config, model_config, builder.prefix, settings.storage_format)
-            inputs.note_side_files()
-        builder.build()
-        self.identity = Identity.of(None, known, settings)
-        processed = False
-        with self._noting_obstacles("inspecting the model"):
-            inputs.identify(builder.model)
-            known |= inputs.traits
-            self.identity = Identity.of(inputs.content.name if inputs.content else None, known, settings)
-            _check_weights_stay_put(vllm_config)
-            processed = settings.layout == "auto" and processed_layout.is_possible(
-                builder.model, builder.device
+    """It may be built several times. All ranks do so together, and agree on the layout."""
+
+    storage: BaseModelLoader
+    vllm_config: VllmConfig
+    config: ModelConfig
+    prefix: str
+    settings: Settings
+    ranks: Ranks
+    journal: Journal
+    layouts: Layouts | None = None
+    obstacle: ForkError | None = None
+    """Why there are no layouts."""
+    loaded_only: bool = False
+    """Whether later builds do without the processed layout."""
+    borrowed_dtypes: dict[str, str] | None = None
+    """What a seed has told of the checkpoint's headers, if this replica has no files."""
+
+    def __post_init__(self) -> None:
+        self.builder = Builder(self.storage, self.vllm_config, self.config, self.prefix)
+        self.inputs = Inputs(self.storage, self.vllm_config, self.config, self.settings)
+        self.is_draft = traits.is_draft(self.vllm_config, self.config)
+        self.identity = Identity.of(None, {}, self.settings)
+
+    def build(self) -> None:
+        """Construct the model, and work out `identity` and either `layouts` or `obstacle`."""
+        self.layouts, self.identity = None, Identity.of(None, {}, self.settings)
+        with self.journal.phase("build"):
+            failure = attempt("reading the configuration", self._read_configuration)
+            self.builder.build()
+            processed: bool | ForkError = (
+                attempt("inspecting the model", self._identify) if failure is None else failure
             )
-        self.layout_name: Layout = "processed" if all(ranks.gather("layout", processed)) else "loaded"
-        if self.obstacle is None:
-            with self._noting_obstacles("inspecting the model"):
-                self._choose_layout(builder, known)
-        obstacles = ranks.gather(
-            "obstacle",
-            self.obstacle and f"rank {ranks.rank} got {self.obstacle.reason}: {self.obstacle.detail}",
-        )
-        if other := next(filter(None, obstacles), None):
-            self.layouts, self.obstacle = None, self.obstacle or ForkError(Reason.RANK_FAILED, other)
+            best: Layout = "processed" if all(self.ranks.gather("layout", processed is True)) else "loaded"
+            if isinstance(processed, ForkError):
+                failure = processed
+            else:
+                failure = attempt("inspecting the model", lambda: self._choose_layouts(best))
+            if obstacle := self.ranks.agree_on_failure("obstacle", failure):
+                self.layouts = None
+            self.obstacle = obstacle
 
-    def _choose_layout(self, builder: Builder, known: dict[str, str]) -> None:
-        known = known | traits.model_traits(builder.model, self.layout_name)
-        self.identity = Identity.of(self.identity.content, known, self._settings)
-        self.layouts = Layouts(builder.model, builder.device, self.layout_name)
+    def discard(self) -> None:
+        """Free the model."""
+        self.layouts = None
+        self.builder.discard()
 
-    @contextmanager
-    def _noting_obstacles(self, what: str) -> Iterator[None]:
-        try:
-            with inspecting(what):
-                yield
-        except ForkError as error:
-            # Without its traceback, whose frames would keep the model's tensors alive.
-            self.obstacle = self.obstacle or ForkError(error.reason, error.detail)
+    def rebuild(self) -> None:
+        """Start again, with the values that only the constructor sets, such as padding and default scales."""
+        self.discard()
+        self.build()
+
+    def _add_traits(self, more: dict[str, str]) -> None:
+        content = self.inputs.content.name if self.inputs.content else None
+        self.identity = Identity.of(content, self.identity.traits | more, self.settings)
+
+    def _read_configuration(self) -> None:
+        storage_format = self.settings.storage_format
+        self._add_traits(traits.config_traits(self.vllm_config, self.config, self.prefix, storage_format))
+        self.inputs.note_side_files()
+
+    def _identify(self) -> bool:
+        """Gives whether the processed layout is worth trying."""
+        model = self.builder.model
+        self.inputs.identify(model)
+        self._add_traits(self.inputs.traits)
+        _check_weights_stay_put(self.vllm_config)
+        return self.settings.layout == "auto" and processed_layout.is_possible(model, self.builder.device)
+
+    def _choose_layouts(self, best: Layout) -> None:
+        self._add_traits(traits.model_traits(self.builder.model, best))
+        self.layouts = Layouts(self.builder.model, self.builder.device, best)
+        if self.loaded_only and self.layouts.loaded:
+            self.layouts.processed = None
 
 
-def _check_weights_stay_put(vllm_config: Any) -> None:
+def _check_weights_stay_put(vllm_config: VllmConfig) -> None:
     offload = vllm_config.offload_config
     for applies, feature in (
         (vllm_config.parallel_config.enable_eplb, "expert load balancing moves weights while serving"),

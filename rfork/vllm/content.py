@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from huggingface_hub import HfApi
 from torch import nn
+from vllm.config import ModelConfig
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
@@ -27,7 +29,7 @@ from rfork.settings import Settings
 from rfork.vllm.dry_download import dry_download
 from rfork.vllm.storage import weights_location
 
-_Source = DefaultModelLoader.Source
+Source: TypeAlias = DefaultModelLoader.Source
 
 
 class StorageUnreachable(CheckpointError):
@@ -37,7 +39,7 @@ class StorageUnreachable(CheckpointError):
 class Selector:
     """The files that one loader would read for one model. Failures are CheckpointErrors."""
 
-    def __init__(self, storage: Any, model_config: Any, settings: Settings) -> None:
+    def __init__(self, storage: BaseModelLoader, model_config: ModelConfig, settings: Settings) -> None:
         if type(storage) is DummyModelLoader:  # It reads nothing, and `storage_format` sets it apart.
             storage = DefaultModelLoader(replace(storage.load_config, load_format="auto"))
         self._storage = storage
@@ -53,7 +55,7 @@ class Selector:
         """Where vLLM finds the model's small files."""
         return self._location(self._model_config.model, self._model_config.revision, None)
 
-    def select(self, sources: list[Any], everything: bool) -> Selection:
+    def select(self, sources: list[Source], everything: bool) -> Selection:
         """With `everything`, all files beside the loader's count too, since the model opens some itself."""
         if self._settings.storage_config and not (self.can_ask or type(self._storage) is ShardedStateLoader):
             raise CheckpointError(
@@ -79,21 +81,21 @@ class Selector:
             raise StorageUnreachable(f"no weight files of {sources[0].model_or_path} can be listed")
         return Selection(formats, files, commit_name)
 
-    def sources(self, model: nn.Module) -> list[Any]:
+    def sources(self, model: nn.Module) -> list[Source]:
         """As `get_all_weights` makes them. They hold no reference to the model, which may be discarded."""
         is_default = type(self._storage) is DefaultModelLoader
-        primary = _Source(
+        primary = Source(
             self._model_config.model if is_default else weights_location(self._model_config),
             self._model_config.revision,
             fall_back_to_pt=getattr(model, "fall_back_to_pt_during_load", True),
             allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
         )
-        secondary: Iterable[Any] = getattr(model, "secondary_weights", None) or ()
+        secondary: Iterable[Source] = getattr(model, "secondary_weights", None) or ()
         if type(self._storage) is RunaiModelStreamerLoader:
             secondary = ()
         return [primary, *(replace(source, is_unused_weight=None) for source in secondary)]
 
-    def _select(self, source: Any, everything: bool) -> tuple[Files, Location | None]:
+    def _select(self, source: Source, everything: bool) -> tuple[Files, Location | None]:
         where = str(source.model_or_path)
         if where.lower().startswith(OBJECT_STORE_SCHEMES):
             try:
@@ -111,7 +113,7 @@ class Selector:
                 files |= {f"/beside/{name}": file for name, file in location.describe(rest).items()}
             return files, location
 
-    def _ask(self, source: Any, location: LocalFolder | HubCommit) -> list[str]:
+    def _ask(self, source: Source, location: LocalFolder | HubCommit) -> list[str]:
         with (
             dry_download(location) if isinstance(location, HubCommit) else nullcontext(location.path) as root
         ):
@@ -128,7 +130,7 @@ class Selector:
                 return []
             return [os.path.relpath(path, root) for path in paths]
 
-    def _prepare_weights(self, source: Any) -> list[str]:
+    def _prepare_weights(self, source: Source) -> list[str]:
         if type(self._storage) is RunaiModelStreamerLoader:
             return list(self._storage._prepare_weights(source.model_or_path, source.revision))
         _, paths, *_ = self._storage._prepare_weights(
@@ -140,7 +142,7 @@ class Selector:
         )
         return list(paths)
 
-    def _location(self, where: str, revision: Any, cache: str | None) -> LocalFolder | HubCommit:
+    def _location(self, where: str, revision: str | None, cache: str | None) -> LocalFolder | HubCommit:
         if Path(where).is_dir():
             return LocalFolder(Path(where))
         # For the model itself vLLM has resolved the revision already, and storage would read that very commit.

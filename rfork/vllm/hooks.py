@@ -7,10 +7,15 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.vllm import LOAD_FORMAT, versions
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.engine.utils import CoreEngineProcManager
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
     from rfork.net.security import Security
 
 # Patches to classes, as module, class and method.
@@ -66,18 +71,18 @@ def install() -> None:
     _patch_class(*_INIT_DEVICE, _init_device)  # and `unwrapped_worker` this one.
 
 
-def unwrapped_worker() -> str | None:
+def unwrapped_worker() -> ForkError | None:
     """What is wrong, if a worker is loading a model although its own patches are not in effect."""
     base, frame = versions.find(_INIT_DEVICE[0], "WorkerBase"), inspect.currentframe()
     if base is None:
-        return f"it lacks {_INIT_DEVICE[0]}.WorkerBase"
+        return _unguarded(f"it lacks {_INIT_DEVICE[0]}.WorkerBase")
     while frame := frame and frame.f_back:
         if isinstance(worker := frame.f_locals.get("self"), base):
-            return f"{type(worker).__name__} is loading outside the methods that rfork wraps"
+            return _unguarded(f"{type(worker).__name__} is loading outside the methods that rfork wraps")
     return None
 
 
-def unguarded_methods(worker_class: type) -> str | None:
+def unguarded_methods(worker_class: type) -> ForkError | None:
     """What is wrong, if such a worker could change its weights without the seed being withdrawn."""
     methods = {name for name in dir(worker_class) if callable(getattr(worker_class, name, None))}
     suspects = {name for name in methods if not name.startswith("_") and _MAY_TOUCH_WEIGHTS.search(name)}
@@ -86,7 +91,12 @@ def unguarded_methods(worker_class: type) -> str | None:
         "has {}, which rfork does not know": suspects - WORKER_PATCHES.keys() - _LEAVE_WEIGHTS_ALONE,
     }
     found = [text.format(", ".join(sorted(names))) for text, names in problems.items() if names]
-    return f"{worker_class.__name__} {' and '.join(found)}" if found else None
+    return _unguarded(f"{worker_class.__name__} {' and '.join(found)}") if found else None
+
+
+def _unguarded(why: str) -> ForkError:
+    detail = f"changed weights could stay on offer in vLLM {versions.vllm_version()}: {why}"
+    return ForkError(Reason.UNSUPPORTED_VLLM, detail)
 
 
 def _patch_class(module: str, class_name: str, name: str, wrapper: Callable[..., Any]) -> bool:
@@ -114,7 +124,7 @@ def _patch_worker(worker: object, name: str, around: Callable[..., AbstractConte
     setattr(worker, name, wrapped)
 
 
-def _verify_config(vllm_config: Any, original: Callable[[], None]) -> None:
+def _verify_config(vllm_config: "VllmConfig", original: Callable[[], None]) -> None:
     """Stop on a bad setting before any worker starts, and get object-store models past vLLM's list."""
     load_config = vllm_config.load_config
     if load_config is None or load_config.load_format != LOAD_FORMAT:
@@ -134,7 +144,7 @@ def _verify_config(vllm_config: Any, original: Callable[[], None]) -> None:
 
 @functools.cache
 def _drain_before_stopping(security: "Security") -> None:
-    def drain_first(manager: Any, original: Callable[[], None]) -> None:
+    def drain_first(manager: "CoreEngineProcManager", original: Callable[[], None]) -> None:
         from rfork.discovery.draining import drain_workers
 
         try:
@@ -150,7 +160,7 @@ def _drain_before_stopping(security: "Security") -> None:
         )
 
 
-def _init_device(wrapper: Any, original: Callable[[], Any]) -> Any:
+def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> Any:
     """Patch this one worker: much that changes weights never reaches a loader."""
     if wrapper.vllm_config.load_config.load_format == LOAD_FORMAT:
         from rfork.loading.seeding import Seeding

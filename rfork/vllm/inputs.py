@@ -1,9 +1,10 @@
 """Everything that a storage load of one model would read, as the parts of its identities."""
 
 from functools import partial
-from typing import Any
 
 from torch import nn
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.checkpoint.content import Content, Selection, checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
@@ -23,7 +24,9 @@ from rfork.weights.model_code import opens_its_own_files
 class Inputs:
     """Lasts for one load, however often the model is built. Failures are ForkErrors."""
 
-    def __init__(self, storage: Any, vllm_config: Any, model_config: Any, settings: Settings) -> None:
+    def __init__(
+        self, storage: BaseModelLoader, vllm_config: VllmConfig, model_config: ModelConfig, settings: Settings
+    ) -> None:
         self.content: Content | None = None
         self.checkpoint: Identity | None = None
         """What a checkpoint seed must offer, if one can feed this model."""
@@ -72,17 +75,17 @@ class Inputs:
             raise ForkError(Reason.NO_IDENTITY, str(error)) from None
         self.content = content
 
-    def offered_as(self, feed: CheckpointFeed | None, read_storage: bool) -> tuple[str | None, OfferedNames]:
+    def offered_as(self, feed: CheckpointFeed | None) -> tuple[str | None, OfferedNames]:
         """The content of the weights that were just loaded, and all their names."""
         if self.content is None:
             raise ForkError(Reason.NO_IDENTITY, "the weight files have not been identified")
-        if feed and feed.naming and feed.seeds_identity:
-            if not read_storage:  # Pass the content on, though this replica may have no files.
-                return feed.seeds_identity.content, feed.naming
-            if not self.content.names.proves_equal(feed.naming.names):
+        if feed and feed.names and feed.seeds_identity:
+            if not feed.read_storage:  # Pass the content on, though this replica may have no files.
+                return feed.seeds_identity.content, feed.names
+            if not self.content.names.proves_equal(feed.names.names):
                 raise ForkError(Reason.NO_IDENTITY, "some of the weights came from a seed on samples alone")
         self._check_unchanged(self.content)
-        return self.content.name, OfferedNames.of_storage(self.content)
+        return self.content.name, self.content.offered_names()
 
     def _check_unchanged(self, content: Content) -> None:
         """Weights whose files were replaced while they were being read match no identity."""

@@ -1,51 +1,76 @@
-"""One call of `load_model`, from its journal to its report."""
+"""One call of `load_model`: a vLLM model and vLLM's storage loader, handed to `load`."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import nn
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.errors import ForkError, Reason
-from rfork.loading.seeding import LoadedModel, Seeding
+from rfork.loading.destination import Destination, FunctionOrigin
+from rfork.loading.kept_weights import KeptWeights
+from rfork.loading.load import load
+from rfork.loading.search import Wanted
+from rfork.loading.seeding import Seeding
+from rfork.payload.identity import Identity
+from rfork.payload.manifest import Manifest
+from rfork.payload.segment import Segment
 from rfork.report import Journal
 from rfork.settings import Settings
-from rfork.vllm import versions
+from rfork.swarm.node import SwarmNode
+from rfork.vllm import hooks, versions
 from rfork.vllm.storage import weights_location
 
 
 def load_model(
-    storage: Any, settings: Settings, vllm_config: Any, model_config: Any, prefix: str
+    storage: BaseModelLoader,
+    settings: Settings,
+    vllm_config: VllmConfig,
+    model_config: ModelConfig,
+    prefix: str,
 ) -> nn.Module:
-    journal = Journal(weights_location(model_config))
-    loaded = LoadedModel(journal, settings)
-    with Seeding.current() as seeding:
-        seeding.begin(loaded)
-        try:
-            model = _load(storage, seeding, loaded, vllm_config, model_config, prefix)
-        except Exception as error:
-            journal.failed(error)
-            journal.finish(settings.report_dir)
-            raise
-        seeding.own(model)
-        loaded.load_seconds = journal.elapsed
-    return model
-
-
-def _load(
-    storage: Any, seeding: Seeding, loaded: LoadedModel, vllm_config: Any, model_config: Any, prefix: str
-) -> nn.Module:
-    obstacle = versions.unsupported()
-    if obstacle is None:
-        # Only now is it known that what this imports from vLLM exists.
-        from rfork.vllm.destination import Forking
-
-        if Forking.can_drive(storage):
-            return Forking(storage, seeding, loaded, vllm_config, model_config, prefix).run()
+    """The model, from peers or through `storage`. It is offered once the worker has loaded all its models."""
+    name, obstacle = weights_location(model_config), versions.unsupported()
+    # A loader with its own `load_model` cannot be stopped between loading and post-processing.
+    if obstacle is None and type(storage).load_model is not BaseModelLoader.load_model:
         obstacle = ForkError(
-            Reason.UNSUPPORTED_MODEL, f"the {loaded.settings.storage_format} loader builds its own model"
+            Reason.UNSUPPORTED_MODEL, f"the {settings.storage_format} loader builds its own model"
         )
-    loaded.fall_back(obstacle)
-    with loaded.journal.phase("storage"):
-        model: nn.Module = storage.load_model(
-            vllm_config=vllm_config, model_config=model_config, prefix=prefix
-        )
-    return model
+    if obstacle:
+        models: list[nn.Module] = []
+        arguments = {"vllm_config": vllm_config, "model_config": model_config, "prefix": prefix}
+        origin = FunctionOrigin(lambda: models.append(storage.load_model(**arguments)))
+        with SwarmNode(settings, listen=False) as node:
+            load(_Unforkable(obstacle), origin, node, Journal(name))
+        return models[0]
+
+    # Only now is it known that what these import from vLLM exists.
+    from rfork.vllm.built_model import BuiltModel
+    from rfork.vllm.checkpoint_load import load_checkpoint
+    from rfork.vllm.destination import ModelDestination
+    from rfork.vllm.ranks import VllmRanks
+    from rfork.vllm.traits import is_draft
+
+    ranks = VllmRanks(is_draft(vllm_config, model_config))
+    journal = Journal(name, ranks.rank)
+    with Seeding.current(hooks.unwrapped_worker) as seeding:
+        node = seeding.join(settings, ranks.port_slot(vllm_config.parallel_config), ranks)
+        built = BuiltModel(storage, vllm_config, model_config, prefix, settings, ranks, journal)
+        kept = KeptWeights(node, journal, ranks.on_this_host())
+        origin = FunctionOrigin(lambda: load_checkpoint(built, kept))
+        load(ModelDestination(built, kept), origin, node, journal, ranks, seeding.conclusions.append)
+        seeding.own(built.builder.model, kept)
+    return built.builder.model
+
+
+@dataclass
+class _Unforkable(Destination[Manifest]):
+    obstacle: ForkError
+    kind = Manifest
+
+    def wanted(self) -> Wanted:
+        return Wanted(Identity(content=None), obstacle=self.obstacle)
+
+    def place(self, manifest: Manifest) -> Sequence[Segment]:
+        raise self.obstacle

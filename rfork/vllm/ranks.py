@@ -1,12 +1,14 @@
 """The ranks that load one model together."""
 
 import socket
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from vllm import distributed
+from vllm.config import ParallelConfig
 
 from rfork.errors import RforkError, printable
+from rfork.ranks import Ranks
 
 _T = TypeVar("_T")
 
@@ -15,7 +17,7 @@ class RanksOutOfStep(RforkError):
     """The ranks cannot agree on a source, so none of them can fall back either: the start stops."""
 
 
-class Ranks:
+class VllmRanks(Ranks):
     """This rank's place among those that load the target, or the draft."""
 
     def __init__(self, draft: bool) -> None:
@@ -29,9 +31,9 @@ class Ranks:
             # Starting with the stage, a target's gather meets a draft's rather than wait beside it.
             self._groups = [stage] if draft else [stage, world]
         self._model = "draft" if draft else "target"
-        self.rank: int = world.rank_in_group
+        self.rank = world.rank_in_group
         self.in_instance: int = world.world_size
-        self.leads: bool = self._groups[-1].rank_in_group == 0
+        self.leads = self._groups[-1].rank_in_group == 0
 
     def gather(self, tag: str, value: _T) -> list[_T]:
         """Every rank's value for the step named `tag`.
@@ -59,9 +61,10 @@ class Ranks:
         return [answer for _, _, answer in answers]
 
     def on_this_host(self) -> int:
+        """How many of the ranks share this host's memory."""
         return self.gather("host", socket.gethostname()).count(socket.gethostname())
 
-    def port_slot(self, parallel_config: Any) -> int:
+    def port_slot(self, parallel_config: ParallelConfig) -> int:
         """Data-parallel engines of a dense model are instances of their own, but share `listen_port`."""
         alone = self.in_instance == parallel_config.world_size
         return self.rank + (int(parallel_config.data_parallel_index) * self.in_instance if alone else 0)

@@ -2,15 +2,15 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
 
 from torch import nn
+from vllm.config import ModelConfig
 
 from rfork.payload.identity import digest_of
 from rfork.weights.model_code import consults_its_tokenizer
 
 
-def tokenizer_digest(model: nn.Module, model_config: Any) -> str:
+def tokenizer_digest(model: nn.Module, model_config: ModelConfig) -> str:
     """Of the token ids that a head is built from, or of the vocabulary if the model's code consults it."""
     from vllm.tokenizers import get_tokenizer
 
@@ -28,7 +28,7 @@ def tokenizer_digest(model: nn.Module, model_config: Any) -> str:
     return digest_of([list(map(tokenizer.convert_tokens_to_ids, tokens)), whole and tokenizer.get_vocab()])
 
 
-def named_files(model_config: Any) -> list[str]:
+def named_files(model_config: ModelConfig) -> list[str]:
     """The SHA-256 of each file of quantization settings or scales that an option names by its path."""
     overrides = model_config.hf_overrides if isinstance(model_config.hf_overrides, dict) else {}
     paths = (

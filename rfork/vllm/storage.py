@@ -1,28 +1,29 @@
 """The settings in vLLM's load config, and the vLLM loader that reads storage."""
 
 import copy
-from typing import Any
 
+from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.checkpoint.object_stores import OBJECT_STORE_SCHEMES
 from rfork.errors import SettingsError
 from rfork.settings import Settings
 
 
-def settings_of(load_config: Any) -> Settings:
+def settings_of(load_config: LoadConfig) -> Settings:
     given = load_config.model_loader_extra_config or {}
     if not isinstance(given, dict):
         raise SettingsError("--model-loader-extra-config must be a JSON object of rfork's settings")
     return Settings.resolve(given)
 
 
-def weights_location(model_config: Any) -> str:
+def weights_location(model_config: ModelConfig) -> str:
     """For an object-store model, `model` is a local folder that has only the configuration."""
     return str(model_config.model_weights or model_config.model)
 
 
-def storage_loader(load_config: Any, settings: Settings, model_config: Any) -> Any:
+def storage_loader(load_config: LoadConfig, settings: Settings, model_config: ModelConfig) -> BaseModelLoader:
     config = copy.copy(load_config)
     config.load_format = settings.storage_format
     config.model_loader_extra_config = dict(settings.storage_config)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 from vllm import distributed, envs
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from rfork.errors import ForkError, Reason
 from rfork.payload.identity import digest_of
-from rfork.protocol.messages import Layout
+from rfork.payload.manifest import Layout
 from rfork.vllm import versions
 from rfork.weights.layouts.state import walk_model, weight_names
 
@@ -36,12 +37,14 @@ _KERNEL_SWITCHES = re.compile(
 _LONGEST_TRAIT = 4096
 
 
-def is_draft(vllm_config: Any, model_config: Any) -> bool:
+def is_draft(vllm_config: VllmConfig, model_config: ModelConfig) -> bool:
     speculation = vllm_config.speculative_config
     return speculation is not None and model_config is speculation.draft_model_config
 
 
-def config_traits(vllm_config: Any, model_config: Any, prefix: str, storage_format: str) -> dict[str, str]:
+def config_traits(
+    vllm_config: VllmConfig, model_config: ModelConfig, prefix: str, storage_format: str
+) -> dict[str, str]:
     """Take these before the model is built, which may change the configuration."""
     try:
         traits = {
@@ -101,7 +104,7 @@ def _bounded(text: str) -> str:
     return text if len(text) <= _LONGEST_TRAIT else f"{text[:200]}... {digest_of(text)}"
 
 
-def _model_traits(model_config: Any) -> dict[str, object]:
+def _model_traits(model_config: ModelConfig) -> dict[str, object]:
     config = _without_origin(model_config.hf_config.to_dict())
     if model_config.word_embeddings_untied_by_checkpoint:
         # That is the checkpoint's doing, which a replica without its files has yet to learn.
@@ -120,7 +123,7 @@ def _model_traits(model_config: Any) -> dict[str, object]:
     }
 
 
-def _parallel_traits(parallel: Any, is_moe: bool) -> dict[str, object]:
+def _parallel_traits(parallel: ParallelConfig, is_moe: bool) -> dict[str, object]:
     traits = {
         "tp_size": parallel.tensor_parallel_size,
         "tp_rank": distributed.get_tp_group().rank_in_group,

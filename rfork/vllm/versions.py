@@ -1,9 +1,13 @@
 """What rfork relies on in vLLM, and how versions differ. Importing this file does not import vLLM."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rfork.errors import ForkError, Reason
+
+if TYPE_CHECKING:
+    from torch import nn
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 TESTED_VERSIONS = ("0.32", "0.35")
 
@@ -56,7 +60,7 @@ def unsupported() -> ForkError | None:
     return None
 
 
-def bind_loader(model: Any, loader: Any) -> None:
+def bind_loader(model: "nn.Module", loader: "BaseModelLoader") -> None:
     """0.35 reloads a model through the loader that is bound to it."""
     if bind := find(f"{_LOADERS}.base_loader", "bind_model_loader"):
         bind(model, loader)

@@ -8,7 +8,7 @@ from rfork.collector import collector_paused
 from rfork.errors import ForkError, Reason
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import Inventory
-from rfork.weights.manifest import DTYPES, Manifest, View
+from rfork.weights.manifest import DTYPES, TensorManifest, View
 
 
 def check_same_names(ours: Collection[str], theirs: Collection[str]) -> None:
@@ -33,7 +33,7 @@ class Binding:
     """Nothing changes until bytes are written into `extents`, and no shape changes until `finish`."""
 
     @collector_paused()
-    def __init__(self, manifest: Manifest, inventory: Inventory) -> None:
+    def __init__(self, manifest: TensorManifest, inventory: Inventory) -> None:
         self._manifest = manifest
         self._tensors = inventory.tensors
         self._ours = {view.name: view for view in inventory.views}

@@ -8,32 +8,25 @@ sums: what earlier releases use on a device. It misses some pairs of changes, so
 import functools
 import itertools
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rfork import threads
-from rfork.memory import host_view
-from rfork.payload.chunks import Chunks
+from rfork.payload.chunks import Chunks, Digests
+from rfork.payload.manifest import Algorithm
 from rfork.payload.regions import Integers
-from rfork.weights.extent import HOST, Extent, touching_memory
-from rfork.weights.manifest import Algorithm
+from rfork.payload.segment import HOST, digest_on_host
+from rfork.threads import worker_count
+from rfork.weights.extent import Extent, touching_memory
 
-Digests = npt.NDArray[np.uint64]
 Extents = Sequence[Extent] | Mapping[int, Extent]
 
 _COLUMNS = 512
 _CHUNKS_A_BATCH = 128
 _PIECE_BYTES = 16 << 20
-
-
-def worker_count() -> int:
-    """How many threads to digest or copy with."""
-    return max(2, min(8, len(os.sched_getaffinity(0))))
 
 
 def algorithm_for(extents: Sequence[Extent]) -> Algorithm:
@@ -44,12 +37,7 @@ def algorithm_for(extents: Sequence[Extent]) -> Algorithm:
 @touching_memory("taking digests")
 def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
     """The digests of the chunks `ids`. Like the other two functions, it raises only LocalError."""
-    pieces = zip(
-        [extents[storage] for storage in chunks.storage[ids].tolist()],
-        (chunks.position[ids] * chunks.size).tolist(),
-        chunks.length[ids].tolist(),
-        strict=True,
-    )
+    pieces = chunks.pieces(extents, ids)
     if algorithm == "xxh3":
         return np.array([_xxh3(*piece) for piece in pieces], np.uint64)
     reduce = _prime_sums if algorithm == "prime_sums" else _sums
@@ -91,7 +79,7 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _xxh3(extent: Extent, start: int, length: int) -> int:
     if extent.device_index == HOST:
-        return xxh3_64_intdigest(host_view(extent.address + start, length))
+        return digest_on_host(extent, start, length)
     # A host seed chose this algorithm, so a device replica has to bring the bytes back.
     return xxh3_64_intdigest(extent.as_bytes()[start : start + length].cpu().numpy().data)
 

@@ -6,14 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from rfork.errors import ForkError, Reason
+from rfork.errors import ForkError, LocalError, Reason
 from rfork.log import format_bytes
-
-HOST = -1
-
-
-class LocalError(ForkError):
-    """This process could not work on its own memory. No seed and no transport is to blame."""
+from rfork.payload.segment import HOST
 
 
 @contextmanager
@@ -34,7 +29,7 @@ def touching_memory(what: str) -> Iterator[None]:
 
 @dataclass(slots=True)
 class Extent:
-    """The part of a torch storage that tensors use. Holding it keeps that memory alive."""
+    """A segment: the part of a torch storage that tensors use. Holding it keeps that memory alive."""
 
     storage: torch.UntypedStorage
     offset: int

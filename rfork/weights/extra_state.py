@@ -13,7 +13,7 @@ from rfork.weights import attributes
 from rfork.weights.binding import check_same_names
 from rfork.weights.digests import digest_tensor
 from rfork.weights.inventory import why_unmovable
-from rfork.weights.manifest import ExtraState, Manifest
+from rfork.weights.manifest import ExtraState, TensorManifest
 from rfork.weights.state_entries import OPAQUE, EntryCodec
 from rfork.weights.walk import Contents, walk
 
@@ -71,7 +71,7 @@ class StateDict:
                     Reason.TENSOR_MISMATCH, f"{name} is of a type that can be neither moved nor compared"
                 )
 
-    def take(self, manifest: Manifest) -> None:
+    def take(self, manifest: TensorManifest) -> None:
         """Call once the tensors are the seed's. Unless all else is too, run `load_state_dict` and check."""
         seeds = manifest.extra_state
         if self.describe() == seeds:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
-from rfork.vllm.ranks import Ranks
+from rfork.ranks import Ranks
 
 _Result = TypeVar("_Result")
 
@@ -29,12 +29,10 @@ def attempt(what: str, step: Callable[[], _Result]) -> _Result | ForkError:
         with inspecting(what):
             return step()
     except ForkError as error:
-        return ForkError(error.reason, error.detail)
+        return error.detached()
 
 
 def together(ranks: Ranks, what: str, step: Callable[[], _Result]) -> _Result | ForkError:
     """`attempt` on every rank. If one fails, all do."""
     result = attempt(what, step)
-    own = f"rank {ranks.rank} got {result.reason}: {result.detail}" if isinstance(result, ForkError) else None
-    blamed = next(filter(None, ranks.gather(what, own)), None)
-    return ForkError(Reason.RANK_FAILED, blamed) if blamed and not own else result
+    return ranks.agree_on_failure(what, result if isinstance(result, ForkError) else None) or result

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.chunks import Chunks, chunk_size_for
+from rfork.payload.chunks import Chunks, as_hex, chunk_size_for
 from rfork.payload.identity import Identity
-from rfork.protocol.messages import MAX_STORAGES, Layout
+from rfork.payload.manifest import MAX_STORAGES, Algorithm, Layout, Storage
+from rfork.payload.segment import HOST
 from rfork.weights.digests import algorithm_for, digest_in_parallel
-from rfork.weights.extent import HOST, Extent, finish_device_work
-from rfork.weights.manifest import DTYPE_NAMES, Algorithm, Kind, Manifest, Storage, View, reach
+from rfork.weights.extent import Extent, finish_device_work
+from rfork.weights.manifest import DTYPE_NAMES, Kind, TensorManifest, View, reach
 
 
 class Inventory:
@@ -59,7 +60,7 @@ class Inventory:
             self.has_holes[-1] = covered < extent.offset + extent.nbytes
             view.storage, view.offset = len(self.extents) - 1, start - extent.offset
 
-    def describe(self, identity: Identity, layout: Layout, **extras: Any) -> Manifest:
+    def describe(self, identity: Identity, layout: Layout, **extras: Any) -> TensorManifest:
         return describe(self.extents, self.views, identity, layout, **extras)
 
 
@@ -70,7 +71,7 @@ def describe(
     layout: Layout,
     algorithm: Algorithm | None = None,
     **extras: Any,
-) -> Manifest:
+) -> TensorManifest:
     """Digest the extents as they are now. `extras` are further fields of the manifest.
 
     To compare the result with a peer's manifest, give that one's `algorithm`.
@@ -79,15 +80,13 @@ def describe(
     chunks = Chunks(sizes, chunk_size_for(sum(sizes)))
     algorithm = algorithm or algorithm_for(extents)
     finish_device_work(extents)
-    digests = (
-        digest_in_parallel(extents, chunks, np.arange(len(chunks)), algorithm).astype(">u8").tobytes().hex()
-    )
+    digests = as_hex(digest_in_parallel(extents, chunks, np.arange(len(chunks)), algorithm))
     first = (chunks.first * 16).tolist()
     storages = [
         Storage(extent.nbytes, extent.device_index != HOST, digests[first[index] : first[index + 1]])
         for index, extent in enumerate(extents)
     ]
-    return Manifest(
+    return TensorManifest(
         identity=identity,
         layout=layout,
         algorithm=algorithm,

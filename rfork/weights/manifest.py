@@ -1,23 +1,21 @@
-"""The manifest: storages with their digests, and the views on them. It holds no addresses."""
+"""The kind of payload that holds tensors: the views on its segments, and a model's other state."""
 
-import hashlib
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, cast
 
-import numpy as np
-import numpy.typing as npt
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, model_validator
 
-from rfork.collector import collector_paused
-from rfork.errors import ForkError, Reason, first_problem
-from rfork.payload.chunks import Chunks
-from rfork.payload.identity import Identity
-from rfork.protocol.messages import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
+from rfork.payload.chunks import Digests
+from rfork.payload.manifest import MAX_STORAGES, Array, Manifest
+from rfork.payload.regions import Integers
+from rfork.payload.segment import Segments
+from rfork.weights.digests import digest_chunks
+from rfork.weights.extent import Extent, finish_device_work
 
-Algorithm = Literal["xxh3", "prime_sums", "sums"]
 Kind = Literal["parameter", "custom_parameter", "buffer", "transient_buffer", "tensor"]
 
 DTYPES = {
@@ -33,16 +31,9 @@ _Name = Annotated[str, Field(max_length=4096)]
 
 
 @dataclass(slots=True)
-class Storage:
-    nbytes: Annotated[int, Field(gt=0, lt=1 << 44)]
-    on_accelerator: bool
-    """Where the model keeps it, wherever a seed may hold it."""
-    digests: Annotated[str, Field(pattern="^[0-9a-f]*$")]
-    """Sixteen hex digits a chunk."""
-
-
-@dataclass(slots=True)
 class View:
+    """One tensor: where in a segment it lies, and how."""
+
     name: _Name
     kind: Kind
     dtype: _Name
@@ -55,6 +46,7 @@ class View:
 
     @property
     def numel(self) -> int:
+        """Its number of elements."""
         return math.prod(self.shape)
 
 
@@ -74,6 +66,7 @@ def reach(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
 
 
 def is_contiguous(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    """Whether its elements follow each other in row-major order."""
     expected = 1
     for size, step in zip(reversed(shape), reversed(stride), strict=True):
         if size != 1 and step != expected:
@@ -82,33 +75,22 @@ def is_contiguous(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
     return True
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(frozen=True)
+class TensorManifest(Manifest):
+    """Of a module's weights, or of a checkpoint's tensors. Its segments are extents."""
 
-    version: Literal[1] = 1
-    identity: Identity
-    layout: Layout
-    algorithm: Algorithm
-    chunk_size: Annotated[int, Field(ge=1 << 12, le=1 << 30)]
-    storages: Annotated[list[Storage], Field(max_length=MAX_STORAGES)]
     views: Annotated[list[View], Field(max_length=4 * MAX_STORAGES)]
-    attributes: dict[_Name, str] = {}
+    attributes: dict[_Name, str] = Field({})
     """Plain Python values that loading set, by path, as JSON."""
-    derived_attributes: dict[_Name, str] = {}
+    derived_attributes: dict[_Name, str] = Field({})
     """Those that post-processing set."""
-    witnesses: dict[_Name, _Name] = {}
+    witnesses: dict[_Name, _Name] = Field({})
     """Digests of values that are not moved, but must come out equal on the replica."""
-    checkpoint_dtypes: dict[_Name, _Name] = {}
+    checkpoint_dtypes: dict[_Name, _Name] = Field({})
     """What vLLM learns from the checkpoint's headers, for a replica that has no files."""
     extra_state: ExtraState | None = None
 
     @model_validator(mode="after")
-    def _check_consistent(self) -> Self:
-        counts = [-(-storage.nbytes // self.chunk_size) for storage in self.storages]
-        if sum(counts) > MAX_CHUNKS:
-            raise ValueError(f"more than {MAX_CHUNKS} chunks")
-        if any(len(s.digests) != 16 * count for s, count in zip(self.storages, counts, strict=True)):
-            raise ValueError("a storage does not have one digest a chunk")
+    def _check_views(self) -> Self:
         if len({view.name for view in self.views}) != len(self.views):
             raise ValueError("a tensor is listed twice")
         ends = [0] * len(self.storages)
@@ -128,54 +110,25 @@ class Manifest(BaseModel):
             raise ValueError("a storage is longer than the tensors on it")
         return self
 
-    @classmethod
-    @collector_paused()
-    def parse(cls, body: bytes, fingerprint: str) -> Self:
-        if fingerprint_of(body) != fingerprint:
-            raise ForkError(
-                Reason.BAD_MANIFEST, "the manifest does not match the fingerprint in the seed's offer"
-            )
-        try:
-            manifest = cls.model_validate_json(body)
-        except ValidationError as error:
-            raise ForkError(Reason.BAD_MANIFEST, f"malformed manifest: {first_problem(error)}") from None
-        vars(manifest).update(body=body, fingerprint=fingerprint)  # Passed on to others byte for byte.
-        return manifest
-
-    @cached_property
-    def body(self) -> bytes:
-        # Leaving it out keeps the fingerprint that earlier releases give the same weights.
-        body = self.model_dump_json(exclude=None if self.extra_state else {"extra_state"}).encode()
-        if len(body) > MAX_MANIFEST_BYTES:
-            raise ForkError(Reason.UNSUPPORTED_MODEL, f"the manifest is over {MAX_MANIFEST_BYTES >> 20} MiB")
-        return body
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint_of(self.body)
-
-    @cached_property
-    def nbytes(self) -> int:
-        return sum(storage.nbytes for storage in self.storages)
-
-    @cached_property
-    def chunks(self) -> Chunks:
-        return Chunks([storage.nbytes for storage in self.storages], self.chunk_size)
-
-    @cached_property
-    def digests(self) -> npt.NDArray[np.uint64]:
-        """One for each chunk."""
-        raw = bytes.fromhex("".join(storage.digests for storage in self.storages))
-        return np.frombuffer(raw, ">u8").astype(np.uint64)
-
     @cached_property
     def views_by_storage(self) -> list[list[View]]:
+        """The tensors in each segment."""
         grouped: list[list[View]] = [[] for _ in self.storages]
         for view in self.views:
             if view.storage is not None:
                 grouped[view.storage].append(view)
         return grouped
 
+    def take_digests(self, segments: Segments, ids: Integers) -> Digests:
+        return digest_chunks(cast(Mapping[int, Extent], segments), self.chunks, ids, self.algorithm)
 
-def fingerprint_of(body: bytes) -> str:
-    return hashlib.sha256(body).hexdigest()[:32]
+    def wait_for_device(self, segments: Segments) -> None:
+        finish_device_work(cast(Mapping[int, Extent], segments).values())
+
+    def name_of(self, storage: int) -> str:
+        return self.views_by_storage[storage][0].name
+
+    def arrays(self) -> Iterator[Array]:
+        for view in self.views:
+            if view.storage is None or is_contiguous(view.shape, view.stride):
+                yield Array(view.name, view.shape, DTYPES[view.dtype].itemsize, view.storage, view.offset)

@@ -12,7 +12,7 @@ from rfork.weights.binding import Binding
 from rfork.weights.extent import Extent, touching_memory
 from rfork.weights.extra_state import StateDict, customises_loading
 from rfork.weights.inventory import Inventory
-from rfork.weights.manifest import Manifest
+from rfork.weights.manifest import TensorManifest
 from rfork.weights.walk import walk
 
 
@@ -31,7 +31,7 @@ class ModuleWeights:
     def plain_values(self) -> dict[str, str]:
         return attributes.encoded(self._contents)
 
-    def describe(self, identity: Identity, before_loading: dict[str, str] | None = None) -> Manifest:
+    def describe(self, identity: Identity, before_loading: dict[str, str] | None = None) -> TensorManifest:
         carried = attributes.floats(self._contents)
         if before_loading is not None:
             carried |= attributes.changed(before_loading, self.plain_values())
@@ -42,7 +42,7 @@ class ModuleWeights:
             identity, "module", attributes=carried, witnesses=self._contents.arrays, extra_state=extra
         )
 
-    def place(self, manifest: Manifest) -> list[Extent]:
+    def place(self, manifest: TensorManifest) -> list[Extent]:
         binding = Binding(manifest, self.inventory)
         attributes.check_witnesses(manifest.witnesses, self._contents.arrays.get)
         self._steps = [binding.finish, attributes.plan_assignment(self._contents, manifest.attributes)]
@@ -52,7 +52,7 @@ class ModuleWeights:
         return binding.extents
 
     @touching_memory("saving the module's tensors")
-    def place_undoably(self, manifest: Manifest) -> list[Extent]:
+    def place_undoably(self, manifest: TensorManifest) -> list[Extent]:
         """Also save the tensors outside the state dict, which reading storage would not fill again."""
         extents = self.place(manifest)
         self._restore = self._restore or self._remember()

@@ -1,7 +1,6 @@
 """Weights as they were at one moment, while something else goes on to change them."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -9,15 +8,21 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from rfork.errors import ForkError, Reason
 from rfork.memory import fault_in, prefer_huge_pages
-from rfork.weights.digests import digest_in_parallel, worker_count
+from rfork.threads import map_parallel, worker_count
+from rfork.weights.digests import digest_in_parallel
 from rfork.weights.extent import Extent, finish_device_work
-from rfork.weights.manifest import Manifest
+from rfork.weights.manifest import TensorManifest
+
+CHANGED = ForkError(Reason.WEIGHTS_CHANGED, "vLLM did so after loading")
+"""Why there is no copy, where none was expected to be needed."""
 
 
 class Snapshot:
-    """Refers to the live storages weakly, so it keeps no accelerator memory from being freed."""
+    """Weights as they were. It refers to the live storages weakly, so they can be freed."""
 
-    def __init__(self, manifest: Manifest, extents: Sequence[Extent], no_copy: ForkError | None) -> None:
+    def __init__(
+        self, manifest: TensorManifest, extents: Sequence[Extent], no_copy: ForkError | None
+    ) -> None:
         """Takes a host copy, unless `no_copy` says why not. `settle` raises that error if one was needed."""
         self.manifest = manifest
         self._live = [(StorageWeakRef(extent.storage), extent.offset) for extent in extents]
@@ -26,6 +31,7 @@ class Snapshot:
 
     @property
     def retained_bytes(self) -> int:
+        """The size of the host copies."""
         return sum(copy.nbytes for copy in self._copies.values())
 
     def settle(self) -> list[Extent]:
@@ -41,7 +47,7 @@ class Snapshot:
             if extent is not None:
                 self._copies.pop(index, None)
             elif (extent := self._copies.get(index)) is None:
-                name = self.manifest.views_by_storage[index][0].name
+                name = self.manifest.name_of(index)
                 raise ForkError(self._no_copy.reason, f"{name} was changed or freed: {self._no_copy.detail}")
             extents.append(extent)
         return extents
@@ -66,7 +72,8 @@ class Snapshot:
         chunks = self.manifest.chunks
         ids = chunks.of_storages(list(alive))
         differs = (
-            digest_in_parallel(alive, chunks, ids, self.manifest.algorithm) != self.manifest.digests[ids]
+            digest_in_parallel(alive, chunks, ids, self.manifest.algorithm)
+            != self.manifest.digests.values[ids]
         )
         for index in np.unique(chunks.storage[ids[differs]]).tolist():
             del alive[index]
@@ -81,6 +88,5 @@ def _host_copies(extents: Sequence[Extent]) -> list[Extent]:
         fault_in([(copy.address, copy.address + copy.nbytes)])
         copy.as_bytes().copy_(extent.as_bytes())
 
-    with ThreadPoolExecutor(worker_count(), "rfork-copy") as pool:
-        list(pool.map(fill, copies, extents))
+    map_parallel("copy", lambda pair: fill(*pair), zip(copies, extents, strict=True), worker_count())
     return copies

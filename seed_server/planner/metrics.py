@@ -58,6 +58,8 @@ async def _take_census(seeds: AsyncIterator[Record], census: CollectorRegistry) 
     async for seed in seeds:
         urls.add(seed.url)
         for offer in seed.offers:
+            if len(set(offer.keys)) < len(offer.keys):
+                continue  # A further name of another.
             complete += offer.complete
             partial += not offer.complete
             readers += offer.readers

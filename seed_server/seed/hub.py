@@ -1,7 +1,6 @@
 """A checkpoint on the Hugging Face Hub, pinned to a commit. Its weights are downloaded only if needed."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from rfork import threads
 from rfork.checkpoint.content import Content, Selection
 from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.files import File
@@ -62,7 +62,7 @@ class HubModel(Checkpoint):
                 self.name,
                 format_bytes(self.nbytes or 0),
             )
-        with unreadable_named(self._cache), ThreadPoolExecutor(_DOWNLOADS, "rfork-download") as pool:
+        with unreadable_named(self._cache), threads.pool("download", _DOWNLOADS) as pool:
             paths = []
             for path in pool.map(self.location.locate, self._files):
                 paths.append(path)

@@ -8,10 +8,11 @@ import signal
 import sys
 import time
 import traceback
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import NoReturn
 
+from rfork import threads
 from rfork.errors import ForkError, Reason, RforkError, SettingsError, printable
 from rfork.flags import add_settings, resolve_settings
 from rfork.log import logger
@@ -82,8 +83,8 @@ def _supervise(daemon: Daemon, drain_seconds: float) -> int:
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.put(received))
-    threads = ThreadPoolExecutor(2, "rfork-daemon")
-    running = threads.submit(daemon.run)
+    pool = threads.pool("daemon", 2)
+    running = pool.submit(daemon.run)
     while signals.empty() and not _failure(running):
         time.sleep(_POLL_SECONDS)
     failure = None
@@ -91,7 +92,7 @@ def _supervise(daemon: Daemon, drain_seconds: float) -> int:
         failure, drain_seconds = _failure(running), 0
     else:
         logger.info("rfork: %s: draining for up to %g s", signal.Signals(signals.get()).name, drain_seconds)
-    closing = threads.submit(daemon.close, drain_seconds)
+    closing = pool.submit(daemon.close, drain_seconds)
     deadline = time.monotonic() + drain_seconds + _CLOSING_SECONDS
     while not closing.done() and signals.empty() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

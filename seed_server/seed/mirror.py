@@ -3,25 +3,26 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 
-from rfork.discovery import Discovery
-from rfork.discovery.static import FixedSeed
+from rfork.discovery.crawler import Crawler, everyone
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.search import Outcome, Search
+from rfork.loading.destination import Destination
+from rfork.loading.load import load
+from rfork.loading.search import Wanted
 from rfork.log import format_bytes, logger
 from rfork.protocol.messages import Offer, Status
 from rfork.report import Journal
+from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.seeder import Seeder
 from rfork.weights.extent import Extent
-from rfork.weights.manifest import Manifest
+from rfork.weights.manifest import TensorManifest
 from seed_server.seed.arena import Arena
 from seed_server.seed.backoff import Backoff
 from seed_server.seed.budget import Budget
 from seed_server.seed.copies import Copies
-from seed_server.seed.lookout import Lookout
 from seed_server.seed.policy import Amount, Bundle, Held, bundles_of, choose_victims, key_among, key_of
 
 # Well within the 1,024 offers that a status can list.
@@ -31,13 +32,16 @@ _REMEMBER_SECONDS = 3600
 
 
 class Mirror:
-    def __init__(
-        self, node: Seeder, discovery: Mapping[str, Discovery], budget: Budget, models: Collection[str]
-    ) -> None:
+    """Watches its peers, and copies what they offer for as long as there is room."""
+
+    def __init__(self, node: SwarmNode, seeder: Seeder, budget: Budget, models: Collection[str]) -> None:
+        """With `models`, it copies only those."""
         self._node = node
+        self._seeder = seeder
         self._budget = budget
         self._models = models
-        self._lookout = Lookout(discovery, node.settings, node.url)
+        self._crawler = Crawler(node.settings, seeder.url)
+        self._complaints: set[tuple[str, Reason]] = set()
         self._copies = Copies()
         self._failing = Backoff()
         self._seen: dict[str, tuple[float, float]] = {}
@@ -48,7 +52,12 @@ class Mirror:
 
     def step(self) -> bool:
         """Look around, and copy at most one bundle, as the view is stale by then. True if it did."""
-        statuses = self._lookout.look()
+        survey = self._crawler.survey(everyone(self._node.discovery)).wait()
+        statuses, failures = survey.statuses, survey.failures
+        for source, error in failures.items():
+            if (source, error.reason) not in self._complaints:
+                logger.info("rfork: the mirror has no news from %s: %s", source, error)
+        self._complaints = {(source, error.reason) for source, error in failures.items()}
         self._take_note(statuses)
         bundles = sorted(bundles_of(statuses.values(), self._models), key=self._wanted_since, reverse=True)
         return any(map(self._take, bundles))
@@ -69,7 +78,7 @@ class Mirror:
         return max(self._seen[o.generation][0] for o in bundle.offers) if bundle.in_demand else -math.inf
 
     def _take(self, bundle: Bundle) -> bool:
-        held = [publication.offer() for publication in self._node.offered()]
+        held = [publication.offer() for publication in self._seeder.offered()]
         offers = {key_among(offer, held): offer for offer in bundle.offers}
         ours = {key_of(offer.identity) for offer in held}
         lacking = [offer for key, offer in offers.items() if key not in ours]
@@ -102,41 +111,40 @@ class Mirror:
             )
 
     def _copy(self, offer: Offer, victims: list[Held]) -> bool:
-        node, sources = self._node, self._sources[offer.fingerprint]
-        journal = Journal(offer.model, offer.rank)
-        journal.report.identity = offer.identity.as_dict()
-        arena = Arena(self._budget, printable(offer.model))
-        search = Search(
-            offer.identity,
-            partial(self._place, offer, arena, victims),
-            node.settings,
-            {url: FixedSeed(url) for url in sources},
-            journal,
-            node,
-            can_read_storage=False,
-            waits=False,
-        )
+        sources, arena = self._sources[offer.fingerprint], Arena(self._budget, printable(offer.model))
+        copy = _Copy(offer, list(sources), arena, partial(self._make_room, victims))
         try:
-            with ExitStack() as stack:
-                stack.callback(search.end)
-                if search.run() is not Outcome.FORKED:
-                    raise search.failure
-                with journal.phase("publish"):
-                    self._copies.add(search.keep_serving(node), arena)
-        except ForkError as error:
-            journal.failed(error)
+            load(copy, None, self._node, Journal(offer.model, offer.rank))
+        except ForkError:
             arena.release()
             for generation in sources.values():
                 self._failing.failed(generation)
             sources.clear()
-        node.record(journal.finish(node.settings.report_dir))
-        return not journal.report.failed
+        if copy.publication:
+            self._copies.add(copy.publication, arena)
+        return copy.publication is not None
 
-    def _place(self, offer: Offer, arena: Arena, victims: list[Held], manifest: Manifest) -> list[Extent]:
-        """Evicts as late as it can: a seed that cannot even give its manifest costs nothing."""
-        if manifest.fingerprint != offer.fingerprint:
-            raise ForkError(Reason.WITHDRAWN, "the seed now offers other bytes than those room was found for")
-        arena.release()
-        while victims and (manifest.nbytes > self._budget.room or len(self._copies) >= _MAX_COPIES):
+    def _make_room(self, victims: list[Held], nbytes: int) -> None:
+        while victims and (nbytes > self._budget.room or len(self._copies) >= _MAX_COPIES):
             self._copies.evict(victims.pop(0), self._node.settings.stall_timeout)
-        return arena.allocate([storage.nbytes for storage in manifest.storages])
+
+
+@dataclass
+class _Copy(Destination[TensorManifest]):
+    offer: Offer
+    seeds: list[str]
+    arena: Arena
+    make_room: Callable[[int], None]
+    kind = TensorManifest
+    must_seed = True
+
+    def wanted(self) -> Wanted:
+        return Wanted(self.offer.identity, only_from=self.seeds)
+
+    def place(self, manifest: TensorManifest) -> list[Extent]:
+        """Evicts as late as it can: a seed that cannot even give its manifest costs nothing."""
+        if manifest.fingerprint != self.offer.fingerprint:
+            raise ForkError(Reason.WITHDRAWN, "the seed now offers other bytes than those room was found for")
+        self.arena.release()
+        self.make_room(manifest.nbytes)
+        return self.arena.allocate([storage.nbytes for storage in manifest.storages])

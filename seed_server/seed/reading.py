@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from rfork import threads
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed, unreadable_named
 from rfork.memory import host_view
@@ -29,7 +29,7 @@ def read_tensors(
 ) -> None:
     """Give up once no batch has arrived for `timeout`."""
     progress = Progress(f"reading {name}", sum(tensor.nbytes for tensor in tensors))
-    pool = ThreadPoolExecutor(_THREADS, "rfork-storage")
+    pool = threads.pool("storage", _THREADS)
     try:
         for reading in [pool.submit(_read, path, batch) for path, batch in _batches(tensors, extents)]:
             progress.add(reading.result(timeout))

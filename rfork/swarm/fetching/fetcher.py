@@ -6,33 +6,35 @@ One thread owns the schedule and the sources. Watch threads and reading threads 
 import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import Self
 
 import numpy as np
 
-from rfork.errors import ForkError, Reason
+from rfork import threads
+from rfork.discovery.crawler import Survey
+from rfork.errors import ForkError, LocalError, Reason
 from rfork.log import logger
-from rfork.payload.payload import Destination
+from rfork.payload.manifest import Manifest
+from rfork.payload.payload import Payload
 from rfork.payload.regions import Integers
 from rfork.progress import Progress
 from rfork.protocol.messages import Event
-from rfork.swarm.fetching.agents import MAX_REQUESTS, Interrupted, ReaderAgents
+from rfork.swarm.fetching.agents import Interrupted, ReaderAgents
 from rfork.swarm.fetching.schedule import Schedule
 from rfork.swarm.fetching.source import Source
 from rfork.swarm.fetching.sources import Sources
-from rfork.swarm.finder import Finder, Survey
-from rfork.weights.digests import worker_count
-from rfork.weights.extent import LocalError
-from rfork.weights.manifest import Manifest
+from rfork.swarm.finder import Finder
+from rfork.swarm.transports import MAX_REQUESTS
+from rfork.threads import worker_count
 
 _TICK_SECONDS = 0.05
 _IDLE_SECONDS = 0.5
 
 
 class Fetcher:
-    """Once it is closed, nothing writes to any destination that it was given."""
+    """Fills payloads of one manifest from many seeds. Once it is closed, nothing writes to any of them."""
 
     def __init__(
         self,
@@ -43,27 +45,28 @@ class Fetcher:
         relay_url: str | None = None,
     ) -> None:
         self._manifest = manifest
-        self._settings = finder.settings
+        self._settings = finder.node.settings
+        self._transports = finder.node.transports
         self._journal = finder.journal
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._schedule = Schedule(manifest.chunks, worker_count() + 1, np.random.default_rng())
-        self._agents = ReaderAgents(finder.settings)
+        self._agents = ReaderAgents(finder.node.transports)
         self._sources = Sources(manifest, finder, survey, self._schedule, self._agents, relay_url, self._tell)
-        self._readers = ThreadPoolExecutor(MAX_REQUESTS, "rfork-read")
+        self._readers = threads.pool("read", MAX_REQUESTS)
         self._reading: set[Source] = set()
-        self._progress = Progress(f"forking {self._journal.report.model}", total_bytes)
+        self._progress = Progress(f"forking {self._journal.model}", total_bytes)
         self._progressed_at = 0.0
         self._cancelled = False
 
-    def fill(self, destination: Destination) -> None:
+    def fill(self, payload: Payload) -> None:
         """Return once every missing chunk is verified, or raise ForkError. Then close the fetcher."""
-        self._agents.aim_at(destination)
-        self._schedule.want(np.flatnonzero(destination.missing))
+        self._agents.aim_at(payload)
+        self._schedule.want(np.flatnonzero(payload.missing))
         self._progressed_at = time.monotonic()
-        while destination.missing.any():
+        while payload.missing.any():
             self._sources.recruit(idle=time.monotonic() - self._progressed_at > _IDLE_SECONDS)
             for name, ids in self._schedule.assign():
-                self._request(self._sources.live[name], destination, ids)
+                self._request(self._sources.live[name], payload, ids)
             self._check_still_worthwhile()
             self._read_inbox()
         self._agents.aim_at(None)
@@ -85,7 +88,7 @@ class Fetcher:
         self._readers.shutdown()
         for source in {*self._sources.live.values(), *self._reading}:
             source.hang_up()
-        # These hold the destination, which the caller may need to free at once.
+        # These hold the payload, which the caller may need to free at once.
         while not self._inbox.empty():
             self._inbox.get()
 
@@ -128,23 +131,23 @@ class Fetcher:
             except ForkError as error:
                 self._sources.fail(source, error)
 
-    def _request(self, source: Source, destination: Destination, ids: Integers) -> None:
+    def _request(self, source: Source, payload: Payload, ids: Integers) -> None:
         source.requests += 1
         self._reading.add(source)
-        on_done = partial(self._on_done, source, source.transport, destination, ids, time.monotonic())
-        future = self._readers.submit(self._read, source, source.transport, destination, ids)
+        on_done = partial(self._on_done, source, source.transport, payload, ids, time.monotonic())
+        future = self._readers.submit(self._read, source, source.transport, payload, ids)
         future.add_done_callback(lambda done: self._inbox.put(partial(on_done, done)))
 
-    def _read(self, source: Source, transport: str, destination: Destination, ids: Integers) -> Integers:
-        destination.fault_in(ids)
-        self._agents.read(source, transport, destination, ids)
-        return destination.wrong_among(ids)
+    def _read(self, source: Source, transport: str, payload: Payload, ids: Integers) -> Integers:
+        payload.fault_in(ids)
+        self._agents.read(source, transport, payload, ids)
+        return payload.wrong_among(ids)
 
     def _on_done(
         self,
         source: Source,
         transport: str,
-        destination: Destination,
+        payload: Payload,
         ids: Integers,
         started: float,
         future: Future[Integers],
@@ -155,7 +158,7 @@ class Fetcher:
         failed, error = ids, None
         try:
             if len(failed := future.result()):
-                name = self._manifest.views_by_storage[self._manifest.chunks.storage[failed[0]]][0].name
+                name = self._manifest.name_of(self._manifest.chunks.storage[failed[0]])
                 error = ForkError(Reason.DIGEST_MISMATCH, f"the bytes of {name} do not match their digest")
         except Interrupted:
             pass
@@ -167,7 +170,7 @@ class Fetcher:
         lengths = self._manifest.chunks.length
         self._journal.wasted(int(lengths[failed].sum()))
         if len(verified := np.setdiff1d(ids, failed) if len(failed) else ids):
-            destination.accept(verified)
+            payload.accept(verified)
             count = int(lengths[verified].sum())
             self._journal.received(source.url, transport, count)
             self._progress.add(count)
@@ -180,9 +183,9 @@ class Fetcher:
     def _unless_stream_can_take_over(
         self, source: Source, transport: str, error: ForkError
     ) -> ForkError | None:
-        if self._settings.transport != "auto" or transport == "stream":
+        if not self._transports.can_replace(transport):
             return error
         logger.warning("rfork: reading %s over stream, since %s failed: %s", source.url, transport, error)
-        self._agents.broken_engines.add(transport)
+        self._sources.failed_engines.add(transport)
         source.transport = "stream"
         return None

@@ -1,19 +1,22 @@
 """One seed that a fetch uses: the thread that holds our place there, and what it has told us."""
 
-import threading
 import time
 import uuid
 from collections.abc import Callable
 
+from rfork import threads
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client, Exchange, parse
 from rfork.net.pacing import Pacer
-from rfork.protocol.messages import MAX_MANIFEST_BYTES, RENEW_ROUTE, WATCH_ROUTE, Event, Placement
+from rfork.payload.manifest import MAX_MANIFEST_BYTES
+from rfork.protocol.messages import RENEW_ROUTE, WATCH_ROUTE, Event, Placement
 
 _HEARTBEAT = b"{}\n"
 
 
 class Source:
+    """A seed that is being read, or queued at."""
+
     def __init__(
         self,
         url: str,
@@ -45,9 +48,10 @@ class Source:
         }
         if relay_url:
             self._query["relay"] = relay_url
-        threading.Thread(target=self._watch, name="rfork-watch", daemon=True).start()
+        threads.start("watch", self._watch)
 
     def hang_up(self) -> None:
+        """Give up our place there."""
         self._exchange.abort()
 
     def _watch(self) -> None:

@@ -5,13 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 
+import numpy as np
+
+from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
+from rfork.payload.manifest import Manifest
 from rfork.protocol.messages import Event
 from rfork.swarm.fetching.agents import ReaderAgents
 from rfork.swarm.fetching.schedule import MAX_COMPLETE_SOURCES, MAX_PARTIAL_SOURCES, Schedule
 from rfork.swarm.fetching.source import Source
-from rfork.swarm.finder import Candidate, Finder, Survey
-from rfork.weights.manifest import Manifest
+from rfork.swarm.finder import Candidate, Finder
 
 _RECRUIT_SECONDS = 0.05
 _SURVEY_SECONDS = 5
@@ -20,7 +23,7 @@ _MAX_ACQUAINTANCES = 1024
 
 
 class Sources:
-    """Used by the fetching thread alone."""
+    """The seeds of one fetch. Only the fetching thread uses it."""
 
     def __init__(
         self,
@@ -28,17 +31,18 @@ class Sources:
         finder: Finder,
         survey: Survey,
         schedule: Schedule,
-        links: ReaderAgents,
+        agents: ReaderAgents,
         relay_url: str | None,
         tell: Callable[[Source, Event | ForkError], None],
     ) -> None:
         self.live: dict[str, Source] = {}
         self.last_error: ForkError | None = None
+        self.failed_engines: set[str] = set()
         self._manifest = manifest
         self._finder = finder
         self._survey = survey
         self._schedule = schedule
-        self._agents = links
+        self._agents = agents
         self._relay_url = relay_url
         self._tell = tell
         self._introduced: list[str] = []
@@ -49,9 +53,11 @@ class Sources:
 
     @property
     def exhausted(self) -> bool:
+        """Whether no seed is left to try."""
         return not self.live and not self._introduced and not self._candidates()
 
     def recruit(self, idle: bool) -> None:
+        """Connect to more seeds if there is room, and look for others now and then."""
         now = time.monotonic()
         if self.live and now - self._recruited_at < _RECRUIT_SECONDS:
             return
@@ -65,7 +71,7 @@ class Sources:
             self._survey, self._surveyed_at = self._finder.survey(self._manifest.identity), now
 
     def hear(self, source: Source, event: Event) -> None:
-        """Raises ForkError if the source is no longer of use."""
+        """Take in an event. Raises ForkError if the source is no longer of use."""
         if event.generation:
             twin = any(s.generation == event.generation for s in self.live.values() if s is not source)
             if twin or event.generation in self._finder.failed_generations:
@@ -85,13 +91,19 @@ class Sources:
                 len(self._manifest.storages)
             }:
                 raise ForkError(Reason.BAD_RESPONSE, "the seed's addresses do not match its manifest")
-            source.transport = self._agents.choose_transport(source.url, event.placement)
+            served = event.placement.agents
+            source.transport = self._finder.node.transports.choose(source.url, served, self.failed_engines)
             source.placement = event.placement
             self._schedule.add(source.name)
         if source.placement is None:
             return
         if max(event.have, default=-1) >= len(self._manifest.chunks):
             raise ForkError(Reason.BAD_RESPONSE, "the seed names a chunk that its manifest lacks")
+        digests = self._manifest.digests
+        if self._manifest.digests_follow:
+            digests.learn(np.asarray(event.have, np.int64), event.digests)
+            if source.complete and not digests.known.all():
+                raise ForkError(Reason.BAD_RESPONSE, "the seed is complete, but has not given every digest")
         self._schedule.has(source.name, event.have)
         if source.complete:
             self._schedule.has_everything(source.name)
@@ -99,6 +111,7 @@ class Sources:
             self._schedule.set_stripe(source.name, *event.stripe)
 
     def fail(self, source: Source, error: ForkError) -> None:
+        """Drop a source, and report it unless it is a relay that has merely left."""
         if source.dropped and error.reason is not Reason.DIGEST_MISMATCH:
             return
         if error.reason is Reason.WITHDRAWN and not source.complete:
@@ -134,7 +147,7 @@ class Sources:
     def _candidates(self) -> list[Candidate]:
         return [
             candidate
-            for candidate in self._survey.candidates(self._manifest.identity)
+            for candidate in self._finder.candidates(self._survey, self._manifest.identity)
             if candidate.offer.fingerprint == self._manifest.fingerprint
         ]
 

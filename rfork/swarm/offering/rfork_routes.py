@@ -1,23 +1,20 @@
 """The seed routes of vllm-ascend's RFork."""
 
 import json
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 
 from fastapi import FastAPI, HTTPException, Response
 
+from rfork.payload.manifest import Array
 from rfork.protocol import messages as wire
 from rfork.swarm.offering.publication import Publication
 from rfork.transfer.descriptor import Descriptor
-from rfork.weights.manifest import DTYPES, View, is_contiguous
 
 
-def _contiguous_weights(publication: Publication) -> Iterator[tuple[View, int]]:
-    """Each with its address. These routes cannot describe any other, and a reader must not guess."""
-    for view in publication.manifest.views:
-        if view.storage is None:
-            yield view, 0
-        elif is_contiguous(view.shape, view.stride):
-            yield view, publication.placement.addresses[view.storage] + view.offset
+def _entry(publication: Publication, array: Array) -> list[object]:
+    address = 0 if array.storage is None else publication.placement.addresses[array.storage] + array.offset
+    return [address, math.prod(array.shape), array.itemsize, array.shape]
 
 
 def _session_id(publication: Publication) -> str:
@@ -27,6 +24,8 @@ def _session_id(publication: Publication) -> str:
 
 
 def add_rfork_routes(app: FastAPI, offered: Callable[[], list[Publication]]) -> None:
+    """They list contiguous tensors alone: they cannot describe any other, and a reader must not guess."""
+
     def find(seed_key: str, status_if_absent: int) -> Publication:
         for publication in offered():
             if publication.complete and publication.manifest.identity.key == seed_key:
@@ -36,16 +35,13 @@ def add_rfork_routes(app: FastAPI, offered: Callable[[], list[Publication]]) -> 
     @app.get(wire.RFORK_INFO_ROUTE)
     def engine_info(seed_key: str = "") -> Response:
         publication = find(seed_key, 404)
-        weights = {
-            view.name: [address, view.numel, DTYPES[view.dtype].itemsize, view.shape]
-            for view, address in _contiguous_weights(publication)
-        }
+        weights = {array.name: _entry(publication, array) for array in publication.manifest.arrays()}
         body = {"rfork_transfer_engine_info": [_session_id(publication), weights]}
         return Response(json.dumps(body), media_type="application/json")
 
     @app.get(wire.RFORK_SHAPE_ROUTE)
     def shape_info(seed_key: str = "") -> Response:
-        shapes = {view.name: view.shape for view, _ in _contiguous_weights(find(seed_key, 404))}
+        shapes = {array.name: array.shape for array in find(seed_key, 404).manifest.arrays()}
         return Response(
             json.dumps({"rfork_transfer_engine_shape_info": shapes}), media_type="application/json"
         )

@@ -1,7 +1,7 @@
 """A seed's HTTP routes."""
 
 import hmac
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from fastapi import FastAPI, Header, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
@@ -14,23 +14,22 @@ from rfork.swarm.offering.metrics import render_metrics
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.offering.readers import MAX_READERS_AND_QUEUED, Reader
 from rfork.swarm.offering.rfork_routes import add_rfork_routes
+from rfork.swarm.offering.seeder import Seeder
 from rfork.swarm.offering.watch import Watch
-
-if TYPE_CHECKING:
-    from rfork.swarm.offering.seeder import Seeder
 
 
 def _json(body: str | bytes) -> Response:
     return Response(body, media_type="application/json")
 
 
-def create_app(node: "Seeder") -> FastAPI:
+def create_app(seeder: Seeder) -> FastAPI:
+    """The routes that docs/protocol.md describes."""
     app = FastAPI(openapi_url=None)
-    app.add_middleware(TokenGuard, security=node.settings.security, open_routes=("/healthz", "/readyz"))
-    add_rfork_routes(app, node.offered)
+    app.add_middleware(TokenGuard, security=seeder.settings.security, open_routes=("/healthz", "/readyz"))
+    add_rfork_routes(app, seeder.offered)
 
     def offered(fingerprint: str) -> Publication:
-        for publication in node.offered():
+        for publication in seeder.offered():
             if publication.manifest.fingerprint == fingerprint:
                 return publication
         raise HTTPException(410, "these weights are not on offer")
@@ -41,23 +40,23 @@ def create_app(node: "Seeder") -> FastAPI:
 
     @app.get("/readyz")
     async def readiness() -> dict[str, str]:
-        if not node.is_ready():
-            raise HTTPException(503, "draining" if node.draining else "no complete weights on offer yet")
+        if not seeder.is_ready():
+            raise HTTPException(503, "draining" if seeder.draining else "no complete weights on offer yet")
         return {"status": "ready"}
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(
-            render_metrics(node.status(), node.totals, node.sent_bytes), media_type=CONTENT_TYPE_LATEST
+            render_metrics(seeder.status(), seeder.totals, seeder.sent_bytes), media_type=CONTENT_TYPE_LATEST
         )
 
     @app.get(wire.STATUS_ROUTE)
     async def status() -> Response:
-        return _json(node.status().model_dump_json())
+        return _json(seeder.status().model_dump_json())
 
     @app.get(wire.REPORTS_ROUTE)
     async def reports() -> Response:
-        return _json(RecentReports(reports=list(node.reports)).model_dump_json())
+        return _json(RecentReports(reports=list(seeder.reports)).model_dump_json())
 
     @app.get(wire.MANIFEST_ROUTE)
     async def manifest(fingerprint: str) -> Response:
@@ -73,22 +72,22 @@ def create_app(node: "Seeder") -> FastAPI:
         publication = offered(fingerprint)
         if len(publication.readers.admitted) + len(publication.readers.queued) >= MAX_READERS_AND_QUEUED:
             raise HTTPException(503, "the queue of readers is full")
-        lines = Watch(publication, Reader(reader, relay), node.settings).lines(heartbeat)
+        lines = Watch(publication, Reader(reader, relay), seeder.settings).lines(heartbeat)
         return StreamingResponse(lines, media_type="application/x-ndjson")
 
     @app.post(wire.RENEW_ROUTE)
     async def renew(reader: wire.Key) -> None:
-        if not any(publication.readers.renew(reader) for publication in node.publications):
+        if not any(publication.readers.renew(reader) for publication in seeder.publications):
             raise HTTPException(410, "this reader has no place")
 
     @app.post(wire.DRAIN_ROUTE)
     def drain(
         timeout: Annotated[float, Query(ge=0, le=86400)], drain_secret: Annotated[str, Header()] = ""
     ) -> wire.Drained:
-        if not hmac.compare_digest(drain_secret.encode(), node.drain_secret.encode()):
+        if not hmac.compare_digest(drain_secret.encode(), seeder.drain_secret.encode()):
             raise HTTPException(403, "only the seed's own user, on its own host, may drain it")
-        drained = wire.Drained(readers_finished=node.drain(timeout))
-        node.flush_announcements()  # The caller may kill this process next.
+        drained = wire.Drained(readers_finished=seeder.drain(timeout))
+        seeder.flush_announcements()  # The caller may kill this process next.
         return drained
 
     return app

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 from typing import Any
 
+from rfork.payload.chunks import as_hex
 from rfork.protocol.messages import MAX_PEERS, Event
 from rfork.settings import Settings
 from rfork.swarm.offering.publication import Publication
@@ -16,6 +17,8 @@ _MAX_INTRODUCTIONS = 4 * MAX_PEERS
 
 
 class Watch:
+    """What one reader has been told of a publication."""
+
     def __init__(self, publication: Publication, reader: Reader, settings: Settings) -> None:
         self._publication = publication
         self._reader = reader
@@ -26,6 +29,7 @@ class Watch:
         self._revision = -1
 
     async def lines(self, heartbeat_seconds: float) -> AsyncIterator[bytes]:
+        """Events, until the reader hangs up or stops renewing."""
         publication, reader, lease = self._publication, self._reader, self._settings.stall_timeout
         publication.readers.join(reader)
         try:
@@ -50,9 +54,13 @@ class Watch:
             state["withdrawn"] = True
         elif admitted:
             state |= {"placement": publication.placement, "lease_seconds": self._settings.stall_timeout}
-            if not state["complete"] and (have := publication.verified[self._chunks_told :]):
+            manifest = publication.manifest
+            lists_chunks = manifest.digests_follow or not state["complete"]
+            if lists_chunks and (have := publication.arrived[self._chunks_told :]):
                 self._chunks_told += len(have)
                 news["have"] = have
+                if manifest.digests_follow:
+                    news["digests"] = as_hex(manifest.digests.values[have])
         if self._revision != publication.readers.revision:
             self._revision = publication.readers.revision
             state |= self._share() if admitted else {}

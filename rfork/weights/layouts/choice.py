@@ -6,16 +6,16 @@ import torch
 from torch import nn
 
 from rfork.errors import ForkError, Reason
-from rfork.protocol.messages import Layout
+from rfork.payload.manifest import Layout
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.loaded import LoadedLayout
 from rfork.weights.layouts.processed import ProcessedLayout
 from rfork.weights.layouts.state import State, walk_model
-from rfork.weights.manifest import Manifest
+from rfork.weights.manifest import TensorManifest
 
 _CREATES_WEIGHTS = "load_weights creates the weights, as online quantization does"
 
-DescribeAs = Callable[[Layout], tuple[Manifest, Sequence[Extent]]]
+DescribeAs = Callable[[Layout], tuple[TensorManifest, Sequence[Extent]]]
 """Gives a loaded model's manifest in a layout, and the memory that it describes."""
 
 
@@ -41,7 +41,7 @@ class Layouts:
             return layout
         raise ForkError(Reason.TENSOR_MISMATCH, f"this replica cannot use the {name} layout")
 
-    def place(self, manifest: Manifest) -> Sequence[Extent]:
+    def place(self, manifest: TensorManifest) -> Sequence[Extent]:
         """The memory that the manifest's storages are to fill."""
         layout = self[manifest.layout]
         refused_before, self.refused = self.refused, self.processed is not None

@@ -8,10 +8,11 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rfork.errors import ForkError, Reason
+from rfork.payload.segment import HOST
 from rfork.weights.binding import padding_for
-from rfork.weights.extent import HOST, Extent
+from rfork.weights.extent import Extent
 from rfork.weights.layouts.state import inventory_of, walk_model, weight_names
-from rfork.weights.manifest import DTYPES, Manifest, View
+from rfork.weights.manifest import DTYPES, TensorManifest, View
 from rfork.weights.walk import Contents
 
 
@@ -34,7 +35,7 @@ class Installer:
         self._device = device
         self._replaced: list[tuple[str, StorageWeakRef]] = []
 
-    def install(self, manifest: Manifest, lent: Sequence[Extent] = ()) -> list[Extent]:
+    def install(self, manifest: TensorManifest, lent: Sequence[Extent] = ()) -> list[Extent]:
         """The memory of the manifest's storages: new, or, in a rehearsal, that which the seed has `lent`."""
         modules = dict(self._model.named_modules(remove_duplicate=False))
         unregistered, reused, in_place = self._vacate(manifest, modules)
@@ -76,7 +77,7 @@ class Installer:
                 )
 
     def _vacate(
-        self, manifest: Manifest, modules: dict[str, nn.Module]
+        self, manifest: TensorManifest, modules: dict[str, nn.Module]
     ) -> tuple[dict[str, torch.Tensor], dict[int, Extent], dict[str, torch.Tensor]]:
         """The unregistered tensors to fill, the extents that are reused, and the tensors that stay as they are."""
         contents = walk_model(self._model)

@@ -11,7 +11,7 @@ from rfork.weights import attributes
 from rfork.weights.binding import Binding
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.state import State, inventory_of, walk_model, weight_names
-from rfork.weights.manifest import Manifest, View
+from rfork.weights.manifest import TensorManifest, View
 
 
 class LoadedLayout:
@@ -24,7 +24,7 @@ class LoadedLayout:
         self._built = built
         self._steps: list[Callable[[], None]] = []
 
-    def place(self, manifest: Manifest) -> list[Extent]:
+    def place(self, manifest: TensorManifest) -> list[Extent]:
         """The memory that the manifest's storages are to fill."""
         contents = walk_model(self._model)
         # `load_weights` may fill a tensor outside the state dict, and then the seed sends that too.
@@ -38,7 +38,7 @@ class LoadedLayout:
         while self._steps:
             self._steps.pop(0)()
 
-    def describe(self, identity: Identity, **extras: Any) -> tuple[Manifest, list[Extent]]:
+    def describe(self, identity: Identity, **extras: Any) -> tuple[TensorManifest, list[Extent]]:
         """Call at the end of `load_weights`. Refuses if it did something that a fork would not repeat."""
         contents = walk_model(self._model)
         now, built, names = State(contents), self._built, weight_names(contents)

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from rfork.errors import ForkError, Reason
 from rfork.payload.identity import Identity
-from rfork.vllm.quant_methods import has_been_run
 from rfork.weights import attributes
 from rfork.weights.binding import check_same_names
 from rfork.weights.extent import Extent
@@ -21,21 +19,7 @@ from rfork.weights.layouts.comparison import SCRATCH
 from rfork.weights.layouts.corrections import correct
 from rfork.weights.layouts.installing import Installer
 from rfork.weights.layouts.state import State, inventory_of, walk_model, weight_names
-from rfork.weights.manifest import Manifest, View
-
-
-def keeps_weights_in_parameters(device: torch.device) -> bool:
-    """On a CPU the quant methods' word cannot be trusted: oneDNN moves weights into opaque handles."""
-    return device.type == "cuda"
-
-
-def is_possible(model: nn.Module, device: torch.device) -> bool:
-    """Whether the layout is worth a rehearsal."""
-    return keeps_weights_in_parameters(device) and all(
-        method.supports_pre_processed_weights and has_been_run(method, module)
-        for module in model.modules()
-        if isinstance(method := getattr(module, "quant_method", None), QuantizeMethodBase)
-    )
+from rfork.weights.manifest import TensorManifest, View
 
 
 class ProcessedLayout:
@@ -48,22 +32,22 @@ class ProcessedLayout:
         self._installer = Installer(model, device)
         self._set_by_loading: dict[str, str] = {}
 
-    def place(self, manifest: Manifest, lent: Sequence[Extent] = ()) -> list[Extent]:
+    def place(self, manifest: TensorManifest, lent: Sequence[Extent] = ()) -> list[Extent]:
         """Give the model the seed's tensors, yet to be filled unless their memory is `lent`."""
         return self._installer.install(manifest, lent)
 
-    def before_processing(self, manifest: Manifest) -> None:
+    def before_processing(self, manifest: TensorManifest) -> None:
         """Set what `load_weights` set on the seed."""
         attributes.plan_assignment(walk_model(self._model), manifest.attributes)()
 
-    def after_processing(self, manifest: Manifest) -> list[Extent]:
+    def after_processing(self, manifest: TensorManifest) -> list[Extent]:
         """The extents of the manifest's storages. Raises ForkError unless the model equals the seed's."""
         correct(walk_model(self._model), manifest.derived_attributes, self._device)
         extents = self.check_tensors(manifest)
         attributes.check_witnesses(manifest.witnesses, self.witnesses(manifest).get)
         return extents
 
-    def check_tensors(self, manifest: Manifest) -> list[Extent]:
+    def check_tensors(self, manifest: TensorManifest) -> list[Extent]:
         """Raises ForkError unless the model computes with the manifest's tensors, unchanged, and no others."""
         self._installer.check_nothing_stale()
         contents = walk_model(self._model)
@@ -79,7 +63,7 @@ class ProcessedLayout:
                 raise ForkError(Reason.TENSOR_MISMATCH, f"post-processing changed {view.name} a second time")
         return inventory.extents
 
-    def witnesses(self, manifest: Manifest) -> dict[str, str]:
+    def witnesses(self, manifest: TensorManifest) -> dict[str, str]:
         """Digests of the tensors and arrays that post-processing has derived."""
         contents = walk_model(self._model)
         moved = {view.name for view in manifest.views}
@@ -95,7 +79,7 @@ class ProcessedLayout:
             p: v for p, v in changed.items() if isinstance(contents.plain[p].owner, nn.Module)
         }
 
-    def describe(self, identity: Identity, **extras: Any) -> tuple[Manifest, list[Extent]]:
+    def describe(self, identity: Identity, **extras: Any) -> tuple[TensorManifest, list[Extent]]:
         """Call on a seed after post-processing. A rehearsal adds the corrections and the witnesses."""
         contents = walk_model(self._model)
         now, built = State(contents), self._built
@@ -119,6 +103,6 @@ class ProcessedLayout:
         return [name for name in changed if not SCRATCH.search(name.rpartition(".")[2])]
 
 
-def _signature(manifest: Manifest, view: View) -> tuple[object, ...]:
+def _signature(manifest: TensorManifest, view: View) -> tuple[object, ...]:
     digests = None if view.storage is None else manifest.storages[view.storage].digests
     return view.dtype, view.shape, view.numel and (view.stride, view.storage, view.offset), digests

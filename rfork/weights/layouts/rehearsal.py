@@ -4,14 +4,14 @@ That trial replica has no weights of its own. It borrows the seed's, so it costs
 """
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rfork.errors import ForkError, Reason
-from rfork.vllm.building import Builder
-from rfork.vllm.ranks import Ranks
+from rfork.ranks import Ranks
 from rfork.weights import plain
 from rfork.weights.extent import Extent
 from rfork.weights.inspecting import attempt, together
@@ -21,18 +21,30 @@ from rfork.weights.layouts.corrections import correct, corrections_for
 from rfork.weights.layouts.installing import alias
 from rfork.weights.layouts.processed import ProcessedLayout
 from rfork.weights.layouts.state import NOT_THE_MODEL, walk_model, weight_names
-from rfork.weights.manifest import Manifest
-from rfork.weights.snapshot import Snapshot
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.snapshot import CHANGED, Snapshot
 
-_Described = tuple[Manifest, Sequence[Extent]]
-_CHANGED = ForkError(Reason.WEIGHTS_CHANGED, "vLLM did so after loading")
+_Described = tuple[TensorManifest, Sequence[Extent]]
+
+
+class TrialBuild(Protocol):
+    """A model that has been built and set aside, with the engine's steps on it."""
+
+    model: nn.Module
+    device: torch.device
+
+    def process_set_aside(self) -> None:
+        """Post-process it as a replica would."""
+
+    def discard(self) -> None:
+        """Free it."""
 
 
 class Rehearsal:
     """Takes a model that has just been built and set aside, and frees its weights' memory."""
 
-    def __init__(self, trial: Builder, layout: ProcessedLayout, ranks: Ranks) -> None:
-        self.as_loaded: Snapshot | ForkError = _CHANGED
+    def __init__(self, trial: TrialBuild, layout: ProcessedLayout, ranks: Ranks) -> None:
+        self.as_loaded: Snapshot | ForkError = CHANGED
         """The seed in the loaded layout, with no host copy, or why that layout does not fit it."""
         self.may_have_changed_weights = False
         self._trial = trial
@@ -50,7 +62,7 @@ class Rehearsal:
     def note_loaded(self, layout: Callable[[], ProcessedLayout], describe: DescribeAs) -> None:
         """Call at the end of the seed's `load_weights`."""
         self._try(lambda: layout().note_loaded())
-        self.as_loaded = attempt("preparing to seed", lambda: Snapshot(*describe("loaded"), _CHANGED))
+        self.as_loaded = attempt("preparing to seed", lambda: Snapshot(*describe("loaded"), CHANGED))
 
     def run(self, seed: nn.Module, describe: DescribeAs) -> _Described | ForkError:
         """The seed in the processed layout, with all that makes a replica equal to it, or why nothing can."""
@@ -61,7 +73,7 @@ class Rehearsal:
                 self._ranks, "the trial replica", lambda: (self._process(lent[0], seed), lent[1])
             )
             if isinstance(outcome, ForkError):
-                intact = attempt("checking the weights", lambda: Snapshot(*lent, _CHANGED).is_intact())
+                intact = attempt("checking the weights", lambda: Snapshot(*lent, CHANGED).is_intact())
                 self.may_have_changed_weights = intact is not True
         del self._layout
         self._spare.clear()
@@ -94,15 +106,14 @@ class Rehearsal:
         self._layout.before_processing(manifest)
         return manifest, extents
 
-    def _process(self, manifest: Manifest, seed: nn.Module) -> Manifest:
-        with self._trial.registered():
-            self._trial.process_preprocessed()
+    def _process(self, manifest: TensorManifest, seed: nn.Module) -> TensorManifest:
+        self._trial.process_set_aside()
         if corrections := self._correct(seed):
             for left in Comparison(seed, self._trial.model, self._baselines, NOT_THE_MODEL).differences:
                 raise ForkError(Reason.TENSOR_MISMATCH, f"a replica would not get {left.path}")
         self._layout.check_tensors(manifest)
         found = {"derived_attributes": corrections, "witnesses": self._layout.witnesses(manifest)}
-        return Manifest.model_validate(dict(manifest) | found)
+        return TensorManifest.model_validate(dict(manifest) | found)
 
     def _correct(self, seed: nn.Module) -> dict[str, str]:
         comparison = Comparison(seed, self._trial.model, self._baselines, NOT_THE_MODEL)

@@ -1,0 +1,59 @@
+"""What one model will offer, kept from its load until the worker has loaded all its models, and after."""
+
+from collections.abc import Callable, Sequence
+
+from rfork.errors import ForkError, Reason
+from rfork.loading.retention import room_for_copy
+from rfork.payload.names import OfferedNames
+from rfork.payload.payload import Payload
+from rfork.report import Journal
+from rfork.swarm.node import SwarmNode
+from rfork.weights.extent import Extent
+from rfork.weights.inspecting import attempt
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.snapshot import CHANGED, Snapshot
+
+
+class KeptWeights:
+    """A model's snapshot, or why it has none. Without one the model is no seed, and loads all the same."""
+
+    def __init__(self, node: SwarmNode, journal: Journal, ranks_on_host: int) -> None:
+        self.journal = journal
+        self.snapshot: Snapshot | ForkError = CHANGED
+        self.names: OfferedNames | None = None
+        self.wanted = node.seeder is not None
+        self._settings = node.settings
+        self._ranks_on_host = ranks_on_host
+
+    def take(self, describe: Callable[[], tuple[TensorManifest, Sequence[Extent]]], *, copy: bool) -> None:
+        """With `copy`, the snapshot outlasts changes to the tensors, if the host has room."""
+
+        def snapshot() -> Snapshot:
+            manifest, extents = describe()
+            if not copy:
+                return Snapshot(manifest, extents, CHANGED)
+            with room_for_copy(manifest.nbytes, self._ranks_on_host, self._settings) as no_copy:
+                return Snapshot(manifest, extents, no_copy)
+
+        if self.wanted:
+            with self.journal.phase("publish"):
+                self.snapshot = attempt("preparing to seed", snapshot)
+
+    def why_no_copy(self, nbytes: int) -> ForkError | None:
+        """What would keep `take` from making a copy now."""
+        with room_for_copy(nbytes, self._ranks_on_host, self._settings) as no_copy:
+            return no_copy
+
+    def payload(self) -> Payload:
+        """The weights as they were. Raises ForkError if they are gone."""
+        if isinstance(snapshot := self.snapshot, ForkError):
+            raise snapshot.detached()
+        return Payload(
+            snapshot.manifest, snapshot.settle(), self.names, retained_bytes=snapshot.retained_bytes
+        )
+
+    def forget_copy(self) -> None:
+        """A host copy would outlast an update, and vouch for weights that this replica no longer has."""
+        if isinstance(self.snapshot, Snapshot) and self.snapshot.retained_bytes:
+            self.snapshot = ForkError(Reason.WEIGHTS_CHANGED, "the weights are being replaced")
+            self.journal.not_seeding(self.snapshot)

@@ -1,0 +1,58 @@
+"""Any nn.Module as a destination."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from rfork.errors import ForkError
+from rfork.loading.destination import Destination
+from rfork.loading.search import Search, Wanted
+from rfork.loading.unverified import fork_unverified
+from rfork.payload.identity import Identity
+from rfork.payload.payload import Payload
+from rfork.weights.extent import Extent
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.module import ModuleWeights
+
+
+@dataclass
+class ModuleDestination(Destination[TensorManifest]):
+    """A module that is filled in place."""
+
+    module: nn.Module
+    identity: Identity
+    undoable: bool = False
+    """Whether to save what reading storage would not fill again."""
+    unverified_keys: Sequence[str] = ()
+    """Allows seeds that have only RFork's routes, and one of these keys."""
+    kind = TensorManifest
+    _before_loading: dict[str, str] | None = None
+
+    def wanted(self) -> Wanted:
+        try:
+            self._weights = ModuleWeights(self.module)
+        except ForkError as error:
+            self.undoable, self.unverified_keys = False, ()
+            return Wanted(self.identity, obstacle=error)
+        return Wanted(self.identity)
+
+    def place(self, manifest: TensorManifest) -> list[Extent]:
+        return (self._weights.place_undoably if self.undoable else self._weights.place)(manifest)
+
+    def adopt(self, search: Search[TensorManifest]) -> None:
+        self._weights.finish()
+
+    def fill_otherwise(self, search: Search[TensorManifest], failure: ForkError) -> ForkError | None:
+        if not self.unverified_keys:
+            return failure
+        return fork_unverified(self._weights.inventory, search.finder, self.unverified_keys, failure)
+
+    def reset(self) -> None:
+        if self.undoable:
+            self._weights.undo()
+            self._before_loading = self._weights.plain_values()
+
+    def describe(self) -> Payload:
+        weights = ModuleWeights(self.module)
+        return Payload(weights.describe(self.identity, self._before_loading), weights.inventory.extents)

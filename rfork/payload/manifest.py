@@ -1,0 +1,141 @@
+"""A payload's manifest: its identity, the sizes of its segments, and their digests. It holds no addresses."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Literal, NamedTuple, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from rfork.collector import collector_paused
+from rfork.errors import ForkError, Reason, first_problem
+from rfork.payload.chunks import Chunks, Digests, DigestTable
+from rfork.payload.identity import Identity
+from rfork.payload.regions import Integers
+from rfork.payload.segment import Segments, digest_on_host
+
+MAX_MANIFEST_BYTES = 64 << 20
+MAX_STORAGES = 1 << 19
+MAX_CHUNKS = 1 << 21
+
+Algorithm = Literal["xxh3", "prime_sums", "sums"]
+Layout = Literal["module", "loaded", "processed", "checkpoint"]
+
+
+@dataclass(slots=True)
+class Storage:
+    """What a manifest says of one segment."""
+
+    nbytes: Annotated[int, Field(gt=0, lt=1 << 44)]
+    on_accelerator: bool
+    """Where the model keeps it, wherever a seed may hold it."""
+    digests: Annotated[str, Field(pattern="^[0-9a-f]*$")]
+    """Sixteen hex digits a chunk."""
+
+
+class Array(NamedTuple):
+    """A contiguous array in a payload, as RFork's routes list it."""
+
+    name: str
+    shape: tuple[int, ...]
+    itemsize: int
+    storage: int | None
+    offset: int
+
+
+class Manifest(BaseModel):
+    """Of plain bytes in host memory. Each kind of payload is a subclass, which says what they mean."""
+
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1, 2] = 1
+    """Version 2 holds no digests: they come with the chunks, so it can be offered before it has been read."""
+    identity: Identity
+    layout: Layout
+    algorithm: Algorithm
+    chunk_size: Annotated[int, Field(ge=1 << 12, le=1 << 30)]
+    storages: Annotated[list[Storage], Field(max_length=MAX_STORAGES)]
+
+    @model_validator(mode="after")
+    def _check_chunks(self) -> Self:
+        counts = [-(-storage.nbytes // self.chunk_size) for storage in self.storages]
+        if sum(counts) > MAX_CHUNKS:
+            raise ValueError(f"more than {MAX_CHUNKS} chunks")
+        digits = 0 if self.digests_follow else 16
+        if any(len(s.digests) != digits * count for s, count in zip(self.storages, counts, strict=True)):
+            raise ValueError(f"a storage does not have {digits} hex digits of digest for each chunk")
+        return self
+
+    @property
+    def digests_follow(self) -> bool:
+        """Whether a seed sends each chunk's digest once it has that chunk."""
+        return self.version == 2
+
+    @classmethod
+    @collector_paused()
+    def parse(cls, body: bytes, fingerprint: str) -> Self:
+        """Validate a peer's manifest, or raise ForkError."""
+        if fingerprint_of(body) != fingerprint:
+            raise ForkError(
+                Reason.BAD_MANIFEST, "the manifest does not match the fingerprint in the seed's offer"
+            )
+        try:
+            manifest = cls.model_validate_json(body)
+        except ValidationError as error:
+            raise ForkError(Reason.BAD_MANIFEST, f"malformed manifest: {first_problem(error)}") from None
+        vars(manifest).update(body=body, fingerprint=fingerprint)  # Passed on to others byte for byte.
+        return manifest
+
+    @cached_property
+    def body(self) -> bytes:
+        """As it is sent."""
+        # Leaving out later fields that are unused keeps the fingerprint that earlier releases give.
+        body = self.model_dump_json(exclude={name for name, value in self if value is None}).encode()
+        if len(body) > MAX_MANIFEST_BYTES:
+            raise ForkError(Reason.UNSUPPORTED_MODEL, f"the manifest is over {MAX_MANIFEST_BYTES >> 20} MiB")
+        return body
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Offers that share it hold the same bytes."""
+        return fingerprint_of(self.body)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Of all segments."""
+        return sum(storage.nbytes for storage in self.storages)
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        """How the segments are cut."""
+        return Chunks([storage.nbytes for storage in self.storages], self.chunk_size)
+
+    @cached_property
+    def digests(self) -> DigestTable:
+        """Those that are known so far."""
+        table = DigestTable(len(self.chunks))
+        if not self.digests_follow:
+            table.learn(np.arange(len(self.chunks)), "".join(storage.digests for storage in self.storages))
+        return table
+
+    def take_digests(self, segments: Segments, ids: Integers) -> Digests:
+        """The digests of these chunks, as they are now."""
+        return np.array([digest_on_host(*piece) for piece in self.chunks.pieces(segments, ids)], np.uint64)
+
+    def wait_for_device(self, segments: Segments) -> None:
+        """Wait until no queued work can touch the segments."""
+
+    def name_of(self, storage: int) -> str:
+        """What an error calls one segment."""
+        return f"segment {storage}"
+
+    def arrays(self) -> Iterator[Array]:
+        """Those that a client which knows nothing of manifests can read."""
+        return iter(())
+
+
+def fingerprint_of(body: bytes) -> str:
+    """The digest by which an offer names its manifest."""
+    return hashlib.sha256(body).hexdigest()[:32]
