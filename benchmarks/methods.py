@@ -14,7 +14,7 @@ from pathlib import Path
 import rfork
 from benchmarks import weights
 from rfork.memory import fault_in, prefer_huge_pages
-from rfork.weights.digests import worker_count
+from rfork.threads import worker_count
 
 _held = {}
 

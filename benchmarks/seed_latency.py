@@ -14,11 +14,14 @@ import time
 
 from benchmarks.vllm_runs import SMALL_MODEL, download, instances, through_rfork
 from benchmarks.weights import MIB, print_machine, print_table, processes
-from rfork.discovery import open_discovery
-from rfork.loading.search import Outcome, Search
+from rfork.loading.destination import Destination
+from rfork.loading.load import load
+from rfork.loading.search import Wanted
 from rfork.report import Journal
 from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent
+from rfork.weights.manifest import TensorManifest
 from testbed.swarm.checks import offer_at
 
 TOKENS, ROUNDS = 100, 3
@@ -49,23 +52,27 @@ def _memory(sizes):
     return [Extent.allocate(size) for size in sizes]
 
 
+class Sink(Destination):
+    kind = TensorManifest
+
+    def __init__(self, identity):
+        self._identity = identity
+
+    def wanted(self):
+        return Wanted(self._identity)
+
+    def place(self, manifest):
+        return _memory(tuple(storage.nbytes for storage in manifest.storages))
+
+
 def read_until_stopped(url):
     """Bytes a second."""
-    settings, identity = Settings.resolve({"seeds": url}), offer_at(url).identity
+    sink = Sink(offer_at(url).identity)
     started, nbytes = time.perf_counter(), 0
     _stop.clear()
-    while not _stop.is_set():
-        search = Search(
-            identity,
-            lambda manifest: _memory(tuple(storage.nbytes for storage in manifest.storages)),
-            settings,
-            open_discovery(settings),
-            Journal("bench"),
-        )
-        if search.run() is not Outcome.FORKED:
-            raise search.failure
-        nbytes += search.manifest.nbytes
-        search.end()
+    with SwarmNode(Settings.resolve({"seeds": url}), listen=False) as node:
+        while not _stop.is_set():
+            nbytes += load(sink, None, node, Journal("bench")).bytes
     return nbytes / (time.perf_counter() - started)
 
 

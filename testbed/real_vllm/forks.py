@@ -8,7 +8,7 @@ from testbed.real_vllm import workers
 
 def as_on_a_gpu():
     """A `prepare` hook: weights stay in their parameters, so the processed layout may be used."""
-    from rfork.weights.layouts import processed as processed_layout
+    from rfork.vllm import processed_layout
 
     workers.without_onednn()
     processed_layout.keeps_weights_in_parameters = lambda device: True
@@ -18,7 +18,7 @@ def status(worker):
     """What this process offers, as a peer sees it."""
     from rfork.loading.seeding import Seeding
 
-    return Seeding.of(worker.get_model())._presence.node.status().model_dump()
+    return Seeding.of(worker.get_model()).node.seeder.status().model_dump()
 
 
 class Forks:

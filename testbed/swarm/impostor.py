@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+from rfork.payload.manifest import fingerprint_of
 from rfork.protocol.messages import MANIFEST_ROUTE, STATUS_ROUTE, WATCH_ROUTE
-from rfork.weights.manifest import fingerprint_of
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
+from rfork.weights.manifest import TensorManifest
 from seed_server.seed.folder import Folder
 
 MIB = 1 << 20
@@ -108,12 +109,12 @@ def as_snapshot(folder, cache, commit):
 def streaming(identity, **settings):
     """The stream from whichever seeds `settings` lead to, and the report that it fills."""
     resolved, journal = Settings.resolve(settings), Journal("test")
-    with SwarmNode(resolved, listen=False) as presence:
-        finder = Finder(presence.discovery, resolved, journal)
-        survey = finder.survey(identity).wait(identity)
-        if not (candidates := survey.candidates(identity)):
+    with SwarmNode(resolved, listen=False) as node:
+        finder = Finder(node, journal)
+        survey = finder.survey(identity).wait(lambda survey: bool(finder.candidates(survey, identity)))
+        if not (candidates := finder.candidates(survey, identity)):
             raise journal.main_failure()
-        manifest = finder.manifest_of(candidates[0], identity)
+        manifest = finder.manifest_of(candidates[0], identity, TensorManifest)
         yield CheckpointStream(manifest, manifest.views, finder, survey), journal.report
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from rfork import Settings
-from rfork.swarm.offering.seeder import PORTS_A_RANK
+from rfork.swarm.node import PORTS_A_RANK
 from testbed import ROOT
 
 FOLDER = ROOT / "examples/kubernetes"

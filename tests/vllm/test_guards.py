@@ -51,13 +51,13 @@ def test_an_unguarded_worker_forks_but_does_not_seed(checkpoint, forks, expected
 
 
 def gather(worker, steps):
-    from rfork.vllm.ranks import Ranks
+    from rfork.vllm.ranks import VllmRanks
 
     if (step := steps[worker.rank]) is None:
         return None
     draft, tag = step
     try:
-        return Ranks(draft).gather(tag, worker.rank)
+        return VllmRanks(draft).gather(tag, worker.rank)
     except Exception as error:  # noqa: BLE001 - vLLM would end the worker
         return f"{type(error).__name__}: {error}"
 

@@ -66,7 +66,7 @@ def test_dummy_weights_are_never_taken_for_real_ones(checkpoint, forks):
 def hide_sibling_ranks(worker):
     from rfork.loading.seeding import Seeding
 
-    Seeding.of(worker.get_model())._presence.node.siblings = []
+    Seeding.of(worker.get_model()).node.seeder.siblings = []
 
 
 @pytest.mark.parametrize(

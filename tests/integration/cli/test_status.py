@@ -41,7 +41,7 @@ def test_it_shows_who_reads_storage(keep):
 
 def test_it_follows_siblings_and_lists_a_seed_with_two_names_once(keep):
     first, sibling, _stranger = (keep(rfork.serve(model(), name)) for name in "abc")
-    first._presence.node.siblings = [first.url, sibling.url, None]
+    first._node.seeder.siblings = [first.url, sibling.url, None]
     alias = first.url.replace("http://127.0.0.1", "localhost")
     listed = json.loads(run("status", "--json", env={"RFORK_SEEDS": f"{first.url}/,{alias}"}).stdout)
     assert [seed["url"] for seed in listed["seeds"]] == [first.url, sibling.url]
@@ -49,7 +49,7 @@ def test_it_follows_siblings_and_lists_a_seed_with_two_names_once(keep):
 
 def test_an_old_storage_load_outlasts_newer_forks(keep):
     seed = keep(load("m"))
-    for node in [keep(rfork.serve(model(), "m"))._presence.node for _ in range(2)]:
+    for node in [keep(rfork.serve(model(), "m"))._node.seeder for _ in range(2)]:
         for _ in range(12):
             node.record(Report(source="peer", model="m", started_at=time.time()))
     done = run("status")

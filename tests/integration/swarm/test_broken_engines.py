@@ -2,8 +2,7 @@
 
 import pytest
 
-from rfork.swarm.fetching import agents as links
-from rfork.swarm.offering import publication
+from rfork.swarm import transports
 from rfork.transfer.backends import ENGINES
 from testbed.peer import TRANSPORTS
 from testbed.processes import PATIENCE
@@ -38,10 +37,9 @@ def refuse_registration(engine):
 
 def pretend_rdma_between_hosts(engine):
     """`auto` picks an engine only there."""
-    for module in (links, publication):
-        module.rdma_devices = lambda: ["mlx5_0"]
-        module.is_loopback = lambda _: False
-        module.ENGINES = (engine,)
+    transports.rdma_devices = lambda: ["mlx5_0"]
+    transports.is_loopback = lambda _: False
+    transports.ENGINES = (engine,)
 
 
 @pytest.fixture(params=[engine for engine in ENGINES if engine in TRANSPORTS])

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from rfork import ForkError
-from rfork.swarm.fetching import agents as links
+from rfork.swarm.fetching import agents
 from testbed.processes import PATIENCE, free_port, freeze
 from testbed.swarm import models, roles, stock_mooncake
 from testbed.swarm.checks import holds, needs_mooncake, reasons
@@ -17,13 +17,13 @@ LATE_BYTES_SECONDS = 1.5
 
 def freeze_at_engine_contact(pid):
     """No outside observer can hit the moment between the last HTTP answer and the first transfer."""
-    load = links.ReaderAgents._load
+    load = agents.ReaderAgents._load
 
     def freeze_first(*args):
         freeze(pid)
         load(*args)
 
-    links.ReaderAgents._load = freeze_first
+    agents.ReaderAgents._load = freeze_first
 
 
 def test_a_timed_out_read_writes_nothing_after_the_fallback(spawn, transport):

@@ -9,6 +9,7 @@ import torch
 import rfork
 from rfork.errors import Reason
 from rfork.payload.identity import Identity
+from rfork.payload.payload import Payload
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.transfer.backends import ENGINES, is_installed
@@ -37,32 +38,32 @@ def serve(stack):
 
 @pytest.fixture
 def instance(stack):
-    """The nodes of an instance whose ranks each offer one MiB of each model."""
+    """The seeders of an instance whose ranks each offer one MiB of each model."""
 
     def start(*names, ranks=2):
-        nodes = [stack.enter_context(SwarmNode(Settings(), listen=True)).node for _ in range(ranks)]
-        for rank, node in enumerate(nodes):
-            node.siblings = [sibling.url for sibling in nodes]
+        seeders = [stack.enter_context(SwarmNode(Settings(), listen=True)).seeder for _ in range(ranks)]
+        for rank, seeder in enumerate(seeders):
+            seeder.siblings = [sibling.url for sibling in seeders]
             for name in names:
                 inventory = Inventory({"w": torch.rand(MIB // 4)}, {"w": "parameter"})
                 manifest = inventory.describe(Identity(content=name, traits={"rank": str(rank)}), "processed")
-                node.publish(manifest, inventory.extents, model=name, rank=rank)
-        return nodes
+                seeder.publish(Payload(manifest, inventory.extents), model=name, rank=rank)
+        return seeders
 
     return start
 
 
 class Stepped:
     def __init__(self, stack, mib, **settings):
-        presence = stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
-        self.node, self.budget = presence.node, Budget(mib * MIB)
-        self.node.mirror = True
-        self.step = Mirror(self.node, presence.discovery, self.budget, ()).step
+        node = stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
+        self.seeder, self.budget = node.seeder, Budget(mib * MIB)
+        self.seeder.mirror = True
+        self.step = Mirror(node, self.seeder, self.budget, ()).step
 
     def settle(self):
         """What it holds once it has stopped copying."""
         assert any(not self.step() for _ in range(8)), "it never stops copying"
-        return sorted(offer.model for offer in self.node.status().offers)
+        return sorted(offer.model for offer in self.seeder.status().offers)
 
 
 @pytest.fixture
@@ -71,13 +72,13 @@ def mirror(stack):
 
 
 def test_all_ranks_and_the_draft_are_found_from_one_url_and_offered_unchanged(mirror, instance):
-    def described(*nodes):
-        return sorted((o.model, o.rank, o.layout, o.fingerprint) for n in nodes for o in n.status().offers)
+    def described(*seeders):
+        return sorted((o.model, o.rank, o.layout, o.fingerprint) for n in seeders for o in n.status().offers)
 
-    nodes = instance("target", "draft")
-    ours = mirror(4, seeds=[nodes[0].url])
+    seeders = instance("target", "draft")
+    ours = mirror(4, seeds=[seeders[0].url])
     assert ours.settle() == ["draft", "draft", "target", "target"]
-    assert described(ours.node) == described(*nodes)
+    assert described(ours.seeder) == described(*seeders)
 
 
 def test_the_least_recently_used_goes_and_does_not_come_back_until_a_replica_of_it_starts(mirror, serve):
@@ -85,13 +86,13 @@ def test_the_least_recently_used_goes_and_does_not_come_back_until_a_replica_of_
     for name in "ab":
         serve(name)
         ours.settle()
-    rfork.fork(models.weights(variant=0), "a", seeds=[ours.node.url])
-    eventually(lambda: not any(offer.readers for offer in ours.node.status().offers))
+    rfork.fork(models.weights(variant=0), "a", seeds=[ours.seeder.url])
+    eventually(lambda: not any(offer.readers for offer in ours.seeder.status().offers))
     serve("c")
     assert ours.settle() == ["a", "c"]
     serve("b")
     assert ours.settle() == ["b", "c"]
-    assert (len(ours.node.reports), ours.budget.used) == (4, 4 * MIB)
+    assert (len(ours.seeder.reports), ours.budget.used) == (4, 4 * MIB)
 
 
 def test_nothing_is_evicted_for_what_cannot_fit(mirror, serve, instance, caplog):
@@ -130,7 +131,7 @@ def test_a_seed_that_fails_is_left_alone_for_a_while_and_costs_no_memory(mirror,
     module.w0.neg_()
     ours = mirror(2)
     assert ours.settle() == ours.settle() == []
-    assert ([report.reason for report in ours.node.reports], ours.budget.used) == (
+    assert ([report.reason for report in ours.seeder.reports], ours.budget.used) == (
         [Reason.DIGEST_MISMATCH],
         0,
     )
@@ -139,13 +140,13 @@ def test_a_seed_that_fails_is_left_alone_for_a_while_and_costs_no_memory(mirror,
 
 
 def test_a_mirror_does_not_wait_for_one_that_reads_storage(mirror, instance):
-    (node,) = instance("m", ranks=1)
-    (publication,) = node.publications
-    node.set_intent(publication.manifest.identity.key, "reading")
+    (seeder,) = instance("m", ranks=1)
+    (publication,) = seeder.publications
+    seeder.set_intent(publication.manifest.identity.key, "reading")
     publication._pinned[0].as_bytes().zero_()
     ours = mirror(2, wait_timeout=5)
     assert ours.settle() == []
-    assert "wait" not in ours.node.reports[0].phases
+    assert "wait" not in ours.seeder.reports[0].phases
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import rfork
 from rfork.payload.identity import Identity
-from rfork.weights.manifest import Manifest
+from rfork.weights.manifest import TensorManifest
 from rfork.weights.module import ModuleWeights
 from testbed.swarm import models
 from testbed.swarm.arbitrary import SEEDED, Built, laid_out_anew, plans
@@ -16,7 +16,7 @@ def fork_in_memory(original, replica):
     """A fork less its network, which is quick enough for hundreds of cases."""
     theirs, ours = ModuleWeights(original), ModuleWeights(replica)
     sent = theirs.describe(Identity(content="c"))
-    extents = ours.place(Manifest.parse(sent.body, sent.fingerprint))
+    extents = ours.place(TensorManifest.parse(sent.body, sent.fingerprint))
     for target, source in zip(extents, theirs.inventory.extents, strict=True):
         target.as_bytes().copy_(source.as_bytes())
     ours.finish()

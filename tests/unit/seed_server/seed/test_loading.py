@@ -7,12 +7,13 @@ import pytest
 
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import Reason
+from rfork.payload.payload import Payload
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import View
-from seed_server.seed import holding
+from seed_server.seed import in_memory
 from seed_server.seed.budget import Budget
 from seed_server.seed.models import identify, open_checkpoints
 from testbed.warm_seed import checkpoints
@@ -20,23 +21,23 @@ from testbed.warm_seed.checkpoints import MIB, identity_of
 
 
 @pytest.fixture
-def presence():
+def node():
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
 
 
-def load(folder, presence, budget=None):
-    settings = presence.settings
+def load(folder, node, budget=None):
+    settings = node.settings
     ((checkpoint, identity),) = identify(open_checkpoints([str(folder)], settings), settings)
-    holding.Holding(checkpoint, identity, budget or Budget(None)).load(presence, presence.node)
-    return presence.node.reports[-1]
+    in_memory.hold(checkpoint, identity, budget or Budget(None), node)
+    return node.seeder.reports[-1]
 
 
-def offer_bytes(presence, identity, nbytes):
+def offer_bytes(node, identity, nbytes):
     view = View("w", "tensor", "uint8", (nbytes,), (1,), 0, 0)
     extents = [Extent.allocate(nbytes)]
     manifest = describe(extents, [view], identity, "checkpoint")
-    presence.node.publish(manifest, extents, model="other")
+    node.seeder.publish(Payload(manifest, extents), model="other")
 
 
 def overwrite_keeping_size_and_time(path):
@@ -54,44 +55,42 @@ def overwrite_keeping_size_and_time(path):
     ],
     ids=["overwritten", "truncated", "replaced"],
 )
-def test_a_file_that_changes_during_the_load_is_not_offered(presence, folder, monkeypatch, change):
-    read_tensors = holding.read_tensors
+def test_a_file_that_changes_during_the_load_is_not_offered(node, folder, monkeypatch, change):
+    read_tensors = in_memory.read_tensors
 
     def change_then_read(*arguments):
         change(folder / "model-2.safetensors")
         read_tensors(*arguments)
 
-    monkeypatch.setattr(holding, "read_tensors", change_then_read)
-    ours = presence()
+    monkeypatch.setattr(in_memory, "read_tensors", change_then_read)
+    ours = node()
     with pytest.raises(CheckpointError, match=r"model-2\.safetensors changed while"):
         load(folder, ours)
-    assert (ours.node.status().offers, ours.node.status().intents) == ([], {})
+    assert (ours.seeder.status().offers, ours.seeder.status().intents) == ([], {})
 
 
 @pytest.mark.parametrize(
     ("nbytes", "reason"), [(5 * MIB, Reason.BAD_MANIFEST), (4 * MIB, Reason.TENSOR_MISMATCH)]
 )
-def test_a_peer_that_offers_something_else_under_our_identity_is_passed_over(
-    presence, folder, nbytes, reason
-):
-    offer_bytes(presence(), identity_of(folder), nbytes)
+def test_a_peer_that_offers_something_else_under_our_identity_is_passed_over(node, folder, nbytes, reason):
+    offer_bytes(node(), identity_of(folder), nbytes)
     budget = Budget(None)
-    report = load(folder, presence(), budget)
+    report = load(folder, node(), budget)
     assert (report.source, report.reason, budget.used) == ("storage", reason, 4 * MIB)
 
 
-def test_a_peers_size_is_checked_where_there_are_no_files_to_compare_it_with(presence, folder, tmp_path):
-    offer_bytes(presence(), identity_of(folder, weights_version="v1"), 8 * MIB)
+def test_a_peers_size_is_checked_where_there_are_no_files_to_compare_it_with(node, folder, tmp_path):
+    offer_bytes(node(), identity_of(folder, weights_version="v1"), 8 * MIB)
     empty = checkpoints.write(tmp_path / "empty", {})
     with pytest.raises(
         CheckpointError, match=r"needs 8\.00 MiB of memory, and --max-memory leaves 4\.00 MiB"
     ):
-        load(empty, presence(weights_version="v1"), Budget(4 * MIB))
+        load(empty, node(weights_version="v1"), Budget(4 * MIB))
 
 
-def test_without_fallback_storage_is_not_read(presence, folder):
+def test_without_fallback_storage_is_not_read(node, folder):
     with pytest.raises(CheckpointError, match="`fallback` is off"):
-        load(folder, presence(fallback=False))
+        load(folder, node(fallback=False))
 
 
 def test_two_fine_tunes_cannot_share_a_version(folder, tmp_path):

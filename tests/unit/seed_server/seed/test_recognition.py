@@ -11,7 +11,7 @@ from rfork.checkpoint import hashing
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
-from seed_server.seed import holding
+from seed_server.seed import in_memory
 from seed_server.seed.budget import Budget
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.models import identify, open_checkpoints
@@ -23,13 +23,13 @@ from testbed.warm_seed.hub import MODEL, running_hub
 
 
 @pytest.fixture
-def presence():
+def node():
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
 
 
 @pytest.fixture(params=["this host", "planner"])
-def way(request):
+def discovery(request):
     with ExitStack() as stack:
         yield {"planner": stack.enter_context(running_planner()).url} if request.param == "planner" else {}
 
@@ -46,16 +46,16 @@ def held_back(monkeypatch):
     event.set()
 
 
-def load(folder, presence):
-    settings = presence.settings
+def load(folder, node):
+    settings = node.settings
     ((checkpoint, identity),) = identify(open_checkpoints([str(folder)], settings), settings)
-    holding.Holding(checkpoint, identity, Budget(None)).load(presence, presence.node)
-    presence.node.flush_announcements()
-    return presence.node.reports[-1]
+    in_memory.hold(checkpoint, identity, Budget(None), node)
+    node.seeder.flush_announcements()
+    return node.seeder.reports[-1]
 
 
-def names(presence):
-    return presence.node.status().offers[0].content_names
+def names(node):
+    return node.seeder.status().offers[0].content_names
 
 
 def patched(folder, copy):
@@ -63,19 +63,19 @@ def patched(folder, copy):
     return copy
 
 
-def test_cold_seeds_elect_one_reader_for_each_folder(presence, way, folder, tmp_path):
+def test_cold_seeds_elect_one_reader_for_each_folder(node, discovery, folder, tmp_path):
     folders = [folder] * 3 + [patched(folder, tmp_path / "patched")] * 2
     with ThreadPoolExecutor() as pool:
-        reports = list(pool.map(load, folders, [presence(**way) for _ in folders]))
+        reports = list(pool.map(load, folders, [node(**discovery) for _ in folders]))
     assert sorted(report.source for report in reports[:3]) == ["peer", "peer", "storage"]
     assert sorted(report.source for report in reports[3:]) == ["peer", "storage"]
 
 
 @pytest.mark.parametrize("label", [{}, {"weights_version": "v1"}], ids=["plain", "one version"])
 def test_a_fine_tune_does_not_wait_for_the_reader_of_its_base(
-    presence, way, folder, tmp_path, monkeypatch, label
+    node, discovery, folder, tmp_path, monkeypatch, label
 ):
-    reading, go_on, read_tensors = threading.Event(), threading.Event(), holding.read_tensors
+    reading, go_on, read_tensors = threading.Event(), threading.Event(), in_memory.read_tensors
 
     def slowly(name, *arguments):
         if name == str(folder):
@@ -83,71 +83,71 @@ def test_a_fine_tune_does_not_wait_for_the_reader_of_its_base(
             go_on.wait(60)
         read_tensors(name, *arguments)
 
-    monkeypatch.setattr(holding, "read_tensors", slowly)
+    monkeypatch.setattr(in_memory, "read_tensors", slowly)
     with ThreadPoolExecutor() as pool:
-        pool.submit(load, folder, presence(**way, **label))
+        pool.submit(load, folder, node(**discovery, **label))
         assert reading.wait(30)
-        report = load(patched(folder, tmp_path / "patched"), presence(wait_timeout=5, **way, **label))
+        report = load(patched(folder, tmp_path / "patched"), node(wait_timeout=5, **discovery, **label))
         go_on.set()
     assert (report.source, "wait" in report.phases) == ("storage", False)
 
 
-def test_a_shared_volume_is_recognised_before_anything_is_hashed(presence, way, folder, held_back):
-    assert [load(folder, presence(**way)).source for _ in range(2)] == ["storage", "peer"]
+def test_a_shared_volume_is_recognised_before_anything_is_hashed(node, discovery, folder, held_back):
+    assert [load(folder, node(**discovery)).source for _ in range(2)] == ["storage", "peer"]
     assert len(held_back.paths) == len(set(held_back.paths)) <= 2  # The first seed's, in the background.
 
 
-def test_a_copy_hashes_beside_the_seed_and_waits_for_it(presence, way, folder, tmp_path, held_back):
-    load(folder, presence(**way))
+def test_a_copy_hashes_beside_the_seed_and_waits_for_it(node, discovery, folder, tmp_path, held_back):
+    load(folder, node(**discovery))
     with ThreadPoolExecutor() as pool:
-        copying = pool.submit(load, shutil.copytree(folder, tmp_path / "copy"), presence(**way))
+        copying = pool.submit(load, shutil.copytree(folder, tmp_path / "copy"), node(**discovery))
         eventually(lambda: len(held_back.paths) == 4)
         held_back.set()
         assert copying.result(30).source == "peer"
 
 
-def test_the_wait_for_a_seeds_hash_ends(presence, folder, tmp_path, held_back):
+def test_the_wait_for_a_seeds_hash_ends(node, folder, tmp_path, held_back):
     copy = shutil.copytree(folder, tmp_path / "copy")
     held_back.set()
     open_checkpoints([str(copy)], Settings())[0].content.hash()
     held_back.clear()
-    load(folder, presence())
-    assert load(copy, presence(wait_timeout=0.3)).source == "storage"
+    load(folder, node())
+    assert load(copy, node(wait_timeout=0.3)).source == "storage"
 
 
-def test_forks_and_mirrors_pass_on_a_hash_that_came_later(presence, folder, tmp_path, held_back):
-    first, second, mirror = presence(), presence(), presence()
+def test_forks_and_mirrors_pass_on_a_hash_that_came_later(node, folder, tmp_path, held_back):
+    first, second, mirror = node(), node(), node()
     load(folder, first)
     load(folder, second)
-    assert Mirror(mirror.node, mirror.discovery, Budget(None), ()).step()
+    assert Mirror(mirror, mirror.seeder, Budget(None), ()).step()
     held_back.set()
     eventually(lambda: names(second).sha256 and names(mirror).sha256)
     for number, seed in enumerate((second, mirror)):
         copy = shutil.copytree(folder, tmp_path / str(number))
-        assert load(copy, presence(seeds=seed.node.url)).source == "peer"
+        assert load(copy, node(seeds=seed.seeder.url)).source == "peer"
 
 
-def test_a_patch_between_samples_differs_in_content_alone(presence, way, folder, tmp_path):
-    load(folder, presence(**way))
-    report = load(patched(folder, tmp_path / "patched"), presence(**way))
+def test_a_patch_between_samples_differs_in_content_alone(node, discovery, folder, tmp_path):
+    load(folder, node(**discovery))
+    report = load(patched(folder, tmp_path / "patched"), node(**discovery))
     assert (report.source, report.reason) == ("storage", "identity_mismatch")
     assert [list(attempt.differences) for attempt in report.attempts] == [["content"]]
 
 
-def test_weights_accepted_on_samples_are_not_offered_as_this_folders(presence, folder, tmp_path):
-    load(folder, presence())
-    copy, sampled = patched(folder, tmp_path / "patched"), presence(content_check="sampled")
+def test_weights_accepted_on_samples_are_not_offered_as_this_folders(node, folder, tmp_path):
+    load(folder, node())
+    copy, sampled = patched(folder, tmp_path / "patched"), node(content_check="sampled")
     assert load(copy, sampled).source == "peer"
-    assert load(copy, presence(seeds=sampled.node.url)).source == "storage"
+    assert load(copy, node(seeds=sampled.seeder.url)).source == "storage"
 
 
-def test_without_files_the_format_must_pick_the_seeds_family(presence, folder, tmp_path):
+def test_without_files_the_format_must_pick_the_seeds_family(node, folder, tmp_path):
     checkpoints.write(folder, {"consolidated.safetensors": {"w": checkpoints.noise(64, 1)}})
-    load(folder, presence(weights_version="v1"))
+    load(folder, node(weights_version="v1"))
     empty = checkpoints.write(tmp_path / "empty", {})
-    assert load(empty, presence(weights_version="v1", storage_format="mistral")).source == "peer"
+    assert load(empty, node(weights_version="v1", storage_format="mistral")).source == "peer"
     with pytest.raises(CheckpointError, match="storage_format is 'hf' here"):
-        load(empty, presence(weights_version="v1", storage_format="hf"))
+        load(empty, node(weights_version="v1", storage_format="hf"))
 
 
 @pytest.mark.slow
