@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rfork.payload.chunks import Chunks
+from rfork.payload import Chunks
 from rfork.weights.digests import digest_chunks
 from rfork.weights.extent import Extent
 

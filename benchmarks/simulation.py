@@ -10,7 +10,8 @@ import numpy as np
 
 from benchmarks.swarm_roles import NBYTES
 from benchmarks.weights import print_table
-from rfork.payload.chunks import Chunks, chunk_size_for
+from rfork.payload import Chunks
+from rfork.payload.chunks import chunk_size_for
 from rfork.settings import Settings
 from rfork.swarm.fetching.schedule import MAX_PARTIAL_SOURCES, Schedule
 

@@ -23,21 +23,11 @@ __all__ = [
 ]
 
 # vLLM imports this package in every process, and the commands need no torch: import on first use.
-_HOMES = {
-    "ForkError": "errors",
-    "Reason": "errors",
-    "Report": "report",
-    "RforkError": "errors",
-    "Seed": "api",
-    "Settings": "settings",
-    "SettingsError": "errors",
-    "fork": "api",
-    "load": "api",
-    "serve": "api",
-}
+_MODULES = ("errors", "report", "settings", "api")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rfork' has no attribute {name!r}")
-    return getattr(import_module(f"rfork.{_HOMES[name]}"), name)
+    for module in map(import_module, (f"rfork.{home}" for home in _MODULES if name in __all__)):
+        if name in vars(module):
+            return getattr(module, name)
+    raise AttributeError(f"module 'rfork' has no attribute {name!r}")

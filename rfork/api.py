@@ -9,9 +9,8 @@ from torch import nn
 
 from rfork.errors import SettingsError
 from rfork.loading import load as loading
-from rfork.loading.destination import FunctionOrigin
 from rfork.loading.module import ModuleDestination
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.report import Journal, Report
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
@@ -77,7 +76,7 @@ def load(module: nn.Module, name: str, from_storage: Callable[[Any], object], **
     destination = ModuleDestination(module, identity, undoable=True)
     with ExitStack() as undo:
         node = undo.enter_context(SwarmNode(config, listen=config.serve))
-        report = loading.load(destination, FunctionOrigin(lambda: from_storage(module)), node, Journal(name))
+        report = loading.load(destination, lambda _: from_storage(module), node, Journal(name))
         if (
             node.seeder
         ):  # Even with nothing on offer: replicas that waited for this one must see that it lives.

@@ -1,12 +1,42 @@
-"""Settings as command-line flags."""
+"""Settings as command-line flags, and what else the commands share."""
 
 import argparse
-from typing import Any
+import logging
+import re
+from contextlib import suppress
+from typing import Any, NoReturn
 
+from rfork.errors import printable
+from rfork.log import logger
 from rfork.settings import Settings
 
 # Keeps settings apart from a command's own arguments of the same name.
 _PREFIX = "setting:"
+
+
+class DaemonParser(argparse.ArgumentParser):
+    """Gives a bad flag one line, with no usage and no password."""
+
+    def error(self, message: str) -> NoReturn:
+        # argparse repeats what it does not understand, which may be a URL with a password.
+        message = re.sub(r"://.*@", "://***@", message)
+        self.exit(2, f"{self.prog}: {printable(message)}\n")
+
+
+def seconds(text: str) -> float:
+    """The type of a flag that is a duration."""
+    with suppress(ValueError):
+        if 0 <= (value := float(text.removesuffix("s"))) <= 86400:
+            return value
+    raise argparse.ArgumentTypeError("expected seconds, from 0 to 86400")
+
+
+def log_to_stderr(prefix: str = "") -> None:
+    """For a daemon, which has no logging but rfork's."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {prefix}%(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
 
 
 def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:

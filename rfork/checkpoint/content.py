@@ -13,8 +13,8 @@ from rfork.checkpoint.samples import sample_tensors
 from rfork.checkpoint.side_files import config_digest, side_files_digest
 from rfork.checkpoint.stamps import changed, opened_unchanged
 from rfork.log import logger
-from rfork.payload.identity import CONTENT_RULE, ContentNames, Identity, digest_of
-from rfork.payload.names import OfferedNames
+from rfork.payload import OfferedNames
+from rfork.protocol.identity import CONTENT_RULE, ContentNames, Identity, digest_of
 from rfork.settings import Settings
 
 

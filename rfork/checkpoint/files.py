@@ -9,7 +9,7 @@ from rfork import threads
 from rfork.checkpoint.downloads import Downloads
 from rfork.checkpoint.samples import sample_file
 from rfork.checkpoint.stamps import Stamp, opened_unchanged, take_stamps
-from rfork.payload.identity import digest_of
+from rfork.protocol.identity import digest_of
 
 # Network storage is only fast with many reads in flight.
 READERS = 16

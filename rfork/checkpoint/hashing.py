@@ -13,8 +13,8 @@ from rfork import threads
 from rfork.checkpoint.files import LocalFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import opened_unchanged
-from rfork.payload.identity import digest_of
 from rfork.progress import Progress
+from rfork.protocol.identity import digest_of
 
 _THREADS = 8
 _BLOCK_BYTES = 4 << 20

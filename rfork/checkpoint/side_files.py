@@ -8,7 +8,7 @@ from typing import Any
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import unreadable_named
-from rfork.payload.identity import digest_of
+from rfork.protocol.identity import digest_of
 
 _CONFIGS = ("config.json", "params.json")
 # vLLM takes any file whose name ends in one of these, such as hf_quant_config.json.

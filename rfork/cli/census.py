@@ -55,15 +55,15 @@ def take_census(settings: Settings) -> Census:
         else:
             census.silent[source] = _NO_SEED if error.reason is Reason.UNVERIFIED_SEED else error
     # One seed may answer at two addresses, and two behind tunnels may both call themselves 127.0.0.1.
-    statuses = survey.statuses
-    urls = {
-        (s.url, *(o.generation for o in s.offers)): url for url, s in sorted(statuses.items(), reverse=True)
-    }
+    named = [url for label in discovery for url in survey.named.get(label, ())]
+    statuses, urls = survey.statuses, dict[tuple[str, ...], str]()
+    for url in filter(statuses.__contains__, (*named, *statuses)):
+        urls.setdefault((statuses[url].url, *(offer.generation for offer in statuses[url].offers)), url)
 
     def reports_at(url: str) -> list[Report]:
         return client.request("GET", url, REPORTS_ROUTE).parsed(RecentReports).reports
 
-    for url, answer in ask_each(sorted(urls.values()), reports_at, client.timeout).items():
+    for url, answer in ask_each(urls.values(), reports_at, client.timeout).items():
         if isinstance(answer, ForkError):
             census.silent[url] = answer
         else:

@@ -1,32 +1,21 @@
 """`rfork drain`."""
 
 import argparse
-import math
 
 from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.terminal import complain, say
 from rfork.discovery.local import drain_seeds, local_records
-from rfork.flags import add_settings, resolve_settings
+from rfork.flags import add_settings, resolve_settings, seconds
 from rfork.protocol.messages import Drained
 
 SUMMARY = "Withdraw this user's seeds on this host for good, once their readers have finished."
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text.removesuffix("s"))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds <= 86400:
-        raise argparse.ArgumentTypeError("expected seconds, from 0 to 86400")
-    return seconds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Give `parser` the flags of `rfork drain`."""
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=seconds,
         default=20,  # With the closing, inside Kubernetes' default grace period of 30 s.
         metavar="SECONDS",
         help="how long readers may go on before they are cut off (default: %(default)s)",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
 
 
@@ -21,12 +21,12 @@ class Discovery(ABC):
     is_keyed = False
     """Whether what `find` gives depends on the identity, so that each name of its content is worth asking for."""
 
-    @abstractmethod
     def find(self, identity: Identity) -> list[str]:
         """URLs worth asking for `identity`, best first. They are hints: each seed's own status decides.
 
         With no match, a few seeds of similar weights let the report say what differs.
         """
+        return self.everyone()
 
     @abstractmethod
     def everyone(self) -> list[str]:

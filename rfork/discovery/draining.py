@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -13,7 +13,7 @@ from rfork.log import logger
 from rfork.net.security import Security
 
 
-def drain_workers(engines: Iterable[Any], security: Security, seconds: float) -> None:
+def drain_workers(engines: Iterable[BaseProcess], security: Security, seconds: float) -> None:
     """`engines` are processes. A worker is known by the seed's file that it holds open."""
     held = set()
     for engine in engines:

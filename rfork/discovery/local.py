@@ -15,7 +15,6 @@ from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client
 from rfork.net.security import Security
-from rfork.payload.identity import Identity
 from rfork.protocol.messages import DRAIN_ROUTE, Drained, Key, Message, Url
 from rfork.threads import ask_each
 
@@ -100,8 +99,5 @@ def drain_seeds(
 
 
 class SameHost(Discovery):
-    def find(self, identity: Identity) -> list[str]:
-        return self.everyone()
-
     def everyone(self) -> list[str]:
         return [record.url for record in local_records()]

@@ -5,16 +5,12 @@ import socket
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.net.addresses import join_host_port, split_url
-from rfork.payload.identity import Identity
 from rfork.threads import within
 
 
 class FixedSeed(Discovery):
     def __init__(self, url: str) -> None:
         self._url = url
-
-    def find(self, identity: Identity) -> list[str]:
-        return self.everyone()
 
     def everyone(self) -> list[str]:
         return [self._url]
@@ -25,9 +21,6 @@ class DnsSeeds(Discovery):
         self._name, self._port = split_url(url)
         self._scheme = scheme
         self._timeout = timeout
-
-    def find(self, identity: Identity) -> list[str]:
-        return self.everyone()
 
     def everyone(self) -> list[str]:
         try:

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from rfork import threads
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
 from rfork.swarm.fetching.fetcher import Fetcher
 from rfork.swarm.finder import Finder
 from rfork.weights.extent import Extent

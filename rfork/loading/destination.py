@@ -2,18 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Generic
 
 from rfork.errors import ForkError, Reason
 from rfork.loading.search import Kind, Search, Wanted
-from rfork.payload.payload import Payload
-from rfork.payload.segment import Segment
+from rfork.payload import Payload, Segment
 from rfork.swarm.offering.publication import Publication
+
+Origin = Callable[[Callable[[Payload], None]], object]
+"""Fills the destination when no peer can: it reads storage, downloads or compiles.
+
+To share chunks meanwhile, it passes an unfilled payload to the function that it is given, and vouches for each.
+"""
 
 
 class Destination(ABC, Generic[Kind]):
-    """The memory that a load fills. Only `wanted` and `place` must be written. Failures are ForkErrors."""
+    """The memory that a load fills. Most need only `kind`, `wanted` and `place`. Failures are ForkErrors."""
 
     kind: type[Kind]
     must_seed = False
@@ -25,9 +29,9 @@ class Destination(ABC, Generic[Kind]):
     def wanted(self) -> Wanted:
         """Asked before each search."""
 
-    @abstractmethod
     def place(self, manifest: Kind) -> Sequence[Segment]:
         """Memory for a seed's segments."""
+        raise ForkError(Reason.UNSUPPORTED_MODEL, "there is no place for a seed's bytes")
 
     def adopt(self, search: Search[Kind]) -> None:
         """Every byte has been verified. Unless this releases the search's payload, that is what is offered."""
@@ -46,21 +50,3 @@ class Destination(ABC, Generic[Kind]):
     def describe(self) -> Payload:
         """The payload to offer, if no search holds it."""
         raise ForkError(Reason.INCOMPLETE, "there is no payload to offer")
-
-
-class Origin(ABC):
-    """Makes a payload that no peer has: it reads storage, downloads or compiles."""
-
-    @abstractmethod
-    def fill(self, relay: Callable[[Payload], None]) -> None:
-        """Fill the destination. To share chunks meanwhile, `relay` an unfilled payload, and vouch for each."""
-
-
-@dataclass
-class FunctionOrigin(Origin):
-    """An origin that is one call, and shares nothing until it has returned."""
-
-    function: Callable[[], object]
-
-    def fill(self, relay: Callable[[Payload], None]) -> None:
-        self.function()

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from rfork.errors import ForkError, Reason
 from rfork.loading.retention import room_for_copy
-from rfork.payload.names import OfferedNames
-from rfork.payload.payload import Payload
+from rfork.payload import OfferedNames, Payload
 from rfork.report import Journal
 from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent

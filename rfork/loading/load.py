@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from rfork.errors import ForkError
 from rfork.loading.destination import Destination, Origin
 from rfork.loading.search import Kind, Search
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
 from rfork.ranks import Ranks
 from rfork.report import Journal, Report
 from rfork.swarm.node import SwarmNode
@@ -110,5 +110,5 @@ def _fill(
         journal.read_storage(failure)
         destination.reset()
         with journal.phase("storage"):
-            origin.fill(search.relay)
+            origin(search.relay)
     return search

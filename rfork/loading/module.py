@@ -9,8 +9,8 @@ from rfork.errors import ForkError
 from rfork.loading.destination import Destination
 from rfork.loading.search import Search, Wanted
 from rfork.loading.unverified import fork_unverified
-from rfork.payload.identity import Identity
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
+from rfork.protocol.identity import Identity
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.module import ModuleWeights

@@ -10,10 +10,8 @@ from rfork.discovery.crawler import Survey
 from rfork.discovery.static import FixedSeed
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
-from rfork.payload.identity import Identity
-from rfork.payload.manifest import Manifest
-from rfork.payload.payload import Payload
-from rfork.payload.segment import Segment
+from rfork.payload import Manifest, Payload, Segment
+from rfork.protocol.identity import Identity
 from rfork.ranks import Ranks
 from rfork.report import Journal
 from rfork.swarm.election import Election, Step

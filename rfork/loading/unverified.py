@@ -8,8 +8,7 @@ import torch
 
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client
-from rfork.payload.manifest import MAX_MANIFEST_BYTES
-from rfork.protocol.messages import RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
+from rfork.protocol.messages import MAX_MANIFEST_BYTES, RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
 from rfork.protocol.rfork_seed import EngineInfo, Entry, ShapeInfo
 from rfork.swarm.finder import Finder
 from rfork.transfer import TransferError, TransferOp, TransferRequest, TransferState

@@ -99,7 +99,7 @@ class Exchange:
 
     def lines(self, route: str, query: Mapping[str, object], limit: int) -> Generator[bytes, None, None]:
         """The lines of a streamed answer, until it ends or is cut. The time-out applies to each silence."""
-        with self._answer("GET", route, query, {}, None) as answer, suppress(ProtocolError):
+        with self._answer(Request("GET", route, params=urlencode(query))) as answer, suppress(ProtocolError):
             if answer.status != 200:
                 raise _refusal(answer.status, answer.read(1000))
             line = bytearray()
@@ -112,20 +112,12 @@ class Exchange:
                         yield bytes(line)
                         line.clear()
 
-    def whole(
-        self,
-        method: str,
-        route: str,
-        query: Mapping[str, object],
-        headers: Mapping[str, str],
-        body: bytes | None,
-        limit: int,
-    ) -> Response:
+    def whole(self, request: Request, limit: int) -> Response:
         """A complete answer. The time-out applies to the whole exchange, so a trickle cannot stretch it."""
         ended = threading.Event()
         threads.start("deadline", lambda: None if ended.wait(self._timeout) else self.abort())
         try:
-            with self._answer(method, route, query, headers, body) as answer:
+            with self._answer(request) as answer:
                 if (answer.length_remaining or 0) > limit or len(content := answer.read(limit + 1)) > limit:
                     raise ForkError(Reason.BAD_RESPONSE, f"the answer is over the limit of {limit >> 20} MiB")
                 if answer.length_remaining or self._aborted:
@@ -135,21 +127,11 @@ class Exchange:
             ended.set()
 
     @contextmanager
-    def _answer(
-        self,
-        method: str,
-        route: str,
-        query: Mapping[str, object],
-        headers: Mapping[str, str],
-        body: bytes | None,
-    ) -> Iterator[BaseHTTPResponse]:
-        """The answer with its body unread, and never decompressed."""
-        sent = dict(headers)
+    def _answer(self, request: Request) -> Iterator[BaseHTTPResponse]:
+        """The answer with its body unread, and never decompressed. The request's URL is a route."""
+        request.url = f"{self._base_url}{request.url}"
         if self._security.token:
-            sent["Authorization"] = f"Bearer {self._security.token}"
-        if body is not None:
-            sent["Content-Type"] = "application/json"
-        request = Request(method, self._base_url + route, sent, data=body, params=urlencode(query))
+            request.headers["Authorization"] = f"Bearer {self._security.token}"
         outside = (None, sys.exception())
         try:
             with (
@@ -161,7 +143,7 @@ class Exchange:
             cause: BaseException = error  # The libraries' wrappers hide which failure it was.
             while isinstance(cause, RequestException | HTTPError) and cause.__context__ not in outside:
                 cause = cause.__context__ or cause
-            raise self._named(cause) from error
+            raise self._named(cause) from cause
 
     def _pool(self) -> HTTPConnectionPool:
         url = urlsplit(self._base_url)
@@ -217,9 +199,13 @@ class Client:
         limit: int = MAX_MESSAGE_BYTES,
     ) -> Response:
         """One exchange, within `timeout` seconds and `limit` bytes."""
-        content = None if body is None else body.model_dump_json().encode()
-        exchange = Exchange(base_url, self.security, self.timeout)
-        return exchange.whole(method, route, query or {}, headers or {}, content, limit)
+        request = Request(method, route, dict(headers or {}), params=urlencode(query or {}))
+        if body is not None:
+            request.data, request.headers["Content-Type"] = (
+                body.model_dump_json().encode(),
+                "application/json",
+            )
+        return Exchange(base_url, self.security, self.timeout).whole(request, limit)
 
 
 def parse(model: type[_Model], body: bytes) -> _Model:

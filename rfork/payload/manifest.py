@@ -12,16 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from rfork.collector import collector_paused
 from rfork.errors import ForkError, Reason, first_problem
 from rfork.payload.chunks import Chunks, Digests, DigestTable
-from rfork.payload.identity import Identity
 from rfork.payload.regions import Integers
 from rfork.payload.segment import Segments, digest_on_host
-
-MAX_MANIFEST_BYTES = 64 << 20
-MAX_STORAGES = 1 << 19
-MAX_CHUNKS = 1 << 21
+from rfork.protocol.identity import Identity
+from rfork.protocol.messages import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
 
 Algorithm = Literal["xxh3", "prime_sums", "sums"]
-Layout = Literal["module", "loaded", "processed", "checkpoint"]
 
 
 @dataclass(slots=True)

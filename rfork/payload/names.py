@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rfork import threads
-from rfork.payload.identity import ContentNames
+from rfork.protocol.identity import ContentNames
 
 
 class OfferedNames:

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from rfork.net.addresses import clean_url
-from rfork.payload.identity import ContentNames, Identity
-from rfork.payload.manifest import MAX_CHUNKS, MAX_STORAGES, Layout
+from rfork.protocol.identity import ContentNames, Identity
 
 STATUS_ROUTE = "/rfork/v1/status"
 MANIFEST_ROUTE = "/rfork/v1/manifest"
@@ -17,11 +16,15 @@ DRAIN_ROUTE = "/rfork/v1/drain"
 RFORK_INFO_ROUTE = "/get_rfork_transfer_engine_info"
 RFORK_SHAPE_ROUTE = "/get_rfork_transfer_engine_shape_info"
 
+MAX_MANIFEST_BYTES = 64 << 20
+MAX_STORAGES = 1 << 19
+MAX_CHUNKS = 1 << 21
 MAX_PEERS = 32
 
 Url = Annotated[str, Field(max_length=512), AfterValidator(clean_url)]
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Layout = Literal["module", "loaded", "processed", "checkpoint"]
 Intent = Literal["claiming", "reading"]
 
 

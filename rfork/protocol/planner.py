@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from rfork.payload.identity import Identity, digest_of
+from rfork.protocol.identity import Identity, digest_of
 from rfork.protocol.messages import Count, Key, Message, Offer, Status, Url
 
 HELLO_ROUTE = "/rfork/v1/planner"

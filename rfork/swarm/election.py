@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rfork.discovery import Discovery
-from rfork.payload.identity import CONTENT_RULE, Identity
+from rfork.protocol.identity import CONTENT_RULE, Identity
 from rfork.protocol.messages import Intent, Status
 from rfork.protocol.planner import keys_of
 from rfork.swarm.offering.seeder import Seeder

@@ -13,10 +13,9 @@ from rfork.discovery import Discovery
 from rfork.discovery.crawler import Crawler, LookUp, Survey
 from rfork.errors import Differences, ForkError, Reason
 from rfork.net.client import Client
-from rfork.payload.identity import ContentNames, Identity, mismatch
-from rfork.payload.manifest import MAX_MANIFEST_BYTES, Manifest
-from rfork.payload.names import OfferedNames
-from rfork.protocol.messages import MANIFEST_ROUTE, STATUS_ROUTE, Offer, Status
+from rfork.payload import Manifest, OfferedNames
+from rfork.protocol.identity import ContentNames, Identity, mismatch
+from rfork.protocol.messages import MANIFEST_ROUTE, MAX_MANIFEST_BYTES, STATUS_ROUTE, Offer, Status
 from rfork.report import Journal
 from rfork.swarm.node import SwarmNode
 

@@ -6,8 +6,8 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.identity import Identity
-from rfork.payload.manifest import Layout
+from rfork.protocol.identity import Identity
+from rfork.protocol.messages import Layout
 from rfork.ranks import Ranks
 from rfork.report import Journal
 from rfork.settings import Settings

@@ -16,8 +16,8 @@ from vllm.model_executor.models.utils import is_pp_missing_parameter
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
 from rfork.loading.checkpoint_stream import CheckpointStream
-from rfork.payload.identity import Identity
-from rfork.payload.names import OfferedNames
+from rfork.payload import OfferedNames
+from rfork.protocol.identity import Identity
 from rfork.ranks import Ranks
 from rfork.swarm.finder import Finder
 from rfork.weights.manifest import TensorManifest

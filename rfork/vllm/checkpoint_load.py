@@ -6,7 +6,7 @@ from functools import partial
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.kept_weights import KeptWeights
 from rfork.log import logger
-from rfork.payload.manifest import Layout
+from rfork.protocol.messages import Layout
 from rfork.vllm import headers
 from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.checkpoint_feed import CheckpointFeed

@@ -8,7 +8,7 @@ from rfork.loading.destination import Destination
 from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.retention import seeds_need_no_copy
 from rfork.loading.search import Search, Wanted
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
 from rfork.vllm import headers
 from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.checkpoint_feed import CheckpointFeed, FeedRefused

@@ -11,8 +11,8 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.side_files import side_files_digest
 from rfork.errors import ForkError, Reason
-from rfork.payload.identity import CONTENT_RULE, Identity, digest_of
-from rfork.payload.names import OfferedNames
+from rfork.payload import OfferedNames
+from rfork.protocol.identity import CONTENT_RULE, Identity, digest_of
 from rfork.settings import Settings
 from rfork.vllm import side_inputs
 from rfork.vllm.checkpoint_feed import CheckpointFeed

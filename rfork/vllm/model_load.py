@@ -1,6 +1,5 @@
 """One call of `load_model`: a vLLM model and vLLM's storage loader, handed to `load`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -8,14 +7,13 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.errors import ForkError, Reason
-from rfork.loading.destination import Destination, FunctionOrigin
+from rfork.loading.destination import Destination
 from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.load import load
 from rfork.loading.search import Wanted
 from rfork.loading.seeding import Seeding
-from rfork.payload.identity import Identity
-from rfork.payload.manifest import Manifest
-from rfork.payload.segment import Segment
+from rfork.payload import Manifest
+from rfork.protocol.identity import Identity
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
@@ -40,9 +38,13 @@ def load_model(
     if obstacle:
         models: list[nn.Module] = []
         arguments = {"vllm_config": vllm_config, "model_config": model_config, "prefix": prefix}
-        origin = FunctionOrigin(lambda: models.append(storage.load_model(**arguments)))
         with SwarmNode(settings, listen=False) as node:
-            load(_Unforkable(obstacle), origin, node, Journal(name))
+            load(
+                _Unforkable(obstacle),
+                lambda _: models.append(storage.load_model(**arguments)),
+                node,
+                Journal(name),
+            )
         return models[0]
 
     # Only now is it known that what these import from vLLM exists.
@@ -58,8 +60,8 @@ def load_model(
         node = seeding.join(settings, ranks.port_slot(vllm_config.parallel_config), ranks)
         built = BuiltModel(storage, vllm_config, model_config, prefix, settings, ranks, journal)
         kept = KeptWeights(node, journal, ranks.on_this_host())
-        origin = FunctionOrigin(lambda: load_checkpoint(built, kept))
-        load(ModelDestination(built, kept), origin, node, journal, ranks, seeding.conclusions.append)
+        destination, when_ready = ModelDestination(built, kept), seeding.conclusions.append
+        load(destination, lambda _: load_checkpoint(built, kept), node, journal, ranks, when_ready)
         seeding.own(built.builder.model, kept)
     return built.builder.model
 
@@ -71,6 +73,3 @@ class _Unforkable(Destination[Manifest]):
 
     def wanted(self) -> Wanted:
         return Wanted(Identity(content=None), obstacle=self.obstacle)
-
-    def place(self, manifest: Manifest) -> Sequence[Segment]:
-        raise self.obstacle

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 from vllm.config import ModelConfig
 
-from rfork.payload.identity import digest_of
+from rfork.protocol.identity import digest_of
 from rfork.weights.model_code import consults_its_tokenizer
 
 

@@ -13,8 +13,8 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.identity import digest_of
-from rfork.payload.manifest import Layout
+from rfork.protocol.identity import digest_of
+from rfork.protocol.messages import Layout
 from rfork.vllm import versions
 from rfork.weights.layouts.state import walk_model, weight_names
 

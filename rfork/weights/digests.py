@@ -15,12 +15,12 @@ import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rfork import threads
-from rfork.payload.chunks import Chunks, Digests
+from rfork.payload import HOST, Chunks, Digests, Integers
 from rfork.payload.manifest import Algorithm
-from rfork.payload.regions import Integers
-from rfork.payload.segment import HOST, digest_on_host
+from rfork.payload.segment import digest_on_host
 from rfork.threads import worker_count
-from rfork.weights.extent import Extent, touching_memory
+from rfork.weights.extent import Extent
+from rfork.weights.inspecting import inspecting
 
 Extents = Sequence[Extent] | Mapping[int, Extent]
 
@@ -34,7 +34,7 @@ def algorithm_for(extents: Sequence[Extent]) -> Algorithm:
     return "xxh3" if all(extent.device_index == HOST for extent in extents) else "prime_sums"
 
 
-@touching_memory("taking digests")
+@inspecting("taking digests")
 def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
     """The digests of the chunks `ids`. Like the other two functions, it raises only LocalError."""
     pieces = chunks.pieces(extents, ids)
@@ -45,7 +45,7 @@ def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Al
     return np.array([xxh3_64_intdigest(summed.numpy().data) for summed in _to_host(sums)], np.uint64)
 
 
-@touching_memory("taking digests")
+@inspecting("taking digests")
 def digest_in_parallel(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
     """`digest_chunks`, on several threads."""
     batches = [ids[start : start + _CHUNKS_A_BATCH] for start in range(0, len(ids), _CHUNKS_A_BATCH)]
@@ -54,7 +54,7 @@ def digest_in_parallel(extents: Extents, chunks: Chunks, ids: Integers, algorith
     return np.concatenate([np.empty(0, np.uint64), *parts])
 
 
-@touching_memory("taking digests")
+@inspecting("taking digests")
 def digest_tensor(tensor: torch.Tensor) -> str:
     """A digest of one tensor's dtype, shape and values, whatever its strides and device."""
     digest = xxh3_64()

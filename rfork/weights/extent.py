@@ -1,30 +1,14 @@
 """A run of bytes that moves as one piece."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from rfork.errors import ForkError, LocalError, Reason
+from rfork.errors import ForkError, Reason
 from rfork.log import format_bytes
-from rfork.payload.segment import HOST
-
-
-@contextmanager
-def touching_memory(what: str) -> Iterator[None]:
-    """Whatever torch or the device raises inside becomes a LocalError, so that the load can fall back."""
-    try:
-        yield
-    except ForkError:
-        raise
-    except Exception as error:
-        # Only CUDA's caching allocator has a class for it. The driver and the host allocator have words.
-        full = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            words in str(error) for words in ("out of memory", "allocate memory")
-        )
-        reason = Reason.OUT_OF_MEMORY if full else Reason.UNSUPPORTED_MODEL
-        raise LocalError(reason, f"{what} failed here: {error!r}") from error
+from rfork.payload import HOST
+from rfork.weights.inspecting import inspecting
 
 
 @dataclass(slots=True)
@@ -67,7 +51,7 @@ class Extent:
         return tensor.set_(self.storage, start, tuple(shape), tuple(stride))
 
 
-@touching_memory("waiting for the device")
+@inspecting("waiting for the device")
 def finish_device_work(extents: Iterable[Extent]) -> None:
     """Wait for queued kernels, which a transfer engine would otherwise race with."""
     for index in {extent.device_index for extent in extents} - {HOST}:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.identity import digest_of
+from rfork.protocol.identity import digest_of
 from rfork.weights import attributes
 from rfork.weights.binding import check_same_names
 from rfork.weights.digests import digest_tensor

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from rfork.errors import ForkError, Reason
+import torch
+
+from rfork.errors import ForkError, LocalError, Reason
 from rfork.log import logger
 from rfork.ranks import Ranks
 
@@ -13,14 +15,19 @@ _Result = TypeVar("_Result")
 
 @contextmanager
 def inspecting(what: str) -> Iterator[None]:
-    """A model is arbitrary code. Whatever goes wrong in looking at one, storage must still be able to load it."""
+    """Whatever a model's code, torch or the device raises inside becomes a LocalError, so the load can fall back."""
     try:
         yield
     except ForkError:
         raise
     except Exception as error:
         logger.warning("rfork: %s failed", what, exc_info=True)
-        raise ForkError(Reason.UNSUPPORTED_MODEL, f"{what} failed: {error!r}") from error
+        # Only CUDA's caching allocator has a class for it. The driver and the host allocator have words.
+        full = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+            words in str(error) for words in ("out of memory", "allocate memory")
+        )
+        reason = Reason.OUT_OF_MEMORY if full else Reason.UNSUPPORTED_MODEL
+        raise LocalError(reason, f"{what} failed here: {error!r}") from error
 
 
 def attempt(what: str, step: Callable[[], _Result]) -> _Result | ForkError:

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.chunks import Chunks, as_hex, chunk_size_for
-from rfork.payload.identity import Identity
-from rfork.payload.manifest import MAX_STORAGES, Algorithm, Layout, Storage
-from rfork.payload.segment import HOST
+from rfork.payload import HOST, Chunks
+from rfork.payload.chunks import as_hex, chunk_size_for
+from rfork.payload.manifest import Algorithm, Storage
+from rfork.protocol.identity import Identity
+from rfork.protocol.messages import MAX_STORAGES, Layout
 from rfork.weights.digests import algorithm_for, digest_in_parallel
 from rfork.weights.extent import Extent, finish_device_work
 from rfork.weights.manifest import DTYPE_NAMES, Kind, TensorManifest, View, reach

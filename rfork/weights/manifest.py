@@ -9,10 +9,9 @@ from typing import Annotated, Literal, Self, cast
 import torch
 from pydantic import BaseModel, Field, model_validator
 
-from rfork.payload.chunks import Digests
-from rfork.payload.manifest import MAX_STORAGES, Array, Manifest
-from rfork.payload.regions import Integers
-from rfork.payload.segment import Segments
+from rfork.payload import Digests, Integers, Manifest, Segments
+from rfork.payload.manifest import Array
+from rfork.protocol.messages import MAX_STORAGES
 from rfork.weights.digests import digest_chunks
 from rfork.weights.extent import Extent, finish_device_work
 

@@ -6,11 +6,12 @@ import torch
 from torch import nn
 
 from rfork.collector import collector_paused
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.weights import attributes
 from rfork.weights.binding import Binding
-from rfork.weights.extent import Extent, touching_memory
+from rfork.weights.extent import Extent
 from rfork.weights.extra_state import StateDict, customises_loading
+from rfork.weights.inspecting import inspecting
 from rfork.weights.inventory import Inventory
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.walk import walk
@@ -51,7 +52,7 @@ class ModuleWeights:
             self._steps.append(lambda: StateDict(self._module, walk(self._module)).take(manifest))
         return binding.extents
 
-    @touching_memory("saving the module's tensors")
+    @inspecting("saving the module's tensors")
     def place_undoably(self, manifest: TensorManifest) -> list[Extent]:
         """Also save the tensors outside the state dict, which reading storage would not fill again."""
         extents = self.place(manifest)
@@ -66,7 +67,7 @@ class ModuleWeights:
             }
         return extents
 
-    @touching_memory("taking on the seed's tensors")
+    @inspecting("taking on the seed's tensors")
     def finish(self) -> None:
         """Every byte has been verified: take on the seed's shapes and values, or raise ForkError."""
         for step in self._steps:

@@ -2,16 +2,13 @@
 
 import argparse
 import gc
-import logging
 import os
-import re
 import signal
 import socket
 from importlib.util import find_spec
-from typing import NoReturn
 
 from rfork.errors import SettingsError, printable
-from rfork.flags import add_settings, resolve_settings
+from rfork.flags import DaemonParser, add_settings, log_to_stderr, resolve_settings
 from rfork.log import logger
 from rfork.net.addresses import clean_host, join_host_port, listen
 from rfork.net.server import HttpServer
@@ -21,13 +18,6 @@ from seed_server.planner.memory_store import MemoryStore
 from seed_server.planner.store import Capacity, Store
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        # argparse repeats what it does not understand, which may be a URL with a password.
-        message = re.sub(r"://.*@", "://***@", message)
-        self.exit(2, f"{self.prog}: {printable(message)}\n")
 
 
 def _host(text: str) -> str:
@@ -43,8 +33,8 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> DaemonParser:
+    parser = DaemonParser(
         prog="rfork-planner", description="Tell replicas where the seeds are, and elect one to read storage."
     )
     # Neither comes from the environment, where Kubernetes puts RFORK_PLANNER_PORT=tcp://...
@@ -91,10 +81,7 @@ def main() -> None:
     """Run a planner, as the command line says, until it is stopped."""
     parser = _parser()
     arguments = parser.parse_args()
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s rfork-planner: %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    log_to_stderr("rfork-planner: ")
     try:
         security = resolve_settings(arguments).security
         security.check_may_listen(arguments.host)

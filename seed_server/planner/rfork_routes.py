@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from rfork.net.addresses import clean_host, join_host_port, split_url
-from rfork.payload.identity import digest_of
+from rfork.protocol.identity import digest_of
 from rfork.protocol.messages import Count
 from rfork.protocol.planner import Heartbeat, Listing
 from seed_server.planner.metrics import Metrics

@@ -1,12 +1,16 @@
 """A checkpoint on the Hugging Face Hub, pinned to a commit. Its weights are downloaded only if needed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from rfork import threads
@@ -40,9 +44,7 @@ class HubModel(Checkpoint):
         self._repository, _, revision = name.partition("@")
         self._revision = revision or "main"
         self._format = settings.storage_format
-        self._cache = Path(
-            constants.HF_HUB_CACHE, repo_folder_name(repo_id=self._repository, repo_type="model")
-        )
+        self._cache = constants.HF_HUB_CACHE
         self._files: list[str] = []
         with unreadable_named(self._cache):
             try:
@@ -82,8 +84,12 @@ class HubModel(Checkpoint):
 
     def _make_do_with_cache(self, outage: _HubUnavailable) -> None:
         """An outage of the hub is when a warm cluster is needed most, and the commit is enough to ask peers."""
-        reference = self._cache / "refs" / self._revision
-        commit = reference.read_text().strip() if reference.is_file() else self._revision
+        commit = self._revision
+        with suppress(LocalEntryNotFoundError):
+            cached = snapshot_download(
+                self._repository, revision=commit, local_files_only=True, allow_patterns=[]
+            )
+            commit = Path(cached).name
         if not COMMIT.fullmatch(commit):
             raise outage
         logger.info("rfork: taking %s to be commit %s, without the hub", self.name, commit)

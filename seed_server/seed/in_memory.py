@@ -7,11 +7,11 @@ from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.destination import Destination, Origin
+from rfork.loading.destination import Destination
 from rfork.loading.load import load
 from rfork.loading.search import Wanted
-from rfork.payload.identity import Identity
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
+from rfork.protocol.identity import Identity
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
@@ -32,7 +32,7 @@ def hold(checkpoint: Checkpoint, identity: Identity, budget: Budget, node: Swarm
         not node.settings.fallback and "`fallback` is off, so storage is not read"
     )
     try:
-        load(held, None if why_not else held, node, Journal(printable(checkpoint.name)))
+        load(held, None if why_not else held.read_storage, node, Journal(printable(checkpoint.name)))
     except ForkError as error:
         if not why_not:
             raise
@@ -40,7 +40,7 @@ def hold(checkpoint: Checkpoint, identity: Identity, budget: Budget, node: Swarm
         raise CheckpointError(f"no peer supplied {checkpoint.name} ({detail}), and {why_not}") from None
 
 
-class _InMemory(Destination[TensorManifest], Origin):
+class _InMemory(Destination[TensorManifest]):
     kind = TensorManifest
     must_seed = True
 
@@ -64,7 +64,7 @@ class _InMemory(Destination[TensorManifest], Origin):
     def reset(self) -> None:
         self._arena.release()
 
-    def fill(self, relay: Callable[[Payload], None]) -> None:
+    def read_storage(self, relay: Callable[[Payload], None]) -> None:
         ours = self._checkpoint
         self._tensors = ours.fetch()
         stored = [tensor for tensor in self._tensors if tensor.nbytes]

@@ -1,7 +1,6 @@
 """The `rfork-seed` command."""
 
 import argparse
-import logging
 import os
 import queue
 import signal
@@ -14,7 +13,7 @@ from typing import NoReturn
 
 from rfork import threads
 from rfork.errors import ForkError, Reason, RforkError, SettingsError, printable
-from rfork.flags import add_settings, resolve_settings
+from rfork.flags import DaemonParser, add_settings, log_to_stderr, resolve_settings, seconds
 from rfork.log import logger
 from rfork.units import parse_bytes
 from seed_server.seed.daemon import Daemon, Options
@@ -29,11 +28,6 @@ _SETTINGS = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {printable(message)}\n")
-
-
 def _size(text: str) -> int:
     with suppress(ValueError, OverflowError):
         if (size := int(parse_bytes(text))) > 0:
@@ -41,15 +35,8 @@ def _size(text: str) -> int:
     raise argparse.ArgumentTypeError("expected a size, such as 500MB or 8GiB")
 
 
-def _seconds(text: str) -> float:
-    with suppress(ValueError):
-        if 0 <= (seconds := float(text)) <= 86400:
-            return seconds
-    raise argparse.ArgumentTypeError("expected seconds, from 0 to 86400")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> DaemonParser:
+    parser = DaemonParser(
         prog=_PROGRAM,
         description="Keep weights in host memory, for replicas to fork.",
         epilog="Every flag but --mirror and --model can be a variable instead: --max-rate is RFORK_MAX_RATE.",
@@ -67,8 +54,8 @@ def _parser() -> _Parser:
     )
     for name, kind, metavar, default, meaning in (
         ("max_memory", _size, "SIZE", None, "the most weights to hold, such as 8GiB (default: what fits)"),
-        ("poll_interval", _seconds, "SECONDS", "2", "between a mirror's looks at its peers (default: 2)"),
-        ("drain_timeout", _seconds, "SECONDS", "20", "for readers to finish after SIGTERM (default: 20)"),
+        ("poll_interval", seconds, "SECONDS", "2", "between a mirror's looks at its peers (default: 2)"),
+        ("drain_timeout", seconds, "SECONDS", "20", "for readers to finish after SIGTERM (default: 20)"),
     ):
         default = os.environ.get(f"RFORK_{name.upper()}", "").strip() or default
         parser.add_argument(
@@ -121,10 +108,7 @@ def main() -> NoReturn:
         parser.error("--model limits --mirror. To hold a checkpoint, name it with no flag: rfork-seed MODEL")
     if not arguments.models and not arguments.mirror:
         parser.error("name a MODEL to hold, or give --mirror")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    log_to_stderr()
     try:
         settings = resolve_settings(arguments)
     except SettingsError as error:

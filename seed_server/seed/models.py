@@ -8,7 +8,7 @@ from pathlib import Path
 from rfork.checkpoint.content import Content, checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import unreadable_named
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.settings import Settings
 from seed_server.seed.checkpoint import Checkpoint
 from seed_server.seed.folder import Folder

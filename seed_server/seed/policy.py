@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Offer, Status
 
 Key = tuple[str, str | None]

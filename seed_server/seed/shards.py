@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rfork.checkpoint.safetensors_file import CheckpointError, Entry, read_entries
 from rfork.errors import SettingsError
-from rfork.payload.manifest import MAX_STORAGES
+from rfork.protocol.messages import MAX_STORAGES
 
 _FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "instanttensor")
 # Safetensors' name to torch's, and the bits of an element. Spelt out, so that checking needs no torch.

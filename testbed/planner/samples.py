@@ -6,7 +6,7 @@ import uuid
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Offer, Status
 
 _ports = itertools.count(2000)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rfork.loading.destination import Destination, Origin
+from rfork.loading.destination import Destination
 from rfork.loading.search import Wanted
-from rfork.payload.identity import Identity
-from rfork.payload.manifest import Manifest, Storage
-from rfork.payload.payload import Payload
-from rfork.payload.segment import HOST
+from rfork.payload import HOST, Manifest, Payload
+from rfork.payload.manifest import Storage
+from rfork.protocol.identity import Identity
 from testbed.processes import PATIENCE
 
 CHUNK, CHUNKS = 1 << 16, 8
@@ -42,8 +41,8 @@ def manifest_without_digests():
     )
 
 
-class PlainBytes(Destination, Origin):
-    """As an origin it fills half of the buffer, and the rest once `go_on` is set."""
+class PlainBytes(Destination):
+    """Its origin, `fill`, fills half of the buffer, and the rest once `go_on` is set."""
 
     kind = Manifest
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rfork
-from rfork.payload.chunks import Chunks
+from rfork.payload import Chunks
 from rfork.weights.digests import digest_chunks, digest_tensor
 from rfork.weights.extent import Extent
 

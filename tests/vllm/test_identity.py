@@ -116,7 +116,7 @@ def fields_that_leave_the_key_alone(worker):
 
     import vllm.version
 
-    from rfork.payload.identity import Identity
+    from rfork.protocol.identity import Identity
     from rfork.vllm.traits import config_traits
 
     config = worker.vllm_config

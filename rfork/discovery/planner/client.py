@@ -6,7 +6,7 @@ from rfork.discovery.base import Discovery, Verdict
 from rfork.discovery.planner.announcer import Announcer
 from rfork.discovery.planner.failover import Failover
 from rfork.errors import ForkError, Reason
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
 from rfork.protocol.planner import Claim, Page, Ruling, keys_of
 from rfork.settings import Settings

@@ -15,8 +15,8 @@ from rfork.discovery.planner.routes import Declined, Routes, accepted
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.net.addresses import clean_host, clean_url, join_host_port, split_url
-from rfork.payload.identity import Identity
 from rfork.protocol import planner as wire
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Offer, Status
 from rfork.settings import Settings
 

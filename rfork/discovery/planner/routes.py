@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from rfork.errors import ForkError, Reason, printable
 from rfork.net.client import Client, Response
-from rfork.payload.identity import Identity
 from rfork.protocol import planner as wire
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
 from rfork.settings import Settings
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rfork.payload.payload import Payload
-from rfork.payload.regions import Integers
+from rfork.payload import Integers, Payload
 from rfork.swarm.fetching.source import Source
 from rfork.swarm.transports import Transports
 from rfork.transfer import (

@@ -16,9 +16,7 @@ from rfork import threads
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, LocalError, Reason
 from rfork.log import logger
-from rfork.payload.manifest import Manifest
-from rfork.payload.payload import Payload
-from rfork.payload.regions import Integers
+from rfork.payload import Integers, Manifest, Payload
 from rfork.progress import Progress
 from rfork.protocol.messages import Event
 from rfork.swarm.fetching.agents import Interrupted, ReaderAgents

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rfork.payload.chunks import Chunks, Mask
-from rfork.payload.regions import Integers
+from rfork.payload import Chunks, Integers
+from rfork.payload.chunks import Mask
 
 MAX_COMPLETE_SOURCES = 8
 MAX_PARTIAL_SOURCES = 7

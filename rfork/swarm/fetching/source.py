@@ -8,8 +8,7 @@ from rfork import threads
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client, Exchange, parse
 from rfork.net.pacing import Pacer
-from rfork.payload.manifest import MAX_MANIFEST_BYTES
-from rfork.protocol.messages import RENEW_ROUTE, WATCH_ROUTE, Event, Placement
+from rfork.protocol.messages import MAX_MANIFEST_BYTES, RENEW_ROUTE, WATCH_ROUTE, Event, Placement
 
 _HEARTBEAT = b"{}\n"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
-from rfork.payload.manifest import Manifest
+from rfork.payload import Manifest
 from rfork.protocol.messages import Event
 from rfork.swarm.fetching.agents import ReaderAgents
 from rfork.swarm.fetching.schedule import MAX_COMPLETE_SOURCES, MAX_PARTIAL_SOURCES, Schedule

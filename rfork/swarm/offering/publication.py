@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
 from rfork.protocol.messages import Offer, Placement
 from rfork.swarm.offering.readers import Readers
 from rfork.swarm.transports import Transports

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
 from rfork.protocol.messages import Intent, Status
 from rfork.report import MAX_RECENT_REPORTS, Report
 from rfork.settings import Settings

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.manifest import Layout
+from rfork.protocol.messages import Layout
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.loaded import LoadedLayout
 from rfork.weights.layouts.processed import ProcessedLayout

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from rfork.weights import plain
-from rfork.weights.digests import digest_tensor
 from rfork.weights.inventory import why_unmovable
+from rfork.weights.layouts.state import memory_of, values_of
 from rfork.weights.walk import Contents, Slot, children, digest_array, is_entered
 
 SCRATCH = re.compile("workspace|scratch")
@@ -55,7 +55,7 @@ class Baseline:
     """What a constructor set. Two builds may differ in that: counters, handles and memory never written."""
 
     def __init__(self, contents: Contents, weights: list[str]) -> None:
-        self._weights = {_memory(contents.tensors[name]) for name in weights}
+        self._weights = {memory_of(contents.tensors[name]) for name in weights}
         self._digests: dict[int, str] = {}
         self._owners = {
             id(owner): (_is_it(owner), {name: self._mark(s.value) for name, s in slots_of(owner).items()})
@@ -74,10 +74,10 @@ class Baseline:
     def _mark(self, value: object) -> str | None:
         if not isinstance(value, torch.Tensor):
             return _text(value) or str(id(value))
-        if _memory(value) in self._weights:
+        if memory_of(value) in self._weights:
             return None
         if id(value) not in self._digests:
-            self._digests[id(value)] = _values(value)
+            self._digests[id(value)] = values_of(value)
         return self._digests[id(value)]
 
 
@@ -93,8 +93,7 @@ class Comparison:
     ) -> None:
         self._baselines = baselines
         self._skip_packages = skip_packages
-        self._weights = {_memory(tensor) for tensor in (*original.parameters(), *original.buffers())}
-        self._weights = {memory for memory in self._weights if memory}
+        self._weights = {memory_of(tensor) for tensor in (*original.parameters(), *original.buffers())}
         self.counterparts: dict[int, object] = {}
         """The copy's object for each of the original's, by id."""
         self._pending: deque[tuple[str, object, object]] = deque()
@@ -157,9 +156,9 @@ class Comparison:
             return False
         if wanted.data_ptr() == found.data_ptr() or not wanted.numel():
             return True
-        if isinstance(wanted, nn.Parameter) and _memory(wanted) in self._weights:
+        if isinstance(wanted, nn.Parameter) and memory_of(wanted) in self._weights:
             return False
-        return bool(SCRATCH.search(path.rpartition(".")[2])) or _values(wanted) == _values(found)
+        return bool(SCRATCH.search(path.rpartition(".")[2])) or values_of(wanted) == values_of(found)
 
 
 def _is_it(owner: object) -> Callable[[object], bool]:
@@ -178,14 +177,6 @@ def _text(value: object) -> str | None:
     if isinstance(value, Enum | torch.dtype | torch.device | torch.Size | bytes | range | slice | type):
         return repr(value)
     return digest_array(value)
-
-
-def _values(tensor: torch.Tensor) -> str:
-    return why_unmovable(tensor) or digest_tensor(tensor)
-
-
-def _memory(tensor: torch.Tensor) -> int | None:
-    return None if why_unmovable(tensor) else tensor.untyped_storage()._cdata
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.segment import HOST
+from rfork.payload import HOST
 from rfork.weights.binding import padding_for
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.state import inventory_of, walk_model, weight_names

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.weights import attributes
 from rfork.weights.binding import Binding
 from rfork.weights.extent import Extent

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.weights import attributes
 from rfork.weights.binding import check_same_names
 from rfork.weights.extent import Extent

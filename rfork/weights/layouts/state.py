@@ -45,15 +45,15 @@ class State:
         self.views_of_weights: set[str] = set()
         self.shapes = {name: tensor.shape for name, tensor in contents.tensors.items()}
         self._writes: dict[str, int] = {}
-        weight_storages = {_storage_id(contents.tensors[name]) for name in weights} - {None}
+        weight_storages = {memory_of(contents.tensors[name]) for name in weights} - {None}
         digests: dict[int, str] = {}
         for name in contents.tensors.keys() - set(weights):
             tensor = contents.tensors[name]
-            if _storage_id(tensor) in weight_storages:
+            if memory_of(tensor) in weight_storages:
                 self.views_of_weights.add(name)
             else:
                 if id(tensor) not in digests:
-                    digests[id(tensor)] = why_unmovable(tensor) or digest_tensor(tensor)
+                    digests[id(tensor)] = values_of(tensor)
                 self.local[name] = digests[id(tensor)]
                 self._writes[name] = 0 if tensor.is_inference() else tensor._version
 
@@ -66,5 +66,11 @@ class State:
         )
 
 
-def _storage_id(tensor: Tensor) -> int | None:
+def memory_of(tensor: Tensor) -> int | None:
+    """Equal for tensors that share a storage."""
     return None if why_unmovable(tensor) else tensor.untyped_storage()._cdata
+
+
+def values_of(tensor: Tensor) -> str:
+    """A digest of the tensor, or why it has none."""
+    return why_unmovable(tensor) or digest_tensor(tensor)

@@ -17,7 +17,7 @@ from testbed.processes import eventually
 HOLDER = """
 import sys, time
 from rfork.discovery.planner import Planner
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.settings import Settings
 
 client = Planner(Settings.resolve({"planner": sys.argv[1], "stall_timeout": 1}))

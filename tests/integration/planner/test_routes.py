@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rfork.net.addresses import split_url
-from rfork.payload.identity import Identity
 from rfork.protocol import planner as wire
+from rfork.protocol.identity import Identity
 from testbed.planner.samples import metrics_of, new_identity, new_url, status_of
 
 

@@ -8,8 +8,8 @@ import torch
 
 import rfork
 from rfork.errors import Reason
-from rfork.payload.identity import Identity
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
+from rfork.protocol.identity import Identity
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.transfer.backends import ENGINES, is_installed

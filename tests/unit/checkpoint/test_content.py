@@ -18,7 +18,7 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.stamps import Stamp
 from rfork.errors import ForkError
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.settings import Settings
 from testbed.warm_seed.checkpoints import BETWEEN_SAMPLES, edit
 from testbed.warm_seed.hub import MODEL, running_hub

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from rfork.errors import ForkError
-from rfork.loading.destination import FunctionOrigin
 from rfork.loading.load import load
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
@@ -38,7 +37,7 @@ def test_a_payload_is_relayed_while_its_origin_fills_it(node):
     first, second, third = PlainBytes(), PlainBytes(), PlainBytes()
     nodes = [node() for _ in range(3)]
     with ThreadPoolExecutor() as pool:
-        reading = pool.submit(load, first, first, nodes[0], Journal("bytes"))
+        reading = pool.submit(load, first, first.fill, nodes[0], Journal("bytes"))
         assert first.half_read.wait(PATIENCE)
         forking = pool.submit(load, second, None, nodes[1], Journal("bytes"))
         try:
@@ -74,14 +73,14 @@ def test_an_origin_that_leaves_chunks_unfilled_does_not_seed(node):
             relay(Payload(manifest_without_digests(), [self.buffer], filled=False))
 
     lazy, ours = Lazy(), node()
-    assert load(lazy, lazy, ours, Journal("bytes")).not_seeding.reason == "incomplete"
+    assert load(lazy, lazy.fill, ours, Journal("bytes")).not_seeding.reason == "incomplete"
     assert ours.seeder.status().offers == []
 
 
 def test_the_offer_can_be_put_off_and_others_wait_until_then(node):
     ours, ends, bytes_ = node(), [], PlainBytes()
     bytes_.go_on.set()
-    load(bytes_, bytes_, ours, Journal("bytes"), when_ready=ends.append)
+    load(bytes_, bytes_.fill, ours, Journal("bytes"), when_ready=ends.append)
     status = ours.seeder.status()
     assert ([offer.complete for offer in status.offers], [*status.intents.values()]) == ([False], ["reading"])
     assert not ours.seeder.reports
@@ -94,7 +93,7 @@ def test_the_offer_can_be_put_off_and_others_wait_until_then(node):
 def test_an_origin_that_fails_ends_the_claim_and_the_report(node):
     ours = node()
     with pytest.raises(ZeroDivisionError):
-        load(PlainBytes(), FunctionOrigin(lambda: 1 / 0), ours, Journal("bytes"))
+        load(PlainBytes(), lambda _: 1 / 0, ours, Journal("bytes"))
     assert ours.seeder.status().intents == {} and ours.seeder.reports[0].failed
 
 
@@ -107,7 +106,7 @@ from testbed.swarm.plain_bytes import PlainBytes, noise
 first, second = PlainBytes(), PlainBytes()
 first.go_on.set()
 with SwarmNode(Settings(), listen=True) as seed, SwarmNode(Settings(), listen=False) as replica:
-    load(first, first, seed, Journal("bytes"))
+    load(first, first.fill, seed, Journal("bytes"))
     print(load(second, None, replica, Journal("bytes")).source, (second.buffer.values == noise(1)).all())
 """
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from rfork.discovery.base import Verdict
-from rfork.payload.identity import CONTENT_RULE, Identity
+from rfork.protocol.identity import CONTENT_RULE, Identity
 from rfork.protocol.messages import Status
 from rfork.protocol.planner import keys_of
 from rfork.swarm.election import Election, Step

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rfork
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.module import ModuleWeights
 from testbed.swarm import models

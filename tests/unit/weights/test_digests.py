@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rfork
-from rfork.payload.chunks import Chunks
+from rfork.payload import Chunks
 from rfork.weights import digests as module
 from rfork.weights import inventory
 from rfork.weights.digests import digest_chunks, digest_tensor

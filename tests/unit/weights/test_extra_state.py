@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import rfork
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.weights import module as module_weights
 from rfork.weights.state_entries import EntryCodec
 from testbed.swarm import models

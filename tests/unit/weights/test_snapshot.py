@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.weights.inventory import Inventory
 from rfork.weights.snapshot import Snapshot
 from testbed.swarm.models import raw_bytes

@@ -7,7 +7,7 @@ import pytest
 
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import Reason
-from rfork.payload.payload import Payload
+from rfork.payload import Payload
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from rfork.payload.identity import Identity
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Offer, Status
 from seed_server.seed.policy import Amount, Held, bundles_of, choose_victims
 

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from rfork.payload.chunks import Chunks
+from rfork.payload import Chunks
 from rfork.swarm.fetching.schedule import Schedule
 
 SIZE = 1 << 20
