@@ -42,6 +42,7 @@ class Reason(StrEnum):
 
     @property
     def remedy(self) -> str:
+        """What an operator can do about it."""
         return _REMEDIES[self]
 
 

@@ -61,6 +61,7 @@ def fault_in(spans: Iterable[Span]) -> None:
 
 
 def writable_mappings() -> list[Span]:
+    """This process's writable address ranges."""
     spans = []
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         addresses, permissions, _ = line.split(maxsplit=2)

@@ -9,6 +9,8 @@ _EVERY_SECONDS = 2
 
 
 class Progress:
+    """Counts the bytes of one task."""
+
     def __init__(self, subject: str, total_bytes: int) -> None:
         self._subject = printable(subject)
         self._total = max(total_bytes, 1)
@@ -16,6 +18,7 @@ class Progress:
         self._started = self._logged_at = time.monotonic()
 
     def add(self, count: int) -> None:
+        """Count more, and log if it is time."""
         self._done += count
         if (now := time.monotonic()) - self._logged_at >= _EVERY_SECONDS:
             self._logged_at = now

@@ -205,6 +205,7 @@ class Settings(BaseModel):
 
     @cached_property
     def security(self) -> Security:
+        """The token and the TLS files."""
         token = None
         if self.token_file:
             token = read_token(self.token_file)
@@ -219,10 +220,12 @@ class Settings(BaseModel):
 
     @property
     def planners(self) -> list[str]:
+        """Each planner's URL."""
         return self.planner.split(",") if self.planner else []
 
     @cached_property
     def advertised_host(self) -> str:
+        """The address at which peers reach this process."""
         named = self.host or self.bind_host
         if named and not is_wildcard(named):
             return named

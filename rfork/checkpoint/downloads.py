@@ -25,6 +25,7 @@ class Download(NamedTuple):
 
     @property
     def sha256(self) -> str | None:
+        """The ETag, if it is the file's SHA-256."""
         return self.etag if SHA256.fullmatch(self.etag) else None
 
 

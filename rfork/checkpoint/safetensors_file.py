@@ -19,6 +19,8 @@ class CheckpointError(RforkError):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One tensor, as the header lists it."""
+
     name: str
     dtype: str
     """As safetensors spells it, such as BF16."""
@@ -29,10 +31,12 @@ class Entry:
 
     @property
     def numel(self) -> int:
+        """Its number of elements."""
         return math.prod(self.shape)
 
 
 def is_lfs_pointer(file: BinaryIO) -> bool:
+    """Whether Git LFS has left a pointer in place of the file."""
     return os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER
 
 

@@ -35,10 +35,12 @@ class Stamp(NamedTuple):
 
     @property
     def is_coarse(self) -> bool:
+        """Whether the file system keeps whole seconds."""
         return self.ctime % SECOND == 0
 
     @property
     def is_made_up(self) -> bool:
+        """Whether the time says nothing of the file's history."""
         return self.ctime < _EARLIEST_REAL_TIME
 
 

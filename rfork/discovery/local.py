@@ -23,6 +23,8 @@ _CLOSING_SECONDS = 5
 
 
 class Record(Message):
+    """What a seed's file holds."""
+
     version: Literal[1] = 1
     url: Url
     drain_secret: Key
@@ -62,6 +64,7 @@ class Registration:
             ) from error
 
     def close(self) -> None:
+        """Remove the file."""
         self._path.unlink(missing_ok=True)
         self._file.close()
 
@@ -99,5 +102,7 @@ def drain_seeds(
 
 
 class SameHost(Discovery):
+    """Finds the seeds that have a file in the folder."""
+
     def everyone(self) -> list[str]:
         return [record.url for record in local_records()]

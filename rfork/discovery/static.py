@@ -9,6 +9,8 @@ from rfork.threads import within
 
 
 class FixedSeed(Discovery):
+    """One seed at a known address."""
+
     def __init__(self, url: str) -> None:
         self._url = url
 
@@ -17,6 +19,8 @@ class FixedSeed(Discovery):
 
 
 class DnsSeeds(Discovery):
+    """A seed at each address of a name, as a headless Service has."""
+
     def __init__(self, url: str, scheme: str, timeout: float) -> None:
         self._name, self._port = split_url(url)
         self._scheme = scheme

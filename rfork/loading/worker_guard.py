@@ -19,16 +19,19 @@ class WorkerGuard:
         self._asleep = self._frozen = False
 
     def load(self, *_: object, **__: object) -> AbstractContextManager[None]:
+        """Offer once all models are loaded."""
         return self._seeding.loading()
 
     @contextmanager
     def sleep(self, *_: object, **__: object) -> Iterator[None]:
+        """Withdraw before the memory is unmapped."""
         self._asleep = True
         self._seeding.withdraw()
         yield
 
     @contextmanager
     def discard(self, tags: Collection[str] | None = None, *_: object, **__: object) -> Iterator[None]:
+        """Withdraw if the weights are among what is dropped."""
         if tags is None or _WEIGHTS_TAG in tags:
             self._asleep = True
             self._seeding.withdraw()
@@ -36,6 +39,7 @@ class WorkerGuard:
 
     @contextmanager
     def wake(self, tags: Collection[str] | None = None, *_: object, **__: object) -> Iterator[None]:
+        """Offer again if the weights are back."""
         yield
         if tags is None or _WEIGHTS_TAG in tags:
             self._asleep = False
@@ -50,23 +54,27 @@ class WorkerGuard:
 
     @contextmanager
     def thaw(self, *_: object, **__: object) -> Iterator[None]:
+        """Offer again once the process is restored."""
         yield
         self._frozen = False
         self._offer_if_mapped()
 
     @contextmanager
     def change(self, *_: object, **__: object) -> Iterator[None]:
+        """Withdraw before an update."""
         self._seeding.withdraw_for_update()
         yield
 
     @contextmanager
     def finish_change(self, *_: object, **__: object) -> Iterator[None]:
+        """Withdraw, and afterwards offer what has not changed."""
         self._seeding.withdraw_for_update()
         yield
         self._offer_if_mapped()
 
     @contextmanager
     def stop(self, *_: object, **__: object) -> Iterator[None]:
+        """Let readers finish, and leave the swarm."""
         self._seeding.close(self._drain_seconds)
         yield
 

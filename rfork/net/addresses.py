@@ -18,6 +18,7 @@ def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def clean_host(text: str) -> str:
+    """A host name or address in its usual form. Raises ValueError."""
     host = text.strip().removeprefix("[").removesuffix("]")
     if _as_ip(host) is None and not (len(host) <= 253 and _HOST_NAME.fullmatch(host)):
         raise ValueError("expected a host name or an IP address, with no scheme or port")
@@ -25,6 +26,7 @@ def clean_host(text: str) -> str:
 
 
 def join_host_port(host: str, port: int) -> str:
+    """`host:port`, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -58,11 +60,13 @@ def clean_url(text: str, *, scheme: str = "http", port: int | None = None, dns: 
 
 
 def is_loopback(host: str) -> bool:
+    """Whether only this host can reach it."""
     address = _as_ip(host)
     return address.is_loopback if address else host.rstrip(".") == "localhost"
 
 
 def is_wildcard(host: str) -> bool:
+    """Whether it stands for every address."""
     address = _as_ip(host)
     return address is not None and address.is_unspecified
 
@@ -90,6 +94,7 @@ def detect_host(peer_urls: Iterable[str]) -> str:
 
 
 def listen(host: str, port: int, backlog: int = 512) -> socket.socket:
+    """A listening socket. Raises OSError."""
     family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server(address, family=family, backlog=backlog, dualstack_ipv6=host == "::")
     # Accepted sockets inherit it: small control messages must not wait for an ACK.

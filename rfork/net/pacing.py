@@ -7,6 +7,8 @@ _BURST_SECONDS = 0.05
 
 
 class Pacer:
+    """Spaces transfers out to a rate in bytes a second."""
+
     def __init__(self, rate: float | None = None) -> None:
         self.rate = rate
         self._lock = threading.Lock()

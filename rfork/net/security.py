@@ -14,6 +14,8 @@ _MAX_TOKEN_BYTES = 4096
 
 @dataclass(frozen=True)
 class Security:
+    """The token and the TLS files that a process uses, as a server and as a client."""
+
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
     tls_cert: Path | None = None
@@ -32,6 +34,7 @@ class Security:
         return hmac.compare_digest((authorization or "").encode(), f"Bearer {self.token}".encode())
 
     def check_may_listen(self, host: str) -> None:
+        """Raises SettingsError if listening there would expose the weights."""
         if not (is_loopback(host) or self.token or self.insecure):
             raise SettingsError(
                 f"rfork will not listen on {host} without a token: set `token_file` or RFORK_TOKEN, "
@@ -40,6 +43,7 @@ class Security:
 
     @cached_property
     def server_tls(self) -> ssl.SSLContext | None:
+        """The context to serve with, if there is a certificate."""
         if self.tls_cert is None:
             return None
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -54,6 +58,7 @@ class Security:
 
     @cached_property
     def client_tls(self) -> ssl.SSLContext:
+        """The context that verifies peers."""
         try:
             context = ssl.create_default_context(cafile=self.tls_ca)
         except OSError as error:
@@ -64,6 +69,7 @@ class Security:
 
 
 def read_token(path: Path) -> str:
+    """The token in a file. Raises SettingsError."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_TOKEN_BYTES + 1)
@@ -79,6 +85,7 @@ def read_token(path: Path) -> str:
 
 
 def clean_token(text: str, origin: str) -> str:
+    """The token in this text. Raises SettingsError."""
     token = text.strip()
     if not token or not (token.isascii() and token.isprintable()) or len(token) > _MAX_TOKEN_BYTES:
         raise SettingsError(f"{origin} must hold one line of printable ASCII, as from `openssl rand -hex 32`")

@@ -11,6 +11,8 @@ Integers = npt.NDArray[np.int64]
 
 @dataclass(frozen=True)
 class RegionGroup:
+    """The addresses of some blocks, and their common size."""
+
     ptrs: Integers
     bytes_per_region: int
 
@@ -29,6 +31,7 @@ class RegionExtractor:
             raise ValueError("bytes_per_region must be positive")
 
     def extract(self, block_ids: Sequence[int] | Integers) -> RegionGroup:
+        """The blocks' addresses. Raises ValueError for one outside the pool."""
         ids = np.asarray(block_ids)
         if ids.size and ids.dtype.kind not in "iu":
             raise ValueError(f"block ids must be integers, not {ids.dtype}")

@@ -39,10 +39,12 @@ class ContentNames(BaseModel):
     """The values of `storage_format` that pick this family of files, for a replica that has none."""
 
     def proves_different(self, other: "ContentNames") -> bool:
+        """Whether the two cannot be the same bytes."""
         pairs = (self.sha256, other.sha256), (self.outline, other.outline), (self.samples, other.samples)
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
     def proves_equal(self, other: "ContentNames") -> bool:
+        """Whether the two share an exact name."""
         shared = {*self.origins, self.sha256} & {*other.origins, other.sha256} - {None}
         return bool(shared) and not self.proves_different(other)
 
@@ -63,6 +65,8 @@ class ContentNames(BaseModel):
 
 
 class Identity(BaseModel):
+    """What a payload is: its content, a version label, and all else that shapes its bytes."""
+
     model_config = ConfigDict(frozen=True)
 
     content: _Text | None
@@ -73,6 +77,7 @@ class Identity(BaseModel):
 
     @classmethod
     def of(cls, content: str | None, traits: dict[str, str], settings: Settings) -> Self:
+        """With the version and the labels that the settings add."""
         labels = {
             "model_url": settings.model_url,
             "model_deploy_strategy_name": settings.model_deploy_strategy_name,
@@ -91,6 +96,7 @@ class Identity(BaseModel):
         return Identity(content=content, weights_version=self.weights_version, traits=self.traits)
 
     def differences(self, seed: "Identity") -> Differences:
+        """The fields that rule a seed out, each with both values."""
         ours, theirs = self.as_dict(), seed.as_dict()
         if self.content is None and self.weights_version is not None:
             theirs["content"] = None
@@ -101,10 +107,12 @@ class Identity(BaseModel):
         }
 
     def check_accepts(self, seed: "Identity") -> None:
+        """Raises ForkError, naming the fields, unless the seed's matches."""
         if differences := self.differences(seed):
             raise mismatch(differences)
 
     def as_dict(self) -> dict[str, str | None]:
+        """Every field, as a report lists them."""
         return {**self.traits, "content": self.content, "weights_version": self.weights_version}
 
 

@@ -49,10 +49,13 @@ def marks_of(identity: Identity) -> str:
 
 
 def split_marks(marks: str) -> set[str]:
+    """Each field's digest."""
     return {marks[start : start + _MARK_DIGITS] for start in range(0, len(marks), _MARK_DIGITS)}
 
 
 class Hello(Message):
+    """By which a client knows rfork's own planner."""
+
     planner: Literal["rfork"]
 
 
@@ -69,6 +72,7 @@ class Listing(Message):
 
     @classmethod
     def of(cls, offer: Offer) -> Self:
+        """The listing under an offer's own keys."""
         return cls(
             keys=keys_of(offer.identity),
             marks=marks_of(offer.identity),
@@ -90,6 +94,7 @@ class Heartbeat(Message):
 
     @classmethod
     def of(cls, status: Status, lifetime: float) -> Self:
+        """The heartbeat that announces a status."""
         offers = [] if status.draining else status.offers
         listings = [Listing.of(offer) for offer in offers] + [
             Listing(keys=(key, key), rank=offer.rank, complete=offer.complete)
@@ -100,15 +105,21 @@ class Heartbeat(Message):
 
 
 class Withdrawal(Message):
+    """Takes one seed process off the list."""
+
     url: Url
 
 
 class Lookup(Message):
+    """Asks for the seeds of one key."""
+
     key: Key
     marks: Marks = ""
 
 
 class Found(Message):
+    """The answer to a look-up."""
+
     complete: _Urls
     partial: _Urls
     nearest: _Urls
@@ -116,12 +127,16 @@ class Found(Message):
 
 
 class Page(Message):
+    """A part of the list of all seeds."""
+
     seeds: _Urls
     after: Cursor | None = None
     """Asks for the next page. None on the last."""
 
 
 class Ruling(Message):
+    """The answer to a claim: who reads storage."""
+
     holder: Url | None
     epoch: Key
     """Changes when the planner loses its state."""
@@ -138,5 +153,7 @@ class Claim(Message):
 
 
 class Resignation(Message):
+    """Gives a claim up."""
+
     keys: Keys
     candidate: Url

@@ -20,6 +20,7 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
         self.settings = settings_of(load_config)
 
     def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
+        """Fork the model, or read storage, and offer it."""
         from rfork.vllm.model_load import load_model
 
         model = load_model(self._storage(model_config), self.settings, vllm_config, model_config, prefix)
@@ -27,6 +28,7 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
         return model
 
     def download_model(self, model_config: ModelConfig) -> None:
+        """As the storage format does."""
         self._storage(model_config).download_model(model_config)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:

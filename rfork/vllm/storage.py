@@ -12,6 +12,7 @@ from rfork.settings import Settings
 
 
 def settings_of(load_config: LoadConfig) -> Settings:
+    """From `--model-loader-extra-config` and the environment. Raises SettingsError."""
     given = load_config.model_loader_extra_config or {}
     if not isinstance(given, dict):
         raise SettingsError("--model-loader-extra-config must be a JSON object of rfork's settings")
@@ -24,6 +25,7 @@ def weights_location(model_config: ModelConfig) -> str:
 
 
 def storage_loader(load_config: LoadConfig, settings: Settings, model_config: ModelConfig) -> BaseModelLoader:
+    """The loader of `storage_format`. Raises SettingsError."""
     config = copy.copy(load_config)
     config.load_format = settings.storage_format
     config.model_loader_extra_config = dict(settings.storage_config)

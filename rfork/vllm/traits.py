@@ -38,6 +38,7 @@ _LONGEST_TRAIT = 4096
 
 
 def is_draft(vllm_config: VllmConfig, model_config: ModelConfig) -> bool:
+    """Whether this is the draft of speculative decoding."""
     speculation = vllm_config.speculative_config
     return speculation is not None and model_config is speculation.draft_model_config
 
@@ -70,6 +71,7 @@ def config_traits(
 
 
 def model_traits(model: nn.Module, layout: Layout) -> dict[str, str]:
+    """The fields that only a built model shows: its tensors, classes and kernels."""
     contents = walk_model(model)
     tensors = [
         (n, str(contents.tensors[n].dtype), list(contents.tensors[n].shape)) for n in weight_names(contents)

@@ -46,6 +46,7 @@ _RELIED_ON = (
 
 
 def vllm_version() -> str:
+    """Of the vLLM that is installed."""
     return str(importlib.import_module("vllm.version").__version__)
 
 

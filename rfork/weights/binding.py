@@ -12,6 +12,7 @@ from rfork.weights.manifest import DTYPES, TensorManifest, View
 
 
 def check_same_names(ours: Collection[str], theirs: Collection[str]) -> None:
+    """Raises ForkError, naming the tensors that only one side has."""
     for names, others, side in ((ours, theirs, "here"), (theirs, ours, "on the seed")):
         if lone := [name for name in names if name not in others]:
             more = f" (and {len(lone) - 3} more)" if len(lone) > 3 else ""

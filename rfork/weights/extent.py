@@ -21,6 +21,7 @@ class Extent:
 
     @classmethod
     def allocate(cls, nbytes: int, device: torch.device | str = "cpu", offset: int = 0) -> "Extent":
+        """New memory, `offset` bytes into its storage. Raises ForkError."""
         try:
             storage = torch.empty(offset + nbytes, dtype=torch.uint8, device=device).untyped_storage()
         except RuntimeError as error:
@@ -31,6 +32,7 @@ class Extent:
 
     @property
     def address(self) -> int:
+        """Of its first byte."""
         return self.storage.data_ptr() + self.offset
 
     @property
@@ -40,6 +42,7 @@ class Extent:
         return HOST if device.type == "cpu" else device.index
 
     def as_bytes(self) -> torch.Tensor:
+        """A uint8 tensor on the same memory."""
         return self.as_tensor(torch.uint8, 0, (self.nbytes,), (1,))
 
     def as_tensor(

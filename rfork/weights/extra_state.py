@@ -1,8 +1,6 @@
 """What `load_state_dict` sets beyond a module's tensors: through `set_extra_state`, hooks and overrides."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -11,8 +9,8 @@ from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import digest_of
 from rfork.weights import attributes
 from rfork.weights.binding import check_same_names
-from rfork.weights.digests import digest_tensor
-from rfork.weights.inventory import why_unmovable
+from rfork.weights.inspecting import inspecting
+from rfork.weights.layouts.state import values_of
 from rfork.weights.manifest import ExtraState, TensorManifest
 from rfork.weights.state_entries import OPAQUE, EntryCodec
 from rfork.weights.walk import Contents, walk
@@ -44,7 +42,7 @@ class StateDict:
         self._contents = contents
         self._codec = EntryCodec()
         held = set(map(id, contents.tensors.values()))
-        with _modules_own_code("state_dict", Reason.UNSUPPORTED_MODEL):
+        with inspecting("the module's state_dict"):
             self._state = module.state_dict(keep_vars=True)
             self._entries = {
                 name: self._codec.encode(name, value)
@@ -53,6 +51,7 @@ class StateDict:
             }
 
     def describe(self) -> ExtraState:
+        """What a manifest carries of it."""
         values = attributes.encoded(self._contents) | self._contents.tokens
         return ExtraState(entries=self._entries, attributes=digest_of(values))
 
@@ -83,7 +82,7 @@ class StateDict:
         inference = any(tensor.is_inference() for tensor in self._contents.tensors.values())
         names = ", ".join([name for name in theirs if theirs[name] != self._entries.get(name)][:3])
         with (
-            _modules_own_code(f"load_state_dict of {names or 'the weights'}", Reason.TENSOR_MISMATCH),
+            inspecting(f"the module's load_state_dict of {names or 'the weights'}", Reason.TENSOR_MISMATCH),
             torch.inference_mode(inference),
         ):
             self._module.load_state_dict(state)
@@ -101,14 +100,4 @@ class StateDict:
 
 
 def _digests(contents: Contents) -> dict[str, str]:
-    return {name: why_unmovable(tensor) or digest_tensor(tensor) for name, tensor in contents.tensors.items()}
-
-
-@contextmanager
-def _modules_own_code(what: str, reason: Reason) -> Iterator[None]:
-    try:
-        yield
-    except ForkError:
-        raise
-    except Exception as error:
-        raise ForkError(reason, f"the module's {what} raised {error!r}") from error
+    return {name: values_of(tensor) for name, tensor in contents.tensors.items()}

@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 
 @contextmanager
-def inspecting(what: str) -> Iterator[None]:
+def inspecting(what: str, reason: Reason = Reason.UNSUPPORTED_MODEL) -> Iterator[None]:
     """Whatever a model's code, torch or the device raises inside becomes a LocalError, so the load can fall back."""
     try:
         yield
@@ -26,8 +26,9 @@ def inspecting(what: str) -> Iterator[None]:
         full = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
             words in str(error) for words in ("out of memory", "allocate memory")
         )
-        reason = Reason.OUT_OF_MEMORY if full else Reason.UNSUPPORTED_MODEL
-        raise LocalError(reason, f"{what} failed here: {error!r}") from error
+        raise LocalError(
+            Reason.OUT_OF_MEMORY if full else reason, f"{what} failed here: {error!r}"
+        ) from error
 
 
 def attempt(what: str, step: Callable[[], _Result]) -> _Result | ForkError:

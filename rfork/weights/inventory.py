@@ -62,6 +62,7 @@ class Inventory:
             view.storage, view.offset = len(self.extents) - 1, start - extent.offset
 
     def describe(self, identity: Identity, layout: Layout, **extras: Any) -> TensorManifest:
+        """The manifest of these tensors, as they are now."""
         return describe(self.extents, self.views, identity, layout, **extras)
 
 

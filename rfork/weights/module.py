@@ -30,9 +30,11 @@ class ModuleWeights:
         self._restore: Callable[[], None] | None = None
 
     def plain_values(self) -> dict[str, str]:
+        """By path, as JSON."""
         return attributes.encoded(self._contents)
 
     def describe(self, identity: Identity, before_loading: dict[str, str] | None = None) -> TensorManifest:
+        """The manifest. It also carries the plain values that differ from `before_loading`."""
         carried = attributes.floats(self._contents)
         if before_loading is not None:
             carried |= attributes.changed(before_loading, self.plain_values())
@@ -44,6 +46,7 @@ class ModuleWeights:
         )
 
     def place(self, manifest: TensorManifest) -> list[Extent]:
+        """The memory that the manifest's storages are to fill. Raises ForkError if the module differs."""
         binding = Binding(manifest, self.inventory)
         attributes.check_witnesses(manifest.witnesses, self._contents.arrays.get)
         self._steps = [binding.finish, attributes.plan_assignment(self._contents, manifest.attributes)]
@@ -75,6 +78,7 @@ class ModuleWeights:
         self._restore = None  # It holds the memory that tensors have just left.
 
     def undo(self) -> None:
+        """Restore what `place_undoably` saved."""
         if self._restore:
             self._restore()
         for index, backup in self._backups.items():

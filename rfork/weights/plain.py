@@ -11,6 +11,7 @@ _MAX_DEPTH = 8
 
 
 def is_plain(value: Any, depth: int = _MAX_DEPTH) -> bool:
+    """Whether it is made of scalars and built-in containers alone."""
     kind = type(value)
     if kind in SCALARS:
         return True
@@ -27,10 +28,12 @@ def holds(kind: type, value: Any) -> bool:
 
 
 def encode(value: Any) -> str:
+    """A plain value as text."""
     return json.dumps(_tagged(value))
 
 
 def decode(text: str) -> Any:
+    """A peer's text as a plain value. Raises ForkError."""
     try:
         return _untagged(json.loads(text))
     except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -33,6 +33,7 @@ class EntryCodec:
         self._current: list[torch.device] = []
 
     def encode(self, name: str, value: object) -> str:
+        """The value as text, or OPAQUE."""
         self._current = self._devices[name] = []
         try:
             return json.dumps(self._tagged(value))

@@ -36,6 +36,8 @@ class Slot:
 
 @dataclass
 class Contents:
+    """What a walk has found, by path."""
+
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     kinds: dict[str, Kind] = field(default_factory=dict)
     plain: dict[str, Slot] = field(default_factory=dict)

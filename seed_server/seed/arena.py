@@ -16,6 +16,8 @@ _ALIGNMENT = 64
 
 
 class Arena:
+    """Host memory that counts against the daemon's budget."""
+
     def __init__(self, budget: Budget, subject: str) -> None:
         self.nbytes = 0
         self._budget = budget

@@ -9,6 +9,8 @@ MARGIN_BYTES = 400 << 20
 
 
 class Budget:
+    """What `--max-memory` and the container allow, and what is `used`."""
+
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
         self.used = 0
@@ -20,6 +22,7 @@ class Budget:
         return free if self.limit is None else min(free, self.limit - self.used)
 
     def check(self, subject: str, nbytes: int) -> None:
+        """Raises ForkError, with the remedy, unless that much fits."""
         if nbytes <= (room := self.room):
             return
         needs = f"{subject} needs {format_bytes(nbytes)} of memory"

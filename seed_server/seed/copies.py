@@ -25,6 +25,8 @@ class _Copy:
 
 
 class Copies:
+    """Each with its memory, and with those that come and go with it."""
+
     def __init__(self) -> None:
         self._copies: dict[Key, _Copy] = {}
 
@@ -32,10 +34,12 @@ class Copies:
         return len(self._copies)
 
     def add(self, publication: Publication, arena: Arena) -> None:
+        """Keep a new copy."""
         key = key_of(publication.manifest.identity)
         self._copies[key] = _Copy(publication, arena, frozenset([key]))
 
     def keep_together(self, keys: set[Key]) -> None:
+        """These are only evicted as one."""
         companions = frozenset(
             companion for key in keys & self._copies.keys() for companion in self._copies[key].companions
         )
@@ -43,6 +47,7 @@ class Copies:
             self._copies[key].companions = companions
 
     def held(self) -> list[Held]:
+        """The groups that could be evicted."""
         held = []
         for keys in {copy.companions for copy in self._copies.values()}:
             copies = [self._copies[key] for key in keys]
@@ -51,6 +56,7 @@ class Copies:
         return held
 
     def evict(self, victim: Held, drain_seconds: float) -> None:
+        """Withdraw a group, and free its memory."""
         copies = [self._copies.pop(key) for key in victim.keys]
         deadline = time.monotonic() + drain_seconds
         for copy in copies:

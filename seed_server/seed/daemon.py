@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options:
+    """The daemon's own flags."""
+
     models: list[str]
     mirror: bool
     mirrored_models: list[str]
@@ -26,6 +28,8 @@ class Options:
 
 
 class Daemon:
+    """One rfork-seed process."""
+
     def __init__(self, options: Options, settings: Settings) -> None:
         self._options = options
         self._settings = settings

@@ -102,6 +102,7 @@ def _explain(failure: BaseException) -> int:
 
 
 def main() -> NoReturn:
+    """Run a seed, as the command line says, until it is stopped."""
     parser = _parser()
     arguments = parser.parse_intermixed_args()
     if arguments.model and not arguments.mirror:

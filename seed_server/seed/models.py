@@ -18,6 +18,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
 
 def open_checkpoints(names: list[str], settings: Settings) -> list[Checkpoint]:
+    """Each MODEL, checked. Raises RforkError."""
     if names:
         check_storage_format(settings.storage_format)
     return [_open(name, settings) for name in dict.fromkeys(names)]

@@ -34,11 +34,15 @@ class Bundle:
 
 
 class Amount(NamedTuple):
+    """Room in a mirror, which limits both."""
+
     nbytes: int
     copies: int
 
 
 class Held(NamedTuple):
+    """Copies that are evicted together."""
+
     keys: frozenset[Key]
     amount: Amount
     used_at: float

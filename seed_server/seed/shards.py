@@ -28,6 +28,8 @@ _DTYPES = {
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """One tensor, and where in which file it lies."""
+
     name: str
     dtype: str
     """As torch spells it."""
@@ -38,6 +40,7 @@ class StoredTensor:
 
 
 def check_storage_format(storage_format: str) -> None:
+    """Raises SettingsError unless the format reads safetensors as the default loader does."""
     if storage_format not in _FORMATS:
         raise SettingsError(
             f"rfork-seed cannot read `storage_format` {storage_format}: use one of {', '.join(_FORMATS)}"

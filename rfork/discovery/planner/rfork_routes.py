@@ -45,7 +45,7 @@ class RforkRoutes(Routes):
 
     def check_health(self, deadline: float) -> None:
         """Raise ForkError unless /healthz answers."""
-        self._request("GET", "/healthz", deadline).checked()
+        self._client(deadline).request("GET", self._url, "/healthz").checked()
 
     def check_lends(self, deadline: float) -> None:
         """A planner can be stuck while /healthz still answers."""
@@ -78,7 +78,7 @@ class RforkRoutes(Routes):
             self._added.add(seed)
             # Whatever our readers: it may take a seed with references to be busy.
             headers = _seed_headers(status.url, seed) | {"SEED_REFCNT": "0"}
-            accepted(self._request("POST", "/add_seed", deadline, headers=headers))
+            accepted(self._client(deadline).request("POST", self._url, "/add_seed", headers=headers))
 
     def withdraw(self, status: Status, deadline: float) -> None:
         self._remove(status.url, set(self._added), deadline)
@@ -96,14 +96,18 @@ class RforkRoutes(Routes):
     def _remove(self, url: str, seeds: set[_Seed], deadline: float) -> None:
         for seed in seeds:
             # Any answer will do: an older planner lacks the route, and lets the seed expire.
-            self._request("POST", "/remove_seed", deadline, headers=_seed_headers(url, seed))
+            self._client(deadline).request(
+                "POST", self._url, "/remove_seed", headers=_seed_headers(url, seed)
+            )
             self._added.discard(seed)
 
     def _addresses(self, key: str, deadline: float) -> list[str]:
         leases: list[_Lease] = []
         try:
             while len(leases) < _SEEDS_PER_FIND:
-                response = self._request("GET", "/get_seed", deadline, headers={"SEED_KEY": key})
+                response = self._client(deadline).request(
+                    "GET", self._url, "/get_seed", headers={"SEED_KEY": key}
+                )
                 if response.status == 404:
                     break
                 leases.append({name: accepted(response).headers.get(name, "") for name in _LEASE_HEADERS})
@@ -142,7 +146,10 @@ class RforkRoutes(Routes):
     def _returned(self, lease: _Lease) -> bool:
         deadline = time.monotonic() + self._settings.stall_timeout
         with suppress(ForkError):
-            return self._request("POST", "/put_seed", deadline, headers=lease).status in (200, 404)
+            return self._client(deadline).request("POST", self._url, "/put_seed", headers=lease).status in (
+                200,
+                404,
+            )
         return False
 
 

@@ -3,7 +3,6 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 
 from pydantic import BaseModel
 
@@ -59,18 +58,8 @@ class Routes(ABC):
     def resign(self, resignation: wire.Resignation, deadline: float) -> None:
         """Give a claim up."""
 
-    def _request(
-        self,
-        method: str,
-        route: str,
-        deadline: float,
-        *,
-        query: Mapping[str, object] | None = None,
-        headers: Mapping[str, str] | None = None,
-        body: BaseModel | None = None,
-    ) -> Response:
-        client = Client(self._settings.security, max(round(deadline - time.monotonic(), 2), 0.01))
-        return client.request(method, self._url, route, query=query, headers=headers, body=body)
+    def _client(self, deadline: float) -> Client:
+        return Client(self._settings.security, max(round(deadline - time.monotonic(), 2), 0.01))
 
 
 def accepted(response: Response) -> Response:
@@ -86,7 +75,7 @@ class OwnRoutes(Routes):
 
     def are_spoken(self, deadline: float) -> bool:
         """Whether the planner has these routes."""
-        response = self._request("GET", wire.HELLO_ROUTE, deadline)
+        response = self._client(deadline).request("GET", self._url, wire.HELLO_ROUTE)
         if response.status in (400, 404, 405, 501):
             return False
         response.parsed(wire.Hello)
@@ -98,7 +87,11 @@ class OwnRoutes(Routes):
         return list(dict.fromkeys(found.complete + found.partial + found.nearest))
 
     def page(self, after: str, deadline: float) -> wire.Page:
-        return self._request("GET", wire.SEEDS_ROUTE, deadline, query={"after": after}).parsed(wire.Page)
+        return (
+            self._client(deadline)
+            .request("GET", self._url, wire.SEEDS_ROUTE, query={"after": after})
+            .parsed(wire.Page)
+        )
 
     def announce(self, status: Status, deadline: float) -> None:
         lifetime = max(_MISSED_HEARTBEATS * self._settings.heartbeat_interval, _LEAST_LIFETIME)
@@ -114,4 +107,4 @@ class OwnRoutes(Routes):
         self._post(wire.RESIGN_ROUTE, resignation, deadline)
 
     def _post(self, route: str, message: BaseModel, deadline: float) -> Response:
-        return accepted(self._request("POST", route, deadline, body=message))
+        return accepted(self._client(deadline).request("POST", self._url, route, body=message))

@@ -40,17 +40,21 @@ class Schedule:
         self._order = np.arange(len(chunks)) / max(len(chunks), 1)
 
     def want(self, ids: Integers) -> None:
+        """These chunks are to be fetched."""
         self._unassigned[ids] = True
 
     def add(self, seed: str) -> None:
+        """A seed that is not yet known to have any chunk."""
         self._suppliers[seed] = _Supplier(np.zeros(len(self._chunks), bool))
 
     def drop(self, seed: str) -> None:
+        """Ask no more of a seed."""
         if seed in self._suppliers:
             self.has_everything(seed)
             del self._suppliers[seed]
 
     def has(self, seed: str, ids: Sequence[int]) -> None:
+        """A relay has these chunks."""
         if (has := self._suppliers[seed].has) is not None:
             index = np.asarray(ids, np.int64)
             new = index[~has[index]]
@@ -58,12 +62,14 @@ class Schedule:
             self._relays_having[new] += 1
 
     def has_everything(self, seed: str) -> None:
+        """A seed is complete."""
         supplier = self._suppliers[seed]
         if supplier.has is not None:
             self._relays_having -= supplier.has
             supplier.has = None
 
     def set_stripe(self, seed: str, place: int, readers: int) -> None:
+        """This reader's place among those of a complete seed."""
         self._suppliers[seed].stripe = (place, max(readers, 1))
 
     def assign(self) -> list[tuple[str, Integers]]:

@@ -30,6 +30,7 @@ class Totals:
     wasted_bytes: int = 0
 
     def add(self, report: Report) -> None:
+        """Count one load."""
         self.loads["none" if report.failed else report.source, report.reason or ""] += 1
         for phase, seconds in report.phases.items():
             self.phase_seconds[phase,] = self.phase_seconds.get((phase,), 0) + seconds
@@ -48,6 +49,7 @@ class _Fixed(Collector):
 
 
 def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
+    """The answer to a scrape."""
     families: list[Metric] = []
 
     def add(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> None:

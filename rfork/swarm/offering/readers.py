@@ -10,6 +10,8 @@ MAX_READERS_AND_QUEUED = 1024
 
 @dataclass
 class Reader:
+    """A replica that reads a publication, or queues for it."""
+
     id: str
     relay_url: str | None
     renewed_at: float | None = None
@@ -30,12 +32,14 @@ class Readers:
         self._changed = threading.Condition()
 
     def join(self, reader: Reader) -> None:
+        """Queue a reader, and admit it if there is room."""
         with self._changed:
             self.queued = [*self.queued, reader]
             self._admit()
         self._on_change()
 
     def leave(self, reader: Reader) -> None:
+        """Free a reader's place."""
         with self._changed:
             self.admitted = [other for other in self.admitted if other is not reader]
             self.queued = [other for other in self.queued if other is not reader]
@@ -43,12 +47,14 @@ class Readers:
         self._on_change()
 
     def renew(self, reader_id: str) -> bool:
+        """Extend a reader's lease. False if it has no place."""
         found = [reader for reader in self.admitted if reader.id == reader_id]
         for reader in found:
             reader.renewed_at = time.monotonic()
         return bool(found)
 
     def wait_until_gone(self, timeout: float) -> bool:
+        """Whether all admitted readers left in time."""
         with self._changed:
             return self._changed.wait_for(lambda: not self.admitted, timeout)
 

@@ -24,9 +24,12 @@ class Layouts:
 
     def __init__(self, model: nn.Module, device: torch.device, best: Layout) -> None:
         """Call on a model that has just been built. Raises ForkError if no layout fits it."""
-        built = State(walk_model(model))
+        contents = walk_model(model)
+        built = State(contents)
         self.processed = ProcessedLayout(model, device, built) if best == "processed" else None
-        self.loaded = None if any(p.is_meta for p in model.parameters()) else LoadedLayout(model, built)
+        self.loaded = (
+            None if any(p.is_meta for p in model.parameters()) else LoadedLayout(model, contents, built)
+        )
         if not (self.processed or self.loaded):
             raise ForkError(Reason.UNSUPPORTED_MODEL, _CREATES_WEIGHTS)
         self.placed: Layout | None = None
@@ -35,11 +38,12 @@ class Layouts:
         """Whether a seed was turned down that a new build, in the loaded layout, might do without."""
 
     def __getitem__(self, name: Layout) -> LoadedLayout | ProcessedLayout:
-        if name == "loaded" and self.loaded is None:
-            raise ForkError(Reason.UNSUPPORTED_MODEL, _CREATES_WEIGHTS)
-        if layout := self.loaded if name == "loaded" else self.processed if name == "processed" else None:
-            return layout
-        raise ForkError(Reason.TENSOR_MISMATCH, f"this replica cannot use the {name} layout")
+        if name == "processed" and self.processed:
+            return self.processed
+        if name == "loaded" and self.loaded:
+            return self.loaded
+        detail = _CREATES_WEIGHTS if name == "loaded" else f"this replica cannot use the {name} layout"
+        raise ForkError(Reason.UNSUPPORTED_MODEL, detail)
 
     def place(self, manifest: TensorManifest) -> Sequence[Extent]:
         """The memory that the manifest's storages are to fill."""

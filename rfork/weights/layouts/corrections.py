@@ -19,7 +19,7 @@ from rfork.weights import plain
 from rfork.weights.attributes import assign_slot, takes_attribute
 from rfork.weights.inventory import why_unmovable
 from rfork.weights.layouts.comparison import ABSENT, Comparison, slots_of
-from rfork.weights.manifest import DTYPE_NAMES, DTYPES
+from rfork.weights.state_entries import EntryCodec
 from rfork.weights.walk import Contents, Slot
 
 _KEY = TypeAdapter(tuple[str, str])
@@ -28,17 +28,11 @@ _MAX_TENSOR_BYTES = 256
 _LOADER = "weight_loader"
 
 
-class _SmallTensor(BaseModel):
-    dtype: str
-    shape: Annotated[list[Annotated[int, Field(ge=0, le=_MAX_TENSOR_BYTES)]], Field(max_length=8)]
-    on_accelerator: bool
-    hex: Annotated[str, Field(max_length=2 * _MAX_TENSOR_BYTES)]
-
-
 class _Value(BaseModel):
     object: str | None = None
     method: Annotated[str, Field(pattern=f"{_LOADER}$")] | None = None
-    tensor: _SmallTensor | None = None
+    tensor: str | None = None
+    on_accelerator: bool | None = None
 
 
 def corrections_for(comparison: Comparison, copy: Contents) -> dict[str, str]:
@@ -55,7 +49,7 @@ def corrections_for(comparison: Comparison, copy: Contents) -> dict[str, str]:
         if wanted is ABSENT:
             return _Value()
         if type(wanted) is torch.Tensor and not why_unmovable(wanted) and wanted.nbytes <= _MAX_TENSOR_BYTES:
-            return _Value(tensor=_encode_tensor(wanted))
+            return _Value(tensor=EntryCodec().encode(name, wanted), on_accelerator=not wanted.is_cpu)
         if isinstance(wanted, MethodType) and name.endswith(_LOADER):
             path = path_of(wanted.__self__)
         elif isinstance(wanted, FunctionType) and name.endswith(_LOADER):  # A static method.
@@ -87,7 +81,7 @@ def correct(contents: Contents, corrections: Mapping[str, str], device: torch.de
             path, name = _KEY.validate_json(key)
             value = _decode(text, parts, device)
             owner = parts[path]
-        except (ValueError, KeyError, AttributeError, RuntimeError):
+        except (ValueError, KeyError, AttributeError):
             raise ForkError(Reason.TENSOR_MISMATCH, f"the seed's {key} has no place in this model") from None
         slot = slots_of(owner).get(name) or Slot(owner, name, None)
         if not _may_set(slot):
@@ -99,24 +93,14 @@ def _parts(contents: Contents) -> dict[str, object]:
     return {**contents.tensors, **contents.objects, **contents.owners}
 
 
-def _encode_tensor(tensor: torch.Tensor) -> _SmallTensor:
-    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
-    return _SmallTensor(
-        dtype=DTYPE_NAMES[tensor.dtype],
-        shape=list(tensor.shape),
-        on_accelerator=not tensor.is_cpu,
-        hex=bytes(values.view(torch.uint8).tolist()).hex(),
-    )
-
-
 def _decode(text: str, parts: Mapping[str, object], device: torch.device) -> object:
     if not text.startswith("{"):
         return plain.decode(text)
     value = _Value.model_validate_json(text)
-    if small := value.tensor:
-        octets = list(bytes.fromhex(small.hex))
-        tensor = torch.tensor(octets, dtype=torch.uint8, device=device if small.on_accelerator else "cpu")
-        return tensor.view(DTYPES[small.dtype]).reshape(small.shape)
+    if value.tensor:
+        return (
+            EntryCodec().decode("a small tensor", value.tensor).to(device if value.on_accelerator else "cpu")
+        )
     if value.object is None:
         return ABSENT
     return getattr(parts[value.object], value.method) if value.method else parts[value.object]

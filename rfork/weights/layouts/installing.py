@@ -17,6 +17,7 @@ from rfork.weights.walk import Contents
 
 
 def release_memory() -> None:
+    """Give what has been dropped back to the system and the device."""
     gc.collect()
     torch.cuda.empty_cache()  # Does nothing unless CUDA is in use.
 

@@ -12,15 +12,15 @@ from rfork.weights.binding import Binding
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.state import State, inventory_of, walk_model, weight_names
 from rfork.weights.manifest import TensorManifest, View
+from rfork.weights.walk import Contents
 
 
 class LoadedLayout:
     """One model's part in this layout, as a replica or as a seed. Make it when the model has just been built."""
 
-    def __init__(self, model: nn.Module, built: State) -> None:
+    def __init__(self, model: nn.Module, contents: Contents, built: State) -> None:
         self._model = model
-        contents = walk_model(model)
-        self._built_views = inventory_of(contents, weight_names(contents)).views
+        self._built_views = _weights_by_name(contents)
         self._built = built
         self._steps: list[Callable[[], None]] = []
 
@@ -42,9 +42,7 @@ class LoadedLayout:
         """Call at the end of `load_weights`. Refuses if it did something that a fork would not repeat."""
         contents = walk_model(self._model)
         now, built, names = State(contents), self._built, weight_names(contents)
-        _refuse_difference(
-            _by_name(self._built_views), _by_name(inventory_of(contents, names).views), "rebinds"
-        )
+        _refuse_difference(self._built_views, _weights_by_name(contents), "rebinds")
         _refuse_difference(built.opaque, now.opaque, "sets")
         _refuse_new_or_gone(built.local, now.local)
         _refuse_new_or_gone(built.objects, now.objects)
@@ -54,8 +52,8 @@ class LoadedLayout:
         return inventory.describe(identity, "loaded", attributes=carried, **extras), inventory.extents
 
 
-def _by_name(views: list[View]) -> dict[str, View]:
-    return {view.name: view for view in views}
+def _weights_by_name(contents: Contents) -> dict[str, View]:
+    return {view.name: view for view in inventory_of(contents, weight_names(contents)).views}
 
 
 def _refuse_new_or_gone(before: Collection[str], after: Collection[str]) -> None:

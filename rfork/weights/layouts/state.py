@@ -22,6 +22,7 @@ NOT_THE_MODEL = (
 
 
 def walk_model(model: nn.Module) -> Contents:
+    """All that a model holds, less what belongs to its process."""
     return walk(model, NOT_THE_MODEL)
 
 
@@ -31,10 +32,13 @@ def weight_names(contents: Contents) -> list[str]:
 
 
 def inventory_of(contents: Contents, names: list[str]) -> Inventory:
+    """The memory of the tensors named."""
     return Inventory({name: contents.tensors[name] for name in names}, contents.kinds)
 
 
 class State:
+    """Plain values, and digests of what is no weight, for telling what a step has changed."""
+
     def __init__(self, contents: Contents) -> None:
         weights = weight_names(contents)
         self.plain = attributes.encoded(contents)

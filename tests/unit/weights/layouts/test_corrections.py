@@ -107,7 +107,7 @@ def test_what_no_correction_can_express_is_named(value):
         ("size", "1"),
         (
             ["", "t"],
-            '{"tensor": {"dtype": "float32", "shape": [9], "on_accelerator": false, "hex": "00000000"}}',
+            json.dumps({"tensor": '["tensor", ["float32", [9], "AAAAAA=="]]'}),
         ),
     ],
 )
