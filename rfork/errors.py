@@ -66,7 +66,7 @@ _REMEDIES = {
     Reason.RANK_FAILED: "See the report of the rank named: an instance's ranks fall back together.",
     Reason.NO_IDENTITY: "Give the replica its weight files, or set the same `weights_version` on both sides.",
     Reason.UNSUPPORTED_MODEL: "Serve the checkpoint with `rfork-seed MODEL`, which works for any model.",
-    Reason.UNSUPPORTED_VLLM: "Use a vLLM version that this rfork release lists as tested.",
+    Reason.UNSUPPORTED_VLLM: "Use a vLLM version that this rfork lists as tested, with vLLM's own worker.",
     Reason.NOT_RETAINED: "Give the container more memory and set retain=auto, or run `rfork-seed MODEL`.",
     Reason.WEIGHTS_CHANGED: "Restart the replica to make it a seed of its new weights.",
     Reason.OUT_OF_MEMORY: "Free memory on the replica.",
