@@ -11,6 +11,8 @@ missing=()
 [[ $libraries == *libcurl.so.4* ]] || missing+=(libcurl4)
 command -v redis-server >/dev/null || missing+=(redis-server)
 command -v tc >/dev/null || missing+=(iproute2)
+command -v g++ >/dev/null || missing+=(g++)
+python3 -c "import pathlib, sys, sysconfig; sys.exit(not pathlib.Path(sysconfig.get_path('include'), 'Python.h').exists())" || missing+=(python3-dev)
 [[ -x .venv/bin/pip ]] || python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 ((${#missing[@]})) || exit 0
 

@@ -67,10 +67,13 @@ class Builder:
 
     def discard(self) -> None:
         """Free the model, so that two are never alive at once and the next may reuse its layer names."""
-        for module in self.model.modules():
-            module._parameters.clear()  # Even if a cache in vLLM still refers to the module.
-        del self.model
         self._undo()
+        shared = {module for rope in rotary_embedding._ROPE_DICT.values() for module in rope.modules()}
+        # Taken apart, since a cache in vLLM or a hook of the compiler may still refer to a module.
+        for module in set(self.model.modules()) - shared:
+            for table in (module._parameters, module._buffers, module._modules):
+                table.clear()
+        del self.model
         self._redo = lambda: None
         release_memory()
 

@@ -1,7 +1,7 @@
 """Which devices and quant methods may use the processed layout.
 
 vLLM's own `supports_pre_processed_weights` promises too much. So a method, and its scheme if it has one, is
-listed only once a case in tests/cuda_lane has forked it in that layout.
+listed only once a case in tests/vllm/cuda has forked it in that layout.
 """
 
 import torch

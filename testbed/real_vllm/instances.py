@@ -110,3 +110,19 @@ class Instance(ProcessGroup):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR2)
             time.sleep(0.2)
+
+
+class CompiledInstance(Instance):
+    """In vLLM's default mode, as users run it. The first start with a `VLLM_CACHE_ROOT` takes a minute or two."""
+
+    def __init__(self, model, **options):
+        super().__init__(model, **{"enforce_eager": False} | options)
+
+    @staticmethod
+    @functools.cache
+    def _fork_server():
+        env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "0"}
+        return ForkServer("testbed.real_vllm.engine", env)
+
+    def wait_ready(self, timeout=4 * TIMEOUT):
+        return super().wait_ready(timeout)

@@ -1,0 +1,36 @@
+"""Forks in vLLM's default mode, which compiles the model."""
+
+import functools
+import gc
+
+import pytest
+
+from testbed.real_vllm import workers
+from testbed.real_vllm.forks import Forks, as_on_a_gpu, assert_forked
+from testbed.real_vllm.instances import CompiledInstance
+
+
+def compiled_models_and_living_layers(worker):
+    from vllm.compilation.counter import compilation_counter
+    from vllm.model_executor.models.llama import LlamaMLP
+
+    gc.unfreeze()
+    gc.collect()
+    compiled = compilation_counter.num_aot_compiles + compilation_counter.num_aot_artifacts_loaded
+    return compiled, sum(type(thing) is LlamaMLP for thing in gc.get_objects())
+
+
+@pytest.mark.timeout(900)
+def test_compiled_forks_equal_a_compiled_default_load(checkpoint, _launch, tmp_path):
+    model = checkpoint("llama")
+    start = functools.partial(_launch, CompiledInstance, env={"VLLM_CACHE_ROOT": tmp_path / "cache"})
+    with start(model, prepare=workers.without_onednn) as default:
+        answers, alone = default.answers(), default.rpc(compiled_models_and_living_layers)
+    assert alone == [(1, 2)]
+    forks = Forks(start, tmp_path)
+    for layout, prepare in {"processed": as_on_a_gpu, "loaded": workers.without_onednn}.items():
+        with forks.seed(model, prepare=prepare) as seed, forks(model, prepare=prepare) as replica:
+            assert_forked(replica, layout)
+            assert replica.answers() == seed.answers() == answers
+            # The trial replica of the seed's rehearsal is gone.
+            assert seed.rpc(compiled_models_and_living_layers) == alone
