@@ -3,12 +3,13 @@
 import argparse
 import os
 import re
+import statistics
 import tempfile
 import time
 from contextlib import ExitStack
 
 from benchmarks.vllm_runs import download, instances, load_seconds, source_of, through_rfork
-from benchmarks.weights import GIB, print_machine, print_table, reclaim_from_hypervisor, spread
+from benchmarks.weights import GIB, print_machine, print_table, spread
 from testbed.real_vllm.instances import Instance
 from testbed.real_vllm.servers import Server
 from testbed.warm_seed.processes import running_seed
@@ -29,14 +30,17 @@ def set_page_cache(folder, warm):
 
 def measure(kind, folder, warm, source, options):
     set_page_cache(folder, warm)
-    reclaim_from_hypervisor(GIB)
     with instances() as start:
         started = time.perf_counter()
-        process = start(folder, kind=kind, **options).wait_ready()
+        process = start(folder, kind=kind, touch=2 * GIB, **options).wait_ready()
         seconds = time.perf_counter() - started
         if source_of(process) != source:
             raise AssertionError(f"expected the source {source}:\n{process.output}")
         return load_seconds(process) if kind is Instance else seconds
+
+
+def ratio(seconds, baseline):
+    return f"{statistics.median(ours / theirs for ours, theirs in zip(seconds, baseline, strict=True)):.2f}"
 
 
 def main():
@@ -66,8 +70,12 @@ def main():
                 for title, row in rows.items():
                     results[title, kind].append(measure(kind, folder, *row))
     print_table(
-        [MODEL, "load, s: median (range)", "`vllm serve` to ready, s"],
-        [[title, spread(results[title, Instance]), spread(results[title, Server], 1)] for title in rows],
+        [MODEL, "load, s: median (range)", "times the first row", "`vllm serve` to ready, s"],
+        [
+            [title, spread(loads), ratio(loads, first), spread(results[title, Server], 1)]
+            for title in rows
+            for loads, first in [(results[title, Instance], results[next(iter(rows)), Instance])]
+        ],
     )
 
 

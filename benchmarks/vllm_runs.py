@@ -11,6 +11,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
+from benchmarks.weights import reclaim_from_hypervisor
 from testbed.real_vllm.instances import Instance
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,20 +42,22 @@ def instances():
     """Gives a function that starts a vLLM whose `load_seconds` can be asked. All are killed on the way out."""
     with ExitStack() as stack:
 
-        def start(model, *, kind=Instance, host=None, env=None, **options):
+        def start(model, *, kind=Instance, host=None, touch=0, env=None, **options):
             if kind is Instance:
-                options["prepare"] = functools.partial(_prepare, host)
+                options["prepare"] = functools.partial(_prepare, host, touch)
             own_folder = {"TMPDIR": stack.enter_context(tempfile.TemporaryDirectory())}
             return stack.enter_context(kind(str(model), env=own_folder | (env or {}), **OPTIONS | options))
 
         yield start
 
 
-def _prepare(host):
+def _prepare(host, touch):
     """The stopwatch goes around the worker's `load_model`, and so around rfork's publishing too."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     def load_model(self, *args, **kwargs):
+        if touch:
+            reclaim_from_hypervisor(touch)
         started = time.perf_counter()
         self.worker.load_model(*args, **kwargs)
         print(f"\nload_model took {time.perf_counter() - started}", flush=True)

@@ -1,7 +1,9 @@
 """What one model will offer, kept from its load until the worker has loaded all its models, and after."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
+from rfork import threads
 from rfork.errors import ForkError, Reason
 from rfork.loading.retention import room_for_copy
 from rfork.payload import OfferedNames, Payload
@@ -10,7 +12,7 @@ from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent
 from rfork.weights.inspecting import attempt
 from rfork.weights.manifest import TensorManifest
-from rfork.weights.snapshot import CHANGED, Snapshot
+from rfork.weights.snapshot import CHANGED, Snapshot, host_buffers
 
 
 class KeptWeights:
@@ -23,12 +25,28 @@ class KeptWeights:
         self.wanted = node.seeder is not None
         self._settings = node.settings
         self._ranks_on_host = ranks_on_host
+        self._buffers: Future[list[Extent]] | None = None
+
+    def prepare_copy(self, sizes: Sequence[int]) -> None:
+        """Get the memory of the next copy ready while storage is being read, if there is plenty."""
+
+        def allocate() -> list[Extent]:
+            # As much again for the load itself, which has not taken its memory yet.
+            with room_for_copy(2 * sum(sizes), self._ranks_on_host, self._settings) as no_room:
+                return [] if no_room else host_buffers(sizes)
+
+        if self.wanted:
+            self._buffers = threads.start("copy", allocate, expected=ForkError)
 
     def take(self, describe: Callable[[], tuple[TensorManifest, Sequence[Extent]]], *, copy: bool) -> None:
         """With `copy`, the snapshot outlasts changes to the tensors, if the host has room."""
 
         def snapshot() -> Snapshot:
+            preparing, self._buffers = self._buffers, None
             manifest, extents = describe()
+            buffers = preparing.result() if preparing else []
+            if buffers and [b.nbytes for b in buffers] == [e.nbytes for e in extents[: len(buffers)]]:
+                return Snapshot(manifest, extents, None, buffers)
             if not copy:
                 return Snapshot(manifest, extents, CHANGED)
             with room_for_copy(manifest.nbytes, self._ranks_on_host, self._settings) as no_copy:

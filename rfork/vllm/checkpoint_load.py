@@ -25,6 +25,8 @@ def load_checkpoint(built: BuiltModel, kept: KeptWeights, feed: CheckpointFeed |
             return
         built.loaded_only = True
         built.rebuild()
+    if built.layouts and built.layouts.loaded:
+        kept.prepare_copy(built.layouts.loaded.sizes)
     _load(built, kept, feed, lambda describe: kept.take(partial(describe, "loaded"), copy=True))
 
 

@@ -21,13 +21,20 @@ class Snapshot:
     """Weights as they were. It refers to the live storages weakly, so they can be freed."""
 
     def __init__(
-        self, manifest: TensorManifest, extents: Sequence[Extent], no_copy: ForkError | None
+        self,
+        manifest: TensorManifest,
+        extents: Sequence[Extent],
+        no_copy: ForkError | None,
+        buffers: Sequence[Extent] = (),
     ) -> None:
-        """Takes a host copy, unless `no_copy` says why not. `settle` raises that error if one was needed."""
+        """Takes a host copy, unless `no_copy` says why not. `settle` raises that error if one was needed.
+
+        `buffers` are ready for the copies of the first extents.
+        """
         self.manifest = manifest
         self._live = [(StorageWeakRef(extent.storage), extent.offset) for extent in extents]
         self._no_copy = no_copy or ForkError(Reason.WEIGHTS_CHANGED, "the weights have changed")
-        self._copies = {} if no_copy else dict(enumerate(_host_copies(extents)))
+        self._copies = {} if no_copy else dict(enumerate(_host_copies(extents, buffers)))
 
     @property
     def retained_bytes(self) -> int:
@@ -80,13 +87,17 @@ class Snapshot:
         return alive
 
 
-def _host_copies(extents: Sequence[Extent]) -> list[Extent]:
-    copies = [Extent.allocate(extent.nbytes) for extent in extents]
-    prefer_huge_pages((copy.address, copy.address + copy.nbytes) for copy in copies)
+def host_buffers(sizes: Sequence[int]) -> list[Extent]:
+    """Memory for copies, backed with pages, which costs more than the copying."""
+    buffers = [Extent.allocate(size) for size in sizes]
+    spans = [(buffer.address, buffer.address + buffer.nbytes) for buffer in buffers]
+    prefer_huge_pages(spans)
+    map_parallel("copy", lambda span: fault_in([span]), spans, worker_count())
+    return buffers
 
-    def fill(copy: Extent, extent: Extent) -> None:
-        fault_in([(copy.address, copy.address + copy.nbytes)])
-        copy.as_bytes().copy_(extent.as_bytes())
 
-    map_parallel("copy", lambda pair: fill(*pair), zip(copies, extents, strict=True), worker_count())
+def _host_copies(extents: Sequence[Extent], buffers: Sequence[Extent]) -> list[Extent]:
+    copies = [*buffers, *host_buffers([extent.nbytes for extent in extents[len(buffers) :]])]
+    pairs = zip(copies, extents, strict=True)
+    map_parallel("copy", lambda pair: pair[0].as_bytes().copy_(pair[1].as_bytes()), pairs, worker_count())
     return copies

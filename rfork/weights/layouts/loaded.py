@@ -11,7 +11,7 @@ from rfork.weights import attributes
 from rfork.weights.binding import Binding
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.state import State, inventory_of, walk_model, weight_names
-from rfork.weights.manifest import TensorManifest, View
+from rfork.weights.manifest import TensorManifest
 from rfork.weights.walk import Contents
 
 
@@ -20,7 +20,10 @@ class LoadedLayout:
 
     def __init__(self, model: nn.Module, contents: Contents, built: State) -> None:
         self._model = model
-        self._built_views = _weights_by_name(contents)
+        inventory = inventory_of(contents, weight_names(contents))
+        self.sizes = [extent.nbytes for extent in inventory.extents]
+        """Of the first storages that `describe` will list."""
+        self._built_views = {view.name: view for view in inventory.views}
         self._built = built
         self._steps: list[Callable[[], None]] = []
 
@@ -42,7 +45,9 @@ class LoadedLayout:
         """Call at the end of `load_weights`. Refuses if it did something that a fork would not repeat."""
         contents = walk_model(self._model)
         now, built, names = State(contents), self._built, weight_names(contents)
-        _refuse_difference(self._built_views, _weights_by_name(contents), "rebinds")
+        _refuse_difference(
+            self._built_views, {v.name: v for v in inventory_of(contents, names).views}, "rebinds"
+        )
         _refuse_difference(built.opaque, now.opaque, "sets")
         _refuse_new_or_gone(built.local, now.local)
         _refuse_new_or_gone(built.objects, now.objects)
@@ -50,10 +55,6 @@ class LoadedLayout:
         inventory = inventory_of(contents, names + now.locals_changed_since(built, or_written=True))
         carried = attributes.changed(built.plain, now.plain)
         return inventory.describe(identity, "loaded", attributes=carried, **extras), inventory.extents
-
-
-def _weights_by_name(contents: Contents) -> dict[str, View]:
-    return {view.name: view for view in inventory_of(contents, weight_names(contents)).views}
 
 
 def _refuse_new_or_gone(before: Collection[str], after: Collection[str]) -> None:
