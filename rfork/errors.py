@@ -39,6 +39,9 @@ class Reason(StrEnum):
     WEIGHTS_CHANGED = "weights_changed"
     OUT_OF_MEMORY = "out_of_memory"
     CANNOT_LISTEN = "cannot_listen"
+    NO_CACHE_KEY = "no_cache_key"
+    BAD_SIGNATURE = "bad_signature"
+    CANNOT_INSTALL = "cannot_install"
 
     @property
     def remedy(self) -> str:
@@ -71,6 +74,9 @@ _REMEDIES = {
     Reason.WEIGHTS_CHANGED: "Restart the replica to make it a seed of its new weights.",
     Reason.OUT_OF_MEMORY: "Free memory on the replica.",
     Reason.CANNOT_LISTEN: "Set `host` to an address of this machine, and `listen_port` to a free range.",
+    Reason.NO_CACHE_KEY: "To fork caches, give all replicas the same `cache_key_file` or RFORK_CACHE_KEY.",
+    Reason.BAD_SIGNATURE: "Find out who runs that seed: it offers files that no holder of the cache key signed.",
+    Reason.CANNOT_INSTALL: "Make that folder writable and give it room, or move it, as with VLLM_CACHE_ROOT.",
 }
 
 # Field name to (this side's value, the seed's value).

@@ -35,6 +35,21 @@ class Attempt(BaseModel):
     differences: dict[str, tuple[str | None, str | None]] = {}
 
 
+class CacheOutcome(BaseModel):
+    """Where one set of files came from: compile caches, or a model's small files."""
+
+    source: Literal["peer", "local", "origin", "off"]
+    """`origin` means that this replica compiled or downloaded them."""
+    reason: str | None = None
+    detail: str = ""
+    seconds: float = 0
+    """For which the start was held up, waiting for a peer included."""
+    bytes: int = 0
+    seeds: dict[str, int] = {}
+    entries: dict[str, int] = {}
+    """How many were installed, for each cache."""
+
+
 class Report(BaseModel):
     """Where one rank's weights came from, why, and how long each phase took."""
 
@@ -59,6 +74,7 @@ class Report(BaseModel):
     retained_bytes: int = 0
     not_seeding: Attempt | None = None
     failed: bool = False
+    caches: dict[str, CacheOutcome] = {}
 
     def summary(self) -> str:
         """The log line."""
@@ -90,6 +106,10 @@ class RecentReports(BaseModel):
 
 class Journal:
     """Writes one load's report, from all of its threads. No decision reads that back."""
+
+    is_kept = True
+    """Whether the report is stored, and counted as a load."""
+    origin_work = "reads storage"
 
     def __init__(self, model: str, rank: int = 0) -> None:
         self.model, self.rank = model, rank
@@ -132,7 +152,8 @@ class Journal:
                 return
             self._failures[source, error.reason] = error.detached()
             self.report.attempts.append(_attempt(source, error, seconds))
-        level = logger.info if error.reason in _LEAST_TELLING else logger.warning
+        expected = logger.info if self.is_kept else logger.debug
+        level = expected if error.reason in _LEAST_TELLING else logger.warning
         level("rfork: passed over %s: %s", source, error)
 
     def received(self, seed: str, transport: str, count: int) -> None:
@@ -174,7 +195,8 @@ class Journal:
         """Record that the origin supplies the payload, and why."""
         self.report.source = "storage"
         self.report.reason, self.report.detail = why.reason.value, why.detail
-        logger.info("rfork: %s reads storage: %s", printable(self.report.model), why)
+        if self.is_kept:
+            logger.info("rfork: %s reads storage: %s", printable(self.report.model), why)
 
     def failed(self, error: BaseException) -> None:
         """Record what ended the load."""
@@ -194,6 +216,8 @@ class Journal:
         with self._lock:
             self._finished = True
         self.report.seconds = self.elapsed if seconds is None else seconds
+        if not self.is_kept:
+            return self.report
         expected = self.report.reason in (None, Reason.NO_SEED) and not self.report.failed
         (logger.info if expected else logger.warning)("rfork: %s", self.report.summary())
         if report_dir is not None:
@@ -204,6 +228,22 @@ class Journal:
     def elapsed(self) -> float:
         """Seconds since the load began."""
         return time.monotonic() - self._started
+
+
+class CacheJournal(Journal):
+    """For a set of files, whose outcome is a part of its model's report."""
+
+    is_kept = False
+    origin_work = "compiles"
+
+    def miss(self) -> ForkError:
+        """Why no peer supplied the set."""
+        failure = self.main_failure()
+        if failure.reason is Reason.IDENTITY_MISMATCH and "cache_key" in failure.differences:
+            return ForkError(Reason.NO_CACHE_KEY, "a peer has them, but signs with another cache key")
+        if failure.reason is Reason.NO_SEED or "files" in failure.differences:
+            return ForkError(Reason.NO_SEED, "no peer has them")
+        return failure
 
 
 def _weight(error: ForkError) -> tuple[int, int]:

@@ -117,6 +117,12 @@ class Settings(BaseModel):
     content_check: Annotated[Literal["exact", "sampled"], _AnyCase] = Field(
         "exact", description="`sampled` accepts a folder on samples of its tensors"
     )
+    caches: Annotated[Literal["auto", "off"], _AnyCase] = Field(
+        "auto", description="fork compile caches and small files wherever they can be signed"
+    )
+    cache_key_file: _Path | None = Field(
+        None, description="file holding the key that signs caches (or set RFORK_CACHE_KEY)"
+    )
     stall_timeout: _Seconds = Field(10, description="seconds without progress from one seed")
     wait_timeout: _Seconds = Field(300, description="seconds to wait for a busy or loading peer")
     heartbeat_interval: _Seconds = Field(10, description="seconds between announcements to the planner")
@@ -149,6 +155,11 @@ class Settings(BaseModel):
     @classmethod
     def _parse_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("caches", mode="before")
+    @classmethod
+    def _off_in_yaml(cls, value: Any) -> Any:
+        return "off" if value is False else value
 
     @field_validator("storage_format")
     @classmethod
@@ -202,16 +213,22 @@ class Settings(BaseModel):
             raise SettingsError("`tls_key` needs `tls_cert`")
         # Reading them now makes a bad file stop the start, not a transfer.
         _ = self.security.server_tls, self.tls_ca and self.security.client_tls
+        if self.cache_key and self.cache_key == self.security.token:
+            raise SettingsError(
+                "the cache key must differ from the token, which reaches whoever poses as a seed: "
+                "make another with `openssl rand -hex 32`"
+            )
 
     @cached_property
     def security(self) -> Security:
         """The token and the TLS files."""
-        token = None
-        if self.token_file:
-            token = read_token(self.token_file)
-        elif os.environ.get("RFORK_TOKEN", "").strip():
-            token = clean_token(os.environ["RFORK_TOKEN"], "RFORK_TOKEN")
+        token = _secret(self.token_file, "token")
         return Security(token, self.insecure, self.tls_cert, self.tls_key, self.tls_ca)
+
+    @cached_property
+    def cache_key(self) -> str | None:
+        """The key that signs caches, if one is set."""
+        return _secret(self.cache_key_file, "cache_key")
 
     @property
     def peer_scheme(self) -> str:
@@ -243,6 +260,13 @@ _OWN_KEYS = {key: key for key in Settings.model_fields}
 _warned: set[str] = set()
 
 
+def _secret(file: Path | None, name: str) -> str | None:
+    if file:
+        return read_token(file, f"{name}_file")
+    variable = f"RFORK_{name.upper()}"
+    return clean_token(os.environ[variable], variable) if os.environ.get(variable, "").strip() else None
+
+
 def _warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
@@ -253,9 +277,10 @@ def _check_known(key: str) -> None:
     known = [*_OWN_KEYS, *_RFORK_KEYS, *_RFORK_KEYS_WITHOUT_EFFECT]
     if key in known:
         return
-    if key.lower() in ("token", "rfork_token"):
+    if (secret := key.lower().removeprefix("rfork_")) in ("token", "cache_key"):
         raise SettingsError(
-            "the token is never given inline, as vLLM logs it: use `token_file` or RFORK_TOKEN"
+            f"the {secret.replace('_', ' ')} is never given inline, as vLLM logs it: "
+            f"use `{secret}_file` or RFORK_{secret.upper()}"
         )
     nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
     raise SettingsError(f"unknown rfork setting `{printable(key, 80)}`: did you mean `{nearest}`?")

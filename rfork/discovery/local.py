@@ -1,9 +1,6 @@
 """Seeds of the same user on this host: one locked file each, in a private folder."""
 
 import fcntl
-import os
-import stat
-import tempfile
 import uuid
 from collections.abc import Collection
 from pathlib import Path
@@ -15,6 +12,7 @@ from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client
 from rfork.net.security import Security
+from rfork.private_folder import private_folder
 from rfork.protocol.messages import DRAIN_ROUTE, Drained, Key, Message, Url
 from rfork.threads import ask_each
 
@@ -31,27 +29,11 @@ class Record(Message):
     """Only this user can read it, so only this user can drain the seed."""
 
 
-def _private_folder() -> Path:
-    try:
-        folder = Path(tempfile.gettempdir(), f"rfork-{os.getuid()}")
-        folder.mkdir(mode=0o700, exist_ok=True)
-        info = folder.lstat()
-    except OSError as error:
-        raise ForkError(
-            Reason.DISCOVERY_FAILED, f"no writable temporary folder (set TMPDIR): {error}"
-        ) from error
-    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
-        raise ForkError(
-            Reason.DISCOVERY_FAILED, f"{folder} is not private to this user: remove it or set TMPDIR"
-        )
-    return folder
-
-
 class Registration:
     """A seed's file. The kernel drops its lock when the process dies, which marks the file as stale."""
 
     def __init__(self, record: Record) -> None:
-        self._path = _private_folder() / f"{uuid.uuid4().hex}.json"
+        self._path = private_folder() / f"{uuid.uuid4().hex}.json"
         unfinished = self._path.with_suffix(".tmp")
         try:
             self._file: BinaryIO = unfinished.open("wb", buffering=0)
@@ -72,7 +54,7 @@ class Registration:
 def local_records(among: Collection[Path] | None = None) -> list[Record]:
     """Of the living seeds. `among` limits them to those with one of these files."""
     records = []
-    for path in sorted(_private_folder().resolve().glob("*.json")):
+    for path in sorted(private_folder().resolve().glob("*.json")):
         if among is not None and path not in among:
             continue
         try:

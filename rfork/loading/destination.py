@@ -22,6 +22,8 @@ class Destination(ABC, Generic[Kind]):
     kind: type[Kind]
     must_seed = False
     """Whether the load fails if the payload cannot be offered."""
+    obeys_fallback = True
+    """Whether the setting `fallback` can forbid its origin."""
     publication: Publication | None = None
     """Set once the payload is on offer."""
 

@@ -40,7 +40,7 @@ def load(
     def finish(seconds: float | None = None) -> None:
         searches.close()
         report = journal.finish(node.settings.report_dir, seconds)
-        if node.seeder:
+        if node.seeder and journal.is_kept:
             node.seeder.record(report)
 
     def conclude() -> None:
@@ -87,7 +87,7 @@ def _fill(
     searches: ExitStack,
 ) -> Search[Kind]:
     """Gives the last search."""
-    origin = origin if node.settings.fallback else None
+    origin = origin if node.settings.fallback or not destination.obeys_fallback else None
     refusal = None
     while True:
         with journal.phase("inventory"):

@@ -1,7 +1,7 @@
 """One search for a payload: live seeds, then a checkpoint seed, then the election of who uses the origin."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -41,6 +41,10 @@ class Wanted:
     """If False the origin is still tried, for its own error, but this process is never elected to use it."""
     only_from: Sequence[str] = ()
     """The seeds to copy, in place of discovery. Such a load waits for nobody."""
+    also_ask: Collection[str] = ()
+    """Seeds to ask beside those that discovery names."""
+    waits: bool = True
+    """Whether to wait for a peer that is using its origin."""
 
 
 class Search(Generic[Kind]):
@@ -54,6 +58,7 @@ class Search(Generic[Kind]):
         journal.seeks(wanted.identity.as_dict())
         only = {url: FixedSeed(url) for url in wanted.only_from}
         self.finder = Finder(node, journal, wanted.content, only or None)
+        self.finder.acquaintances.update(wanted.also_ask)
         self.survey: Survey
         self.manifest: Kind
         """Of what was forked."""
@@ -214,14 +219,15 @@ class Search(Generic[Kind]):
         return payload
 
     def _elect(self) -> Step:
-        if self.wanted.obstacle or self.wanted.only_from or self._waited_too_long:
+        if self.wanted.obstacle or self.wanted.only_from or not self.wanted.waits or self._waited_too_long:
             return Step(read_storage=True)
         step = self._election.step(self.survey.statuses)
         if step.wait_for:
             if self._waiting_since is None:
                 self._waiting_since = time.monotonic()
                 timeout = self._settings.wait_timeout
-                logger.info("rfork: waiting up to %g s for %s, which reads storage", timeout, step.wait_for)
+                work = self._journal.origin_work
+                logger.info("rfork: waiting up to %g s for %s, which %s", timeout, step.wait_for, work)
             self.finder.acquaintances.add(step.wait_for)
         return step
 

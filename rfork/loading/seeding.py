@@ -92,7 +92,7 @@ class Seeding:
         if seeder := self.node and self.node.seeder:
             if seeder.offered():
                 logger.info("rfork: withdrawing the weights")
-            seeder.withdraw_all()
+            seeder.withdraw_all(files_too=False)
         self._withdrawn = True
 
     def withdraw_for_update(self) -> None:

@@ -68,20 +68,20 @@ class Security:
         return context
 
 
-def read_token(path: Path) -> str:
-    """The token in a file. Raises SettingsError."""
+def read_token(path: Path, setting: str = "token_file") -> str:
+    """The token, or another secret, in a file. Raises SettingsError."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_TOKEN_BYTES + 1)
     except OSError as error:
-        raise SettingsError(f"cannot read `token_file` {path}: {error.strerror}") from error
+        raise SettingsError(f"cannot read `{setting}` {path}: {error.strerror}") from error
     # PowerShell writes UTF-16, and Notepad a byte-order mark.
     encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     if len(raw) > _MAX_TOKEN_BYTES:
         raise SettingsError(
-            f"`token_file` {path} is longer than {_MAX_TOKEN_BYTES} bytes: is it the right file?"
+            f"`{setting}` {path} is longer than {_MAX_TOKEN_BYTES} bytes: is it the right file?"
         )
-    return clean_token(raw.decode(encoding, "replace"), f"`token_file` {path}")
+    return clean_token(raw.decode(encoding, "replace"), f"`{setting}` {path}")
 
 
 def clean_token(text: str, origin: str) -> str:

@@ -1,6 +1,6 @@
 """The messages of a seed's own HTTP routes. Every field that a peer fills is bounded."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -24,7 +24,8 @@ MAX_PEERS = 32
 Url = Annotated[str, Field(max_length=512), AfterValidator(clean_url)]
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
-Layout = Literal["module", "loaded", "processed", "checkpoint"]
+Layout = Literal["module", "loaded", "processed", "checkpoint", "files"]
+FILES: Final = "files"
 Intent = Literal["claiming", "reading"]
 
 
@@ -63,6 +64,8 @@ class Status(Message):
     version: Literal[1] = 1
     url: Url
     offers: Annotated[list[Offer], Field(max_length=1024)] = []
+    file_offers: Annotated[list[Offer], Field(max_length=1024)] = []
+    """Apart, because the first release refuses a status whose `offers` have a layout that it does not know."""
     siblings: Annotated[list[Url | None], Field(max_length=1024)] = []
     """The seeds of this instance, by rank."""
     intents: Annotated[dict[Key, Intent], Field(max_length=64)] = {}
@@ -70,6 +73,10 @@ class Status(Message):
     draining: bool = False
     mirror: bool = False
     """Its offers are copies, and so no sign that anybody wants them."""
+
+    def offers_like(self, identity: Identity) -> list[Offer]:
+        """Those of files, or those of weights."""
+        return self.file_offers if identity.traits.get("layout") == FILES else self.offers
 
 
 class Placement(Message):

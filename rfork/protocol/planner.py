@@ -95,7 +95,7 @@ class Heartbeat(Message):
     @classmethod
     def of(cls, status: Status, lifetime: float) -> Self:
         """The heartbeat that announces a status."""
-        offers = [] if status.draining else status.offers
+        offers = [] if status.draining else status.offers + status.file_offers
         listings = [Listing.of(offer) for offer in offers] + [
             Listing(keys=(key, key), rank=offer.rank, complete=offer.complete)
             for offer in offers

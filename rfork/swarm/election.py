@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rfork.discovery import Discovery
-from rfork.protocol.identity import CONTENT_RULE, Identity
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Intent, Status
 from rfork.protocol.planner import keys_of
 from rfork.swarm.offering.seeder import Seeder
@@ -29,7 +29,7 @@ class Election:
         """Without a seeder this replica cannot stand, but still waits for one that was elected."""
         self._identity = identity
         # Fine-tunes that share a `weights_version` do not wait for each other. The Python API keeps its one key.
-        self._keys = keys_of(identity) if CONTENT_RULE.keys() <= identity.traits.keys() else (identity.key,)
+        self._keys = (identity.key,) if identity.traits.get("layout") == "module" else keys_of(identity)
         self._discovery = discovery
         self._seeder = seeder
         self._url = seeder.url if seeder else None

@@ -75,10 +75,9 @@ class Finder:
         found = {
             offer.generation: Candidate(url, offer)  # One seed may answer at two addresses.
             for url, status in survey.statuses.items()
-            for offer in status.offers
             if identity is not None
-            and offer.generation not in self.failed_generations
-            and not self.differences(identity, offer)
+            for offer in status.offers_like(identity)
+            if offer.generation not in self.failed_generations and not self.differences(identity, offer)
         }
         return sorted(
             SystemRandom().sample(list(found.values()), len(found)),
@@ -103,7 +102,9 @@ class Finder:
     def note_mismatches(self, survey: Survey, identities: list[Identity]) -> None:
         """Put each seed's nearest offer into the report."""
         for url, status in survey.statuses.items():
-            each = (self.differences(ours, offer) for ours in identities for offer in status.offers)
+            each = (
+                self.differences(ours, offer) for ours in identities for offer in status.offers_like(ours)
+            )
             if nearest := min(each, key=len, default=None):
                 self.journal.passed_over(url, mismatch(nearest))
 

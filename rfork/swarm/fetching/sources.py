@@ -10,7 +10,7 @@ import numpy as np
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
 from rfork.payload import Manifest
-from rfork.protocol.messages import Event
+from rfork.protocol.messages import FILES, Event
 from rfork.swarm.fetching.agents import ReaderAgents
 from rfork.swarm.fetching.schedule import MAX_COMPLETE_SOURCES, MAX_PARTIAL_SOURCES, Schedule
 from rfork.swarm.fetching.source import Source
@@ -92,7 +92,10 @@ class Sources:
             }:
                 raise ForkError(Reason.BAD_RESPONSE, "the seed's addresses do not match its manifest")
             served = event.placement.agents
-            source.transport = self._finder.node.transports.choose(source.url, served, self.failed_engines)
+            if self._manifest.layout != FILES:
+                source.transport = self._finder.node.transports.choose(
+                    source.url, served, self.failed_engines
+                )
             source.placement = event.placement
             self._schedule.add(source.name)
         if source.placement is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from rfork.payload import Payload
-from rfork.protocol.messages import Offer, Placement
+from rfork.protocol.messages import FILES, Offer, Placement
 from rfork.swarm.offering.readers import Readers
 from rfork.swarm.transports import Transports
 from rfork.transfer import TransferAgent
@@ -22,6 +22,7 @@ class Publication:
         self, payload: Payload, model: str, rank: int, readers: Readers, on_change: Callable[[], None]
     ) -> None:
         self.manifest, self.names, self.arrived = payload.manifest, payload.names, payload.arrived
+        self.holds_files = payload.manifest.layout == FILES
         self.generation = uuid.uuid4().hex
         self.model = model
         self.readers = readers
@@ -42,7 +43,8 @@ class Publication:
         with ExitStack() as undo:
             for descs in memory:
                 undo.enter_context(stream.registered(descs))
-            if engine := transports.start_engine(stream, memory):
+            # An engine would take longer to start than files take to move.
+            if not self.holds_files and (engine := transports.start_engine(stream, memory)):
                 agents.insert(0, undo.enter_context(engine))
             self.placement = Placement(
                 addresses=[address for address, _, _ in self._ranges],

@@ -29,7 +29,7 @@ def create_app(seeder: Seeder) -> FastAPI:
     add_rfork_routes(app, seeder.offered)
 
     def offered(fingerprint: str) -> Publication:
-        for publication in seeder.offered():
+        for publication in (*seeder.offered(), *seeder.offered(files=True)):
             if publication.manifest.fingerprint == fingerprint:
                 return publication
         raise HTTPException(410, "these weights are not on offer")

@@ -70,7 +70,8 @@ class Seeder:
         if complete:
             payload.names.complete_in_background(self._announce)
             logger.info(
-                "rfork: seeding %s rank %d at %s over %s (%s, %s of it retained in host memory)",
+                "rfork: %s %s rank %d at %s over %s (%s, %s of it retained in host memory)",
+                "offering" if publication.holds_files else "seeding",
                 printable(model),
                 rank,
                 self.url,
@@ -86,9 +87,9 @@ class Seeder:
         publication.names.complete_in_background(self._announce)
         self._announce()
 
-    def offered(self) -> list[Publication]:
-        """The publications that admit readers."""
-        return [publication for publication in self.publications if not publication.draining]
+    def offered(self, *, files: bool = False) -> list[Publication]:
+        """The publications of weights, or those of `files`, that admit readers."""
+        return [p for p in self.publications if not p.draining and p.holds_files == files]
 
     def is_ready(self) -> bool:
         """What `/readyz` says."""
@@ -103,10 +104,10 @@ class Seeder:
         """What peers are told."""
         # Intents first: a claim ends after its offer begins, so one of the two is always seen.
         intents = dict(self._intents)
-        offers = [publication.offer() for publication in self.offered()]
         return Status(
             url=self.url,
-            offers=offers,
+            offers=[publication.offer() for publication in self.offered()],
+            file_offers=[publication.offer() for publication in self.offered(files=True)],
             siblings=self.siblings,
             intents=intents,
             draining=self.draining,
@@ -129,10 +130,10 @@ class Seeder:
         self.reports.append(report)
         self.totals.add(report)
 
-    def withdraw_all(self, drain_seconds: float = 0) -> bool:
+    def withdraw_all(self, drain_seconds: float = 0, *, files_too: bool = True) -> bool:
         """Withdraw every publication. True if no reader was cut off."""
         deadline = time.monotonic() + drain_seconds
-        publications = self.publications
+        publications = [p for p in self.publications if files_too or not p.holds_files]
         for publication in publications:
             publication.stop_admitting()
         return all([p.withdraw(max(0, deadline - time.monotonic())) for p in publications])  # noqa: C419

@@ -156,7 +156,9 @@ def test_fine_tunes_of_one_version_do_not_wait_for_each_other_but_a_replica_with
     assert steps == [wait(LOW), READ, wait(LOW)]
 
 
-@pytest.mark.parametrize(("traits", "count"), [(CONTENT_RULE, 2), ({}, 1)], ids=["checkpoint", "python api"])
+@pytest.mark.parametrize(
+    ("traits", "count"), [(CONTENT_RULE, 2), ({"layout": "module"}, 1)], ids=["checkpoint", "python api"]
+)
 def test_ending_withdraws_every_intent_and_releases_every_method(traits, count):
     identity = Identity(content="a", weights_version="v1", traits=traits)
     seeder, ways = StandInSeeder(), {"local": StandInDiscovery(), "planner": StandInDiscovery(Verdict(ME))}

@@ -1,0 +1,56 @@
+"""A signed set of files as the destination of a load. Not having it costs only time."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from rfork.errors import ForkError, Reason
+from rfork.files.file_set import FileSet, HostBuffer
+from rfork.files.key import CacheKey
+from rfork.files.manifest import FileManifest
+from rfork.loading.destination import Destination
+from rfork.loading.load import load
+from rfork.loading.search import Search, Wanted
+from rfork.payload import Payload
+from rfork.protocol.identity import Identity
+from rfork.report import CacheJournal
+from rfork.swarm.node import SwarmNode
+
+
+@dataclass
+class FilesDestination(Destination[FileManifest]):
+    """Host memory for one set. Nothing reaches a disk until the caller installs `files`."""
+
+    identity: Identity
+    key: CacheKey
+    pack: Callable[[], FileSet] | None = None
+    """Gives the set once the origin has made it. Without it, the load waits for no peer's origin."""
+    also_ask: Collection[str] = ()
+    """Seeds that discovery may not name."""
+    files: FileSet | None = field(default=None, init=False)
+    """Once they have been forked, and checked against their signature."""
+    kind = FileManifest
+    obeys_fallback = False
+
+    def wanted(self) -> Wanted:
+        return Wanted(self.identity, waits=self.pack is not None, also_ask=self.also_ask)
+
+    def place(self, manifest: FileManifest) -> list[HostBuffer]:
+        self._arriving = FileSet(manifest, self.key)
+        return [self._arriving.buffer]
+
+    def adopt(self, search: Search[FileManifest]) -> None:
+        _ = self._arriving.contents
+        self.files = self._arriving
+
+    def describe(self) -> Payload:
+        if self.pack is None:
+            raise ForkError(Reason.INCOMPLETE, "there are no files to offer")
+        return self.pack().payload()
+
+
+def fetch_files(destination: FilesDestination, node: SwarmNode, journal: CacheJournal) -> FileSet | None:
+    """The set, if a peer has it now. It is then on offer here too. Otherwise the journal says why not."""
+    with suppress(ForkError):
+        load(destination, None, node, journal)
+    return destination.files

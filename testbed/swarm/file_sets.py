@@ -1,0 +1,41 @@
+"""Small sets of files, and nodes that offer and fetch them."""
+
+from rfork.files.cache import Cache
+from rfork.files.file_set import pack
+from rfork.files.key import CacheKey
+from rfork.files.manifest import files_identity
+from rfork.loading.files import FilesDestination, fetch_files
+from rfork.report import CacheJournal
+
+KEY = CacheKey("the cache key of the tests")
+TREE = {
+    "kernel/code.so": b"\x7fELF" * 400_000,
+    "kernel/deep/meta.json": b"{}",
+    "empty": b"",
+    "plan.json": b"[1]",
+}
+
+
+def write_tree(folder, tree=TREE):
+    for name, content in tree.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def read_tree(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def identity(key=KEY, content="graphs", **traits):
+    return files_identity("compiled", key, content, traits)
+
+
+def packed(folder, key=KEY, tree=TREE, **traits):
+    return pack(identity(key, **traits), [Cache("kernels", write_tree(folder, tree))], key)
+
+
+def fetched(node, key=KEY, **traits):
+    """The set or None, and the journal."""
+    journal = CacheJournal("caches")
+    return fetch_files(FilesDestination(identity(key, **traits), key), node, journal), journal

@@ -1,0 +1,88 @@
+"""Sets of files move through the swarm, and only with a signature."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from rfork.errors import Reason
+from rfork.files.cache import Cache
+from rfork.files.file_set import pack
+from rfork.files.install import install
+from rfork.files.key import CacheKey
+from rfork.payload import Payload
+from rfork.payload.chunks import as_hex
+from rfork.payload.manifest import Storage
+from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
+from testbed.swarm.file_sets import TREE, fetched, identity, packed, read_tree, write_tree
+
+
+@pytest.fixture
+def node():
+    with ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
+
+
+@pytest.mark.parametrize("settings", [{}, {"transport": "mooncake", "fallback": False}])
+def test_a_set_is_forked_and_offered_on(node, tmp_path, settings):
+    first, second = node(**settings), node(report_dir=tmp_path / "reports", **settings)
+    first.seeder.publish(packed(tmp_path / "a").payload(), "caches")
+    assert fetched(second)[0]
+    first.close()
+    files, journal = fetched(node(**settings))
+    assert install(files, [Cache("kernels", tmp_path / "b")]) == {"kernels": 3}
+    assert read_tree(tmp_path / "b") == TREE
+    assert list(journal.report.seeds) == [second.seeder.url]
+    # Files are no weights: they make no seed ready, and no load of their own.
+    assert not (second.seeder.status().offers or second.seeder.is_ready() or second.seeder.reports)
+    assert not (tmp_path / "reports").exists()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "reason"),
+    [
+        ({"key": CacheKey("another"), "cpu": "avx2"}, Reason.NO_CACHE_KEY),
+        ({"cpu": "avx512"}, Reason.IDENTITY_MISMATCH),
+    ],
+)
+def test_another_key_or_platform_gives_nothing(node, tmp_path, theirs, reason):
+    node().seeder.publish(packed(tmp_path, **theirs).payload(), "caches")
+    files, journal = fetched(node(), cpu="avx2")
+    assert (files, journal.miss().reason) == (None, reason)
+
+
+def forged_list(folder):
+    return pack(identity(), [Cache("kernels", write_tree(folder))], CacheKey("a stranger's")).payload()
+
+
+def changed_file_with_new_digests(folder):
+    files = packed(folder)
+    files.buffer.view[5] ^= 1
+    digests = files.manifest.take_digests({0: files.buffer}, np.arange(len(files.manifest.chunks)))
+    fields = {name: getattr(files.manifest, name) for name in type(files.manifest).model_fields}
+    storages = [Storage(files.buffer.nbytes, False, as_hex(digests))]
+    return Payload(type(files.manifest)(**fields | {"storages": storages}), [files.buffer])
+
+
+def changed_file(folder):
+    files = packed(folder)
+    files.buffer.view[5] ^= 1
+    return files.payload()
+
+
+@pytest.mark.parametrize(
+    ("forgery", "reason"),
+    [
+        (forged_list, Reason.BAD_SIGNATURE),
+        (changed_file_with_new_digests, Reason.BAD_SIGNATURE),
+        (changed_file, Reason.DIGEST_MISMATCH),
+    ],
+)
+def test_a_forgery_is_refused_and_hides_no_true_set(node, tmp_path, forgery, reason):
+    node().seeder.publish(forgery(tmp_path / "a"), "caches")
+    files, journal = fetched(node())
+    assert (files, journal.miss().reason) == (None, reason)
+    node().seeder.publish(packed(tmp_path / "b").payload(), "caches")
+    install(fetched(node())[0], [Cache("kernels", tmp_path / "c")])
+    assert read_tree(tmp_path / "c") == TREE
