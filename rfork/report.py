@@ -70,6 +70,8 @@ class Report(BaseModel):
     identity: dict[str, str | None] = {}
     attempts: list[Attempt] = []
     verified: bool = True
+    storage_bytes: int = 0
+    """What this rank read from storage itself. Ranks that share the reading each read a part."""
     wasted_bytes: int = 0
     retained_bytes: int = 0
     not_seeding: Attempt | None = None
@@ -176,6 +178,11 @@ class Journal:
         self.report.retained_bytes, self.report.not_seeding = retained_bytes, None
         if self.report.source == "storage":
             self.report.layout, self.report.bytes = layout, nbytes
+
+    def took_from_storage(self, count: int) -> None:
+        """Record bytes that this rank read from storage."""
+        with self._lock:
+            self.report.storage_bytes += count
 
     def wasted(self, count: int) -> None:
         """Record bytes that failed or did not verify."""
