@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from rfork.checkpoint.stored.folder import Folder
 from rfork.settings import Settings
-from seed_server.seed.folder import Folder
 
 GIB, MIB = 1 << 30, 1 << 20
 TOTAL = 10 * GIB

@@ -4,12 +4,12 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.errors import RforkError, SettingsError
 from rfork.log import format_bytes, logger
 from rfork.settings import Settings
 from rfork.swarm.transports import Transports
 from seed_server.seed.budget import Budget
-from seed_server.seed.checkpoint import Checkpoint
 from seed_server.seed.models import identify, open_checkpoints
 
 if TYPE_CHECKING:

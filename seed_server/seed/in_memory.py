@@ -6,6 +6,8 @@ from collections.abc import Callable
 from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed
+from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored.shards import StoredTensor
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
@@ -20,9 +22,7 @@ from rfork.weights.inventory import describe
 from rfork.weights.manifest import TensorManifest, View
 from seed_server.seed.arena import Arena
 from seed_server.seed.budget import Budget
-from seed_server.seed.checkpoint import Checkpoint
 from seed_server.seed.reading import read_tensors
-from seed_server.seed.shards import StoredTensor
 
 
 def hold(checkpoint: Checkpoint, identity: Identity, budget: Budget, node: SwarmNode) -> None:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from rfork import threads
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed, unreadable_named
+from rfork.checkpoint.stored.shards import StoredTensor
 from rfork.memory import host_view
 from rfork.progress import Progress
 from rfork.weights.extent import Extent
-from seed_server.seed.shards import StoredTensor
 
 # More than there are cores: network storage is only fast with many reads in flight.
 _THREADS = 16

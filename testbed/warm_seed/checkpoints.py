@@ -11,13 +11,13 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rfork.checkpoint.content import checkpoint_identity
+from rfork.checkpoint.stored.folder import Folder
 from rfork.loading.checkpoint_stream import CheckpointStream
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
 from rfork.weights.manifest import TensorManifest
-from seed_server.seed.folder import Folder
 
 MIB = 1 << 20
 INDEX = "model.safetensors.index.json"

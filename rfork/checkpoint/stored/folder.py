@@ -8,9 +8,9 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats, choose_files, has_weights
 from rfork.checkpoint.side_files import config_digest
 from rfork.checkpoint.stamps import unreadable_named
+from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored.shards import StoredTensor, list_tensors
 from rfork.settings import Settings
-from seed_server.seed.checkpoint import Checkpoint
-from seed_server.seed.shards import StoredTensor, list_tensors
 
 
 class Folder(Checkpoint):

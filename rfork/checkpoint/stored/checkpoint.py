@@ -1,10 +1,10 @@
-"""What the daemon needs to know of a MODEL, wherever it is stored."""
+"""What a reader needs to know of a checkpoint, wherever it is stored."""
 
 from abc import ABC, abstractmethod
 
 from rfork.checkpoint.content import Content
 from rfork.checkpoint.locations import Location
-from seed_server.seed.shards import StoredTensor
+from rfork.checkpoint.stored.shards import StoredTensor
 
 
 class Checkpoint(ABC):

@@ -21,10 +21,10 @@ from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats, choose_files
 from rfork.checkpoint.stamps import unreadable_named
+from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored.shards import StoredTensor, list_tensors
 from rfork.log import format_bytes, logger
 from rfork.settings import Settings
-from seed_server.seed.checkpoint import Checkpoint
-from seed_server.seed.shards import StoredTensor, list_tensors
 
 _DOWNLOADS = 8
 
