@@ -15,6 +15,9 @@ from rfork.threads import within
 if TYPE_CHECKING:
     from huggingface_hub.hf_api import ModelInfo
 
+COMMIT_NAME = "commit:"
+"""Begins the name of the weights that default settings pick at a commit."""
+
 
 class Location(ABC):
     """The files of one model."""
@@ -109,12 +112,12 @@ class HubCommit(Location):
 
     def commit_name(self, files: Files) -> str | None:
         if not self.listing:
-            return None if files else f"commit:{self.commit}"
+            return None if files else COMMIT_NAME + self.commit
         with suppress(CheckpointError):
             usual = {name: self.listing[name] for name in choose_files("", self.listing, "auto", self.locate)}
             if usual.keys() == files.keys() and all(
                 file.origin == usual[name].origin and usual[name].sha256 in (None, file.sha256)
                 for name, file in files.items()
             ):
-                return f"commit:{self.commit}"
+                return COMMIT_NAME + self.commit
         return None

@@ -28,15 +28,38 @@ def side_files_digest(location: Location, quantization_files: tuple[str, ...] = 
     names = location.names()
     endings = _QUANTIZATION + quantization_files
     found = {name: _json(location, name) for name in names if "/" not in name and name.endswith(endings)}
-    for number, folder in enumerate(_dense_folders(location) if "modules.json" in names else ()):
-        paths = [posixpath.normpath(posixpath.join(folder, file)) for file in _DENSE_FILES]
-        config, *weights = (path if path in names else None for path in paths)
-        stored = next(filter(None, weights), None)
+    for number, (config, stored) in enumerate(dense_files(location)):
         found[f"dense {number}"] = [
             config and _json(location, config),
             stored and hashlib.sha256(_read(location, stored)).hexdigest(),
         ]
     return digest_of(found) if found else "none"
+
+
+def dense_files(location: Location) -> list[tuple[str | None, str | None]]:
+    """The names of each Dense layer's configuration and weights, or None for what is missing."""
+    names, found = location.names(), []
+    for folder in _dense_folders(location) if "modules.json" in names else ():
+        paths = [posixpath.normpath(posixpath.join(folder, file)) for file in _DENSE_FILES]
+        config, *weights = (path if path in names else None for path in paths)
+        found.append((config, next(filter(None, weights), None)))
+    return found
+
+
+def check_dense_weights(location: Location) -> None:
+    """Raises CheckpointError if a Dense layer's files are missing: vLLM would leave the layer out."""
+    if not all(map(all, dense_files(location))):
+        raise CheckpointError("the files of a Dense layer that modules.json names have not been downloaded")
+
+
+def config_depends_on_weights(location: Location) -> bool:
+    """Whether vLLM takes the dtype, or the choice of Mistral's format, from the weight files."""
+    names = location.names()
+    if "params.json" in names or "config.json" not in names:
+        return True
+    config = _json(location, "config.json")
+    levels = (config, config.get("text_config") or {})
+    return not any(level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
 
 
 def _dense_folders(location: Location) -> list[str]:

@@ -24,6 +24,7 @@ from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
 from rfork.checkpoint.object_stores import OBJECT_STORE_SCHEMES, list_objects
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats, has_weights, is_real
+from rfork.checkpoint.snapshots import Snapshot, commit_at
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.settings import Settings
 from rfork.vllm.dry_download import dry_download
@@ -144,6 +145,9 @@ class Selector:
 
     def _location(self, where: str, revision: str | None, cache: str | None) -> LocalFolder | HubCommit:
         if Path(where).is_dir():
+            if cached := commit_at(Path(where)):
+                # With a version, a folder that has no weights takes those of any seed with that label.
+                return Snapshot(Path(where), cached, stands_for_weights=not self._settings.weights_version)
             return LocalFolder(Path(where))
         # For the model itself vLLM has resolved the revision already, and storage would read that very commit.
         resolved = resolve_revision(where, revision)

@@ -11,6 +11,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+from rfork.checkpoint.locations import COMMIT_NAME
 from rfork.errors import ForkError
 from rfork.loading.search import Search
 from rfork.swarm.finder import Candidate
@@ -19,7 +20,15 @@ from rfork.weights.manifest import TensorManifest
 
 _STORED_HEAD = "lm_head.weight"
 _FLOATS = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
-_SAME_CHECKPOINT = {"weights_version", "model_config", "role", "model_url", "storage_format", "content_rule"}
+_SAME_CHECKPOINT = {
+    "content",
+    "weights_version",
+    "model_config",
+    "role",
+    "model_url",
+    "storage_format",
+    "content_rule",
+}
 
 
 def _reads_headers(quant_config: QuantizationConfig | None) -> bool:
@@ -31,7 +40,7 @@ def _reads_headers(quant_config: QuantizationConfig | None) -> bool:
 
 def learn_from_seeds(built: BuiltModel, search: Search[TensorManifest]) -> bool:
     """Build the model anew if a seed's headers show that it must differ. Gives whether it had to."""
-    asks = built.inputs.has_no_files and built.settings.weights_version is not None
+    asks = built.inputs.has_no_files and built.inputs.content is not None
     dtypes = max(built.ranks.gather("headers", _borrow_dtypes(search) if asks else {}), key=len)
     if not (dtypes and (_reads_headers(built.vllm_config.quant_config) or _must_untie(dtypes, built.config))):
         return False
@@ -43,8 +52,9 @@ def learn_from_seeds(built: BuiltModel, search: Search[TensorManifest]) -> bool:
 
 
 def checkpoint_dtypes(built: BuiltModel) -> dict[str, str]:
-    """What a seed passes on of the headers. Without a `weights_version`, every replica has files."""
-    if built.settings.weights_version is None:
+    """What a seed passes on of the headers. Only a `weights_version` or a commit lets a replica lack the files."""
+    origins = built.inputs.content.names.origins if built.inputs.content else ()
+    if built.settings.weights_version is None and not any(name.startswith(COMMIT_NAME) for name in origins):
         return {}
     return built.borrowed_dtypes or _own_dtypes(built.vllm_config, built.config)
 

@@ -7,9 +7,10 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.checkpoint.content import Content, Selection, checkpoint_identity
+from rfork.checkpoint.locations import COMMIT_NAME
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
-from rfork.checkpoint.side_files import side_files_digest
+from rfork.checkpoint.side_files import check_dense_weights, config_depends_on_weights, side_files_digest
 from rfork.errors import ForkError, Reason
 from rfork.payload import OfferedNames
 from rfork.protocol.identity import CONTENT_RULE, Identity, digest_of
@@ -60,7 +61,7 @@ class Inputs:
         try:
             try:
                 content = Content(partial(selector.select, sources, opens_files), settings)
-                self.has_no_files = content.name is None
+                self.has_no_files = content.name is None or content.name.startswith(COMMIT_NAME)
             except StorageUnreachable as error:
                 problem = str(error)
                 content = Content(partial(Selection, alike_formats(settings.storage_format, None)), settings)
@@ -69,7 +70,15 @@ class Inputs:
             # Without files, nothing would show that a seed holds the ones that such a model picks.
             picks_files = sources[0].allow_patterns_overrides and content.name is None
             is_dummy = settings.storage_format == "dummy"
-            if selector.can_ask and len(sources) == 1 and not (opens_files or picks_files or is_dummy):
+            is_unlisted = self.has_no_files and content.name is not None
+            if is_unlisted:
+                check_dense_weights(selector.configuration())
+            if (
+                selector.can_ask
+                and len(sources) == 1
+                and not (opens_files or picks_files or is_dummy)
+                and not (is_unlisted and config_depends_on_weights(selector.configuration()))
+            ):
                 self.checkpoint = checkpoint_identity(content.name, selector.configuration(), settings)
         except CheckpointError as error:
             raise ForkError(Reason.NO_IDENTITY, str(error)) from None

@@ -12,7 +12,7 @@ from testbed.real_vllm import checkpoints, options, workers
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.forks import Forks, as_on_a_gpu, assert_forked, assert_read_storage
 from testbed.real_vllm.processes import VllmError
-from testbed.warm_seed.hub import MODEL, running_hub
+from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 from testbed.warm_seed.processes import running_seed
 
 VERSION = {"weights_version": "v1"}
@@ -64,18 +64,6 @@ def test_mistrals_format_forks_from_a_seed_of_the_same_params(
     other = without_weights(checkpoint("mistral", seed=1, rope_theta=500.0), tmp_path / "empty")
     with pytest.raises(VllmError, match=r"config is '.*' here"):
         forks(other, VERSION, config_format="mistral").wait_ready()
-
-
-def at_the_hub(env):
-    def prepare():
-        from huggingface_hub import constants
-
-        constants.ENDPOINT, constants.HF_HUB_CACHE = env["HF_ENDPOINT"], env["HF_HUB_CACHE"]
-        constants.HUGGINGFACE_CO_URL_TEMPLATE = (
-            constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-
-    return {"env": env, "prepare": prepare}
 
 
 def test_ignored_files_of_a_hub_model_do_not_count(checkpoint, forks, expected, warm_seed, tmp_path):

@@ -1,0 +1,53 @@
+"""A folder of the Hugging Face cache, whose path names the commit that it holds."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from rfork.checkpoint.downloads import COMMIT
+from rfork.checkpoint.files import File, Files, hub_origin
+from rfork.checkpoint.locations import HubCommit, LocalFolder
+
+_MODEL_PREFIX = "models--"
+
+
+def commit_at(folder: Path) -> HubCommit | None:
+    """The commit whose snapshot this is, if it is one."""
+    folder = folder.resolve()
+    repository = folder.parent.parent
+    if not (
+        COMMIT.fullmatch(folder.name)
+        and folder.parent.name == "snapshots"
+        and repository.name.startswith(_MODEL_PREFIX)
+    ):
+        return None
+    name = repository.name.removeprefix(_MODEL_PREFIX).replace("--", "/")
+    return HubCommit(name, folder.name, str(repository.parent))
+
+
+def cached_listing(hub: HubCommit) -> Files:
+    """The listing that a download has left in the cache, if any."""
+    from huggingface_hub import get_cached_repo_tree
+
+    with suppress(Exception):  # Its errors differ from release to release.
+        tree = get_cached_repo_tree(hub.repository, revision=hub.commit, cache_dir=hub.snapshot.parents[2])
+        return {file.path: File(file.size, hub_origin(hub.commit, file.path)) for file in tree}
+    return {}
+
+
+class Snapshot(LocalFolder):
+    """What vLLM takes a hub id for under HF_HUB_OFFLINE. It may lack the weights."""
+
+    def __init__(self, path: Path, hub: HubCommit, *, stands_for_weights: bool) -> None:
+        """Unless it `stands_for_weights`, the commit names only weights that are here."""
+        super().__init__(path)
+        self._hub = hub
+        self._stands_for_weights = stands_for_weights
+
+    def commit_name(self, files: Files) -> str | None:
+        if not files:
+            return self._hub.commit_name(files) if self._stands_for_weights else None
+        listing = cached_listing(self._hub)
+        if any(name.endswith(".index.json") and not self.locate(name).exists() for name in listing):
+            return None  # It would have to be downloaded.
+        self._hub.listing = listing
+        return self._hub.commit_name(files)
