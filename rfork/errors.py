@@ -42,6 +42,8 @@ class Reason(StrEnum):
     NO_CACHE_KEY = "no_cache_key"
     BAD_SIGNATURE = "bad_signature"
     CANNOT_INSTALL = "cannot_install"
+    STORAGE_FAILED = "storage_failed"
+    STORAGE_CHANGED = "storage_changed"
 
     @property
     def remedy(self) -> str:
@@ -77,6 +79,8 @@ _REMEDIES = {
     Reason.NO_CACHE_KEY: "To fork caches, give all replicas the same `cache_key_file` or RFORK_CACHE_KEY.",
     Reason.BAD_SIGNATURE: "Find out who runs that seed: it offers files that no holder of the cache key signed.",
     Reason.CANNOT_INSTALL: "Make that folder writable and give it room, or move it, as with VLLM_CACHE_ROOT.",
+    Reason.STORAGE_FAILED: "Check the volume, the hub or the object store, and the credentials for it.",
+    Reason.STORAGE_CHANGED: "Start again once the checkpoint is whole and nothing writes to it.",
 }
 
 # Field name to (this side's value, the seed's value).

@@ -8,6 +8,7 @@ from rfork import threads
 from rfork.checkpoint.files import READERS, File, Files, LocalFile
 from rfork.checkpoint.hashing import hash_files, remembered
 from rfork.checkpoint.locations import Location
+from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.samples import sample_tensors
 from rfork.checkpoint.side_files import config_digest, side_files_digest
@@ -56,6 +57,10 @@ class Content:
             and any(not file.sha256 for file in files)
             and all(file.sha256 or file.local for file in files)
         )
+
+    def open(self) -> dict[str, StoredFile]:
+        """The selected files, in order. Each reads the version that the names stand for, or raises."""
+        return {name: file.open() for name, file in self._selection.files.items()}
 
     def matches(self, theirs: ContentNames) -> bool:
         """Whether weights of these names may stand in for the files."""

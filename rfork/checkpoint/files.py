@@ -2,11 +2,13 @@
 
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rfork import threads
 from rfork.checkpoint.downloads import Downloads
+from rfork.checkpoint.ranges import DiskFile, StoredFile
+from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.samples import sample_file
 from rfork.checkpoint.stamps import Stamp, opened_unchanged, take_stamps
 from rfork.protocol.identity import digest_of
@@ -42,6 +44,15 @@ class File:
     """What fixes its bytes in remote storage: a commit with a name, or an ETag."""
     sha256: str | None = None
     local: LocalFile | None = None
+    remote: StoredFile | None = field(default=None, compare=False, repr=False)
+
+    def open(self) -> StoredFile:
+        """This very version, to read ranges of. Raises CheckpointError if its size is not known."""
+        if self.local:
+            return DiskFile(self.local.path, self.local.stamp)
+        if self.remote is None:
+            raise CheckpointError(f"the hub gives no size for {self.origin}: check HF_ENDPOINT")
+        return self.remote
 
 
 Files = dict[str, File]

@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rfork.checkpoint.downloads import SHA256
 from rfork.checkpoint.files import File, Files, describe_local, hub_origin
+from rfork.checkpoint.hub_file import HubFile
+from rfork.checkpoint.ranges import first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import choose_files, files_under
 from rfork.threads import within
@@ -72,7 +75,7 @@ class HubCommit(Location):
 
     def take_listing(self, info: "ModelInfo", timeout: float) -> None:
         """From `model_info` with `files_metadata`. Some mirrors give sizes and hashes only in the tree."""
-        from huggingface_hub import HfApi, RepoFile
+        from huggingface_hub import HfApi, RepoFile, hf_hub_url
 
         found = {file.rfilename: (file.size, file.lfs) for file in info.siblings or ()}
         if not any(lfs for _, lfs in found.values()):
@@ -82,7 +85,14 @@ class HubCommit(Location):
                 found |= {e.path: (e.size, e.lfs) for e in entries if isinstance(e, RepoFile)}
         for name, (size, lfs) in found.items():
             sha256 = lfs.sha256 if lfs and SHA256.fullmatch(lfs.sha256) else None
-            self.listing[name] = File(size, hub_origin(self.commit, name), sha256)
+            url, download = (
+                hf_hub_url(self.repository, name, revision=self.commit),
+                partial(self.locate, name),
+            )
+            remote = (
+                None if size is None else HubFile(f"{self.repository}/{name}", size, timeout, url, download)
+            )
+            self.listing[name] = File(size, hub_origin(self.commit, name), sha256, remote=remote)
 
     def cached(self) -> list[str]:
         """The names of the files that have been downloaded."""
@@ -100,9 +110,8 @@ class HubCommit(Location):
         try:
             return Path(hf_hub_download(self.repository, name, revision=self.commit, cache_dir=self._cache))
         except Exception as error:  # Its HTTP library, and so the errors, differ from release to release.
-            why = str(error).strip().partition("\n")[0] or type(error).__name__
             raise CheckpointError(
-                f"the hub did not supply {name} of {self.repository} ({why}): "
+                f"the hub did not supply {name} of {self.repository} ({first_line(error)}): "
                 "check the network, HF_TOKEN and the room in HF_HOME"
             ) from error
 

@@ -1,63 +1,140 @@
-"""The objects of a model in S3, Google Cloud Storage or Azure, named by their ETags."""
+"""The objects of a model in S3, Google Cloud Storage or Azure, named and pinned by their ETags."""
 
-import os
-from urllib.parse import urlsplit
+import re
+import tempfile
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rfork.checkpoint.files import File, Files
+from rfork.checkpoint.locations import Location
+from rfork.checkpoint.ranges import Outage, RemoteFile, first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.stamps import unreadable_named
 from rfork.errors import ForkError
 from rfork.threads import within
 
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+
+    from rfork.checkpoint.buckets import Bucket
+
 OBJECT_STORE_SCHEMES = ("s3://", "gs://", "az://")
+_EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
+_BUCKET_NAME = re.compile(r"[\w$][\w.-]*", re.ASCII)
+_MAX_OBJECTS = 100_000
+_MAX_SMALL_FILE_BYTES = 256 << 20
+# Finding credentials may take a few requests of its own.
+_LISTING_TIMEOUTS = 2
 
 
-def list_objects(uri: str, timeout: float) -> Files:
-    """All under `uri`. Raises CheckpointError."""
-    parts = urlsplit(uri)
-    prefix = f"{parts.path.strip('/')}/".lstrip("/")
-    try:
-        # The SDKs retry for minutes.
-        answer = within(timeout, lambda _: _LISTERS[parts.scheme](parts.netloc, prefix))
-    except Exception as error:  # Each SDK has a tree of its own, and may be missing.
-        why = error.detail if isinstance(error, ForkError) else repr(error)
-        raise CheckpointError(f"cannot list {uri}: {why}") from error
-    return {name.removeprefix(prefix): File(origin=f"etags:{tag}") for name, tag in answer.items()}
+def is_object_uri(name: str) -> bool:
+    """Whether it names a place in an object store."""
+    return name.lower().startswith(OBJECT_STORE_SCHEMES)
 
 
-def _list_s3(bucket: str, prefix: str) -> dict[str, str]:
-    import boto3
-    from botocore import UNSIGNED
-    from botocore.config import Config
+class ObjectFolder(Location):
+    """All objects under a URI, as they were when it was made. Failures are CheckpointErrors."""
 
-    unsigned = os.getenv("RUNAI_STREAMER_S3_UNSIGNED") == "1"
-    client = boto3.client(
-        "s3",
-        endpoint_url=os.getenv("AWS_ENDPOINT_URL") or os.getenv("RUNAI_STREAMER_S3_ENDPOINT"),
-        config=Config(signature_version=UNSIGNED) if unsigned else None,
-    )
-    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-    return {item["Key"]: item["ETag"] for page in pages for item in page.get("Contents", ())}
+    def __init__(self, uri: str, timeout: float) -> None:
+        self.uri = uri.rstrip("/")
+        self._timeout = timeout
+        scheme, _, rest = uri.partition("://")
+        bucket, _, prefix = rest.partition("/")
+        if not _BUCKET_NAME.fullmatch(bucket):  # Not echoed, as it may hold a password.
+            raise CheckpointError(f"the URI names no bucket: write {scheme}://BUCKET/FOLDER")
+        try:
+            self.listing = within(
+                timeout * _LISTING_TIMEOUTS,
+                lambda _: self._list(scheme.lower(), bucket, f"{prefix.strip('/')}/".lstrip("/")),
+            )
+        except ImportError as error:
+            extra = _EXTRAS[scheme.lower()]
+            raise CheckpointError(f"cannot list {uri} ({error}): pip install 'rfork[{extra}]'") from error
+        except Exception as error:  # noqa: BLE001 - each cloud's library has a tree of its own
+            why = error.detail if isinstance(error, ForkError) else _without_secrets(error)
+            raise CheckpointError(
+                f"cannot list {uri} ({why}): check the name, the endpoint and the credentials"
+            ) from None
+
+    def names(self) -> list[str]:
+        return sorted(self.listing)
+
+    def weight_files(self) -> list[str]:
+        """What vLLM reads of a bucket, in its order: every safetensors file, whatever an index says."""
+        return [name for name in self.names() if name.endswith(".safetensors") and "/" not in name]
+
+    def describe(self, names: Collection[str]) -> Files:
+        return {name: self.listing[name] for name in names}
+
+    def locate(self, name: str) -> Path:
+        file, path = self.listing[name].open(), Path(self._scratch.name, name)
+        if file.size > _MAX_SMALL_FILE_BYTES:
+            raise CheckpointError(f"{file.name} has {file.size} bytes, too many for a file of its kind")
+        with unreadable_named(path):
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(file.read(0, file.size))
+        return path
+
+    @cached_property
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="rfork-objects-")
+
+    def _list(self, scheme: str, name: str, prefix: str) -> Files:
+        from rfork.checkpoint.buckets import connect
+
+        bucket = connect(scheme, name, prefix, self._timeout)
+        files: Files = {}
+        for batch in bucket.list(prefix or None):
+            for listed in batch:
+                if listed["path"].startswith(prefix):  # Not the marker that a console makes for the folder.
+                    relative = listed["path"].removeprefix(prefix)
+                    file = _Object(f"{self.uri}/{relative}", bucket, listed, self._timeout)
+                    files[relative] = File(file.size, f"etags:{file.etag}/{file.size}", remote=file)
+            if len(files) > _MAX_OBJECTS:
+                raise ValueError(f"it holds over {_MAX_OBJECTS} objects, so it is not one model's folder")
+        return files
 
 
-def _list_gcs(bucket: str, prefix: str) -> dict[str, str]:
-    from google.cloud import storage
+class _Object(RemoteFile):
+    def __init__(self, name: str, bucket: "Bucket", listed: "ObjectMeta", timeout: float) -> None:
+        super().__init__(name, listed["size"], timeout)
+        self._bucket = bucket
+        self._key = listed["path"]
+        self.etag = _etag(listed)
+        if not self.etag:
+            raise ValueError(f"the store gives {self._key} no ETag")
 
-    key_file = os.getenv("RUNAI_STREAMER_GCS_CREDENTIAL_FILE")
-    client = storage.Client.from_service_account_json(key_file) if key_file else storage.Client()
-    return {blob.name: blob.md5_hash or blob.etag for blob in client.list_blobs(bucket, prefix=prefix)}
+    def _request(self, start: int, end: int) -> memoryview:
+        from obstore import exceptions
+
+        try:
+            answer = self._bucket.get(
+                self._key, options={"range": (start, end), "if_match": f'"{self.etag}"'}
+            )
+            self._check_size(answer.meta["size"])
+            if _etag(answer.meta) not in (self.etag, ""):  # Some stores ignore the condition.
+                raise self._changed("it was overwritten")
+            return memoryview(answer.bytes())
+        except exceptions.PreconditionError:
+            raise self._changed("it was overwritten") from None
+        except FileNotFoundError:
+            raise self._changed("it was removed") from None
+        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
+            raise self._failed("access is denied, though the folder can be listed") from None
+        except (exceptions.BaseError, OSError) as error:
+            if "status code: 416" in str(error):
+                raise self._changed("it was truncated") from None
+            raise Outage(_without_secrets(error)) from None
 
 
-def _list_azure(container: str, prefix: str) -> dict[str, str]:
-    from azure.identity import DefaultAzureCredential
-    from azure.storage.blob import BlobServiceClient
-
-    if connection := os.getenv("AZURE_STORAGE_CONNECTION_STRING"):
-        service = BlobServiceClient.from_connection_string(connection)
-    else:
-        account = f"https://{os.environ['AZURE_STORAGE_ACCOUNT_NAME']}.blob.core.windows.net"
-        service = BlobServiceClient(account, DefaultAzureCredential())
-    blobs = service.get_container_client(container).list_blobs(name_starts_with=prefix)
-    return {blob.name: f"{blob.etag}/{blob.size}" for blob in blobs}
+def _etag(meta: "ObjectMeta") -> str:
+    """Azure's listings leave the quotes out."""
+    return (meta["e_tag"] or "").strip('"')
 
 
-_LISTERS = {"s3": _list_s3, "gs": _list_gcs, "az": _list_azure}
+def _without_secrets(error: Exception) -> str:
+    """A URL's query may hold a signature that grants access."""
+    return re.sub(r"(https?://[^\s?]*)\?[^\s)\"']*", r"\1", first_line(error))

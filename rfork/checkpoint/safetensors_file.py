@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -42,16 +43,22 @@ def is_lfs_pointer(file: BinaryIO) -> bool:
 
 def read_entries(file: BinaryIO, path: Path) -> list[Entry]:
     """The file's tensors, in the order of their bytes."""
-    if is_lfs_pointer(file):
-        raise CheckpointError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull` in its folder")
     size = os.fstat(file.fileno()).st_size
-    length = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
+    return parse_header(lambda offset, nbytes: os.pread(file.fileno(), nbytes, offset), size, path)
+
+
+def parse_header(read: Callable[[int, int], bytes], size: int, path: Path | str) -> list[Entry]:
+    """The same, through `read(offset, nbytes)`, such as a StoredFile's."""
+    first = read(0, len(_LFS_POINTER))
+    if first == _LFS_POINTER:
+        raise CheckpointError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull` in its folder")
+    length = int.from_bytes(first[:8], "little")
     if length > _MAX_HEADER_BYTES:
         raise CheckpointError(f"{path} is not a safetensors file: download it again")
     if size < 8 + length:
         raise CheckpointError(f"{path} is truncated within its header: download it again")
     try:
-        header = json.loads(os.pread(file.fileno(), length, 8))
+        header = json.loads(read(8, length))
         entries = [
             _entry(name, fields, 8 + length) for name, fields in header.items() if name != "__metadata__"
         ]

@@ -21,7 +21,7 @@ from rfork.checkpoint.content import Selection
 from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.files import Files
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
-from rfork.checkpoint.object_stores import OBJECT_STORE_SCHEMES, list_objects
+from rfork.checkpoint.object_stores import ObjectFolder, is_object_uri
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats, has_weights, is_real
 from rfork.checkpoint.snapshots import Snapshot, commit_at
@@ -98,12 +98,12 @@ class Selector:
 
     def _select(self, source: Source, everything: bool) -> tuple[Files, Location | None]:
         where = str(source.model_or_path)
-        if where.lower().startswith(OBJECT_STORE_SCHEMES):
+        if is_object_uri(where):
             try:
-                objects = list_objects(where, self._settings.stall_timeout)
+                objects = ObjectFolder(where, self._settings.stall_timeout)
             except CheckpointError as error:
                 raise StorageUnreachable(str(error)) from error
-            return {n: file for n, file in objects.items() if everything or n.endswith(".safetensors")}, None
+            return objects.describe(objects.names() if everything else objects.weight_files()), None
         location = self._location(where, source.revision, self._storage.load_config.download_dir)
         with unreadable_named(where):
             names = self._ask(source, location) if self.can_ask else []

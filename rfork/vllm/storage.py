@@ -6,7 +6,7 @@ from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from rfork.checkpoint.object_stores import OBJECT_STORE_SCHEMES
+from rfork.checkpoint.object_stores import is_object_uri
 from rfork.errors import SettingsError
 from rfork.settings import Settings
 
@@ -29,9 +29,7 @@ def storage_loader(load_config: LoadConfig, settings: Settings, model_config: Mo
     config = copy.copy(load_config)
     config.load_format = settings.storage_format
     config.model_loader_extra_config = dict(settings.storage_config)
-    if config.load_format == "auto" and weights_location(model_config).lower().startswith(
-        OBJECT_STORE_SCHEMES
-    ):
+    if config.load_format == "auto" and is_object_uri(weights_location(model_config)):
         config.load_format = "runai_streamer"
     try:
         return get_model_loader(config)

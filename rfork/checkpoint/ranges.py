@@ -1,0 +1,154 @@
+"""Reading any range of a checkpoint's file, from the one version that its content's name stands for."""
+
+import os
+import random
+import time
+from abc import ABC, abstractmethod
+from functools import partial
+from pathlib import Path
+
+import numpy
+
+from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.checkpoint.stamps import Stamp
+from rfork.errors import ForkError, Reason
+from rfork.threads import within
+
+_REQUEST_BYTES = 8 << 20
+_PAUSES_SECONDS = (0.25, 1, 4)
+REQUEST_TIMEOUTS = 30
+"""How many times the limit on a silence one request may take in all, so that a trickle ends too."""
+
+
+class StorageError(ForkError, CheckpointError):
+    """A range could not be read. The reason is `storage_changed` if no other reader could do better."""
+
+
+class Outage(Exception):
+    """A request failed in a way that another attempt may not."""
+
+
+class StoredFile(ABC):
+    """One version of one file. Any number of threads may read it at once, and it needs no closing."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name = name
+        """Its path or URI, for messages."""
+        self.size = size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer` with the bytes from `offset` on. Nothing is written to it after the call has ended.
+
+        Raises StorageError if storage fails, or if the file is too short or is no longer this version.
+        """
+        if offset < 0 or offset + buffer.nbytes > self.size:
+            raise StorageError(
+                Reason.STORAGE_CHANGED,
+                f"{self.name} is truncated: it has {self.size} bytes, "
+                f"and bytes {offset} to {offset + buffer.nbytes} are needed",
+            )
+        if buffer.nbytes:
+            self._fill(offset, buffer.cast("B"))
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """A short range, such as a header. It ends early where the file does."""
+        buffer = bytearray(max(0, min(nbytes, self.size - offset)))
+        self.read_into(min(offset, self.size), memoryview(buffer))
+        return bytes(buffer)
+
+    @abstractmethod
+    def _fill(self, offset: int, buffer: memoryview) -> None: ...
+
+    def _changed(self, how: str) -> StorageError:
+        return StorageError(Reason.STORAGE_CHANGED, f"{self.name} changed while it was being read: {how}")
+
+    def _failed(self, why: str) -> StorageError:
+        return StorageError(Reason.STORAGE_FAILED, f"cannot read {self.name}: {why}")
+
+    def _check_size(self, size: int) -> None:
+        if size != self.size:
+            verb = "was truncated" if size < self.size else "has grown"
+            raise self._changed(f"it {verb} from {self.size} to {size} bytes")
+
+
+class DiskFile(StoredFile):
+    """A file in a folder, pinned by its stamp.
+
+    The kernel reads straight into the buffer, and cannot be interrupted: whoever waits for the thread that
+    reads needs a deadline of its own, for a volume that hangs.
+    """
+
+    def __init__(self, path: Path, stamp: Stamp) -> None:
+        super().__init__(str(path), stamp.size)
+        self.path = path
+        self._stamp = stamp
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                self._check(Stamp.of(file))
+                done = 0
+                while done < len(buffer) and (
+                    count := os.preadv(file.fileno(), [buffer[done:]], offset + done)
+                ):
+                    done += count
+            with self.path.open("rb", buffering=0) as again:
+                self._check(Stamp.of(again))
+        except FileNotFoundError:
+            raise self._changed("it was removed") from None
+        except OSError as error:
+            raise self._failed(error.strerror or str(error)) from error
+        if done < len(buffer):
+            self._check_size(offset + done)
+
+    def _check(self, stamp: Stamp) -> None:
+        self._check_size(stamp.size)
+        if stamp != self._stamp:
+            raise self._changed("it was written to or replaced")
+
+
+class RemoteFile(StoredFile):
+    """A file behind ranged requests, each tried up to four times. `timeout` limits each silence."""
+
+    def __init__(self, name: str, size: int, timeout: float) -> None:
+        super().__init__(name, size)
+        self._timeout = timeout
+
+    @abstractmethod
+    def _request(self, start: int, end: int) -> memoryview:
+        """One attempt. Raises Outage, or StorageError where trying again is futile."""
+
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        for start in range(0, len(buffer), _REQUEST_BYTES):
+            piece = buffer[start : start + _REQUEST_BYTES]
+            answer = self._request_until_answered(offset + start, offset + start + len(piece))
+            # Unlike a memoryview, numpy lets go of the GIL while it copies.
+            numpy.copyto(numpy.asarray(piece), numpy.frombuffer(answer, numpy.uint8))
+
+    def _request_until_answered(self, start: int, end: int) -> memoryview:
+        pauses = list(_PAUSES_SECONDS)
+        while True:
+            try:
+                return within(self._timeout * REQUEST_TIMEOUTS, partial(self._request_whole, start, end))
+            except StorageError:
+                raise
+            except ForkError as overrun:
+                raise self._failed(f"bytes {start} to {end}: {overrun.detail}") from None
+            except Outage as outage:
+                if not pauses:
+                    attempts = len(_PAUSES_SECONDS) + 1
+                    raise self._failed(
+                        f"bytes {start} to {end} failed {attempts} times: {outage}"
+                    ) from outage
+            time.sleep(pauses.pop(0) * random.uniform(0.5, 1))
+
+    def _request_whole(self, start: int, end: int, _deadline: float) -> memoryview:
+        answer = self._request(start, end)
+        if answer.nbytes != end - start:
+            raise Outage(f"the answer has {answer.nbytes} bytes")
+        return answer
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without its advice and its debugging aids."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,132 @@
+"""A server on loopback that answers as S3, Google Cloud Storage, Azure and the hub's files do, and can fail."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+from xml.sax.saxutils import escape
+
+BUCKET = "models"
+
+
+def _etag(body):
+    return hashlib.md5(body).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        store, url = self.server, urlsplit(self.path)
+        bucket, _, key = unquote(url.path).removeprefix("/account").lstrip("/").partition("/")
+        query = {name: values[0] for name, values in parse_qs(url.query).items()}
+        store.credentials.append(self.headers.get("Authorization") or query.get("sig"))
+        if bucket != BUCKET:
+            return self._answer(404, b"<Error><Code>NoSuchBucket</Code></Error>")
+        if not key:
+            return self._list(query.get("prefix", ""), azure="restype" in query)
+        store.requests.append((key, self.headers["Range"]))
+        if store.redirect_to:
+            return self._answer(302, b"", {"Location": f"{store.redirect_to}{self.path}"})
+        fault = store.faults.pop(0) if store.faults else None
+        if fault == "silence":
+            return store.stopping.wait(60)
+        if isinstance(fault, int):
+            return self._answer(fault, b"")
+        if (body := store.objects.get(key)) is None:
+            return self._answer(404, b"")
+        headers = {"ETag": f'"{_etag(body)}"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+        if store.obeys_conditions and self.headers["If-Match"] not in (None, headers["ETag"]):
+            return self._answer(412, b"")
+        start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        if start >= len(body):
+            return self._answer(416, b"")
+        part = body[start : last + 1]
+        headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(body)}"
+        self._answer(206, part, headers, cut=fault == "cut")
+
+    def do_POST(self):
+        """Google's exchange of a signed claim for a token."""
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self._answer(200, json.dumps({"access_token": "granted", "expires_in": 3600}).encode())
+
+    def _list(self, prefix, azure):
+        entry = (
+            "<Blob><Name>{}</Name><Properties><Last-Modified>Mon, 01 Jan 2024 00:00:00 GMT</Last-Modified>"
+            "<Etag>{}</Etag><Content-Length>{}</Content-Length><Content-Type/></Properties></Blob>"
+            if azure
+            else '<Contents><Key>{}</Key><LastModified>2024-01-01T00:00:00.000Z</LastModified><ETag>"{}"</ETag>'
+            "<Size>{}</Size></Contents>"
+        )
+        entries = "".join(
+            entry.format(escape(key), _etag(body), len(body))
+            for key, body in sorted(self.server.objects.items())
+            if key.startswith(prefix)
+        )
+        page = (
+            f"<EnumerationResults><Blobs>{entries}</Blobs></EnumerationResults>"
+            if azure
+            else f"<ListBucketResult>{entries}</ListBucketResult>"
+        )
+        self._answer(200, page.encode())
+
+    def _answer(self, status, body, headers=None, cut=False):
+        self.send_response(status)
+        for name, value in ((headers or {}) | {"Content-Length": len(body), "Connection": "close"}).items():
+            self.send_header(name, value)
+        with suppress(ConnectionError):
+            self.end_headers()
+            self.wfile.write(body[: len(body) // 2] if cut else body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Store(ThreadingHTTPServer):
+    """Each of `faults` befalls one read, in turn: an HTTP status, "cut" or "silence"."""
+
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.objects = {}
+        self.faults = []
+        self.requests = []
+        self.credentials = []
+        self.obeys_conditions = True
+        self.redirect_to = None
+        self.stopping = threading.Event()
+
+    def upload(self, folder, name="model", scheme="s3"):
+        """Returns the model's URI."""
+        self.objects |= {f"{name}/{file.name}": file.read_bytes() for file in folder.iterdir()}
+        return f"{scheme}://{BUCKET}/{name}"
+
+    @property
+    def env(self):
+        """Points every cloud's library here, with made-up credentials, so that none looks for real ones."""
+        key = base64.b64encode(b"test").decode()
+        return {
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": self.url,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "STORAGE_EMULATOR_HOST": self.url,
+            "AZURE_STORAGE_CONNECTION_STRING": f"AccountName=account;AccountKey={key};BlobEndpoint={self.url}/account;",
+            "no_proxy": "*",
+        }
+
+
+@contextmanager
+def running_store():
+    with Store() as store:
+        threading.Thread(target=store.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield store
+        finally:
+            store.stopping.set()
+            store.shutdown()
