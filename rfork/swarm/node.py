@@ -1,7 +1,10 @@
 """One process in the swarm: how it finds peers, its transports, and, if it seeds, its two ports."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
+
+from fastapi import FastAPI
 
 from rfork.discovery import open_discovery
 from rfork.discovery.local import Record, Registration
@@ -16,11 +19,16 @@ from rfork.swarm.transports import Transports
 
 PORTS_A_RANK = 2
 
+Routes = Callable[[FastAPI, Seeder], None]
+"""Adds a daemon's own routes to those of every seed."""
+
 
 class SwarmNode:
     """Failing to listen is no reason not to load: then `seeder` is None, and `cannot_seed` says why."""
 
-    def __init__(self, settings: Settings, *, listen: bool, port_slot: int = 0) -> None:
+    def __init__(
+        self, settings: Settings, *, listen: bool, port_slot: int = 0, more_routes: Routes | None = None
+    ) -> None:
         """With `listen_port` set, HTTP takes `listen_port + 2 * port_slot` and stream the next port."""
         self.settings = settings
         self.transports = Transports(settings)
@@ -33,7 +41,7 @@ class SwarmNode:
             undo.callback(self.transports.close)
             try:
                 if listen:
-                    undo.push(self._listen(port_slot))
+                    undo.push(self._listen(port_slot, more_routes))
             except ForkError as error:
                 self.cannot_seed = error
             self._undo = undo.pop_all()
@@ -50,7 +58,7 @@ class SwarmNode:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _listen(self, port_slot: int) -> ExitStack:
+    def _listen(self, port_slot: int, more_routes: Routes | None) -> ExitStack:
         settings, host = self.settings, self.settings.checked_bind_host()
         port = settings.listen_port and settings.listen_port + PORTS_A_RANK * port_slot
         if port + PORTS_A_RANK > 1 << 16:
@@ -68,7 +76,10 @@ class SwarmNode:
             url = f"{settings.security.scheme}://{address}"
             stream = undo.enter_context(self.transports.start_stream(url, host, port and port + 1))
             seeder = Seeder(url, settings, self.discovery, self.transports, stream)
-            undo.callback(HttpServer(create_app(seeder), listener, settings.security).close)
+            app = create_app(seeder)
+            if more_routes:
+                more_routes(app, seeder)
+            undo.callback(HttpServer(app, listener, settings.security).close)
             try:
                 undo.callback(Registration(Record(url=url, drain_secret=seeder.drain_secret)).close)
             except ForkError as error:

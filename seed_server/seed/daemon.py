@@ -59,6 +59,7 @@ class Daemon:
     def _serve(self, checkpoints: list[Checkpoint]) -> None:
         # These import torch, which takes seconds that a mistyped MODEL should not cost.
         from rfork.swarm.node import SwarmNode
+        from seed_server.seed.arena import Arena
         from seed_server.seed.in_memory import hold
         from seed_server.seed.mirror import Mirror
 
@@ -74,7 +75,7 @@ class Daemon:
         print(seeder.url, flush=True)
         try:
             for checkpoint, identity in identify(checkpoints, self._settings):
-                hold(checkpoint, identity, self._budget, node)
+                hold(checkpoint, identity, Arena(self._budget, checkpoint.name), node)
         except RforkError:
             if seeder.draining:
                 return  # `rfork drain` came first.

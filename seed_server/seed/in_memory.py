@@ -17,17 +17,19 @@ from rfork.protocol.identity import Identity
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.publication import Publication
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import TensorManifest, View
 from seed_server.seed.arena import Arena
-from seed_server.seed.budget import Budget
 from seed_server.seed.reading import read_tensors
 
 
-def hold(checkpoint: Checkpoint, identity: Identity, budget: Budget, node: SwarmNode) -> None:
-    """Load the checkpoint and offer it. Raises RforkError."""
-    held = _InMemory(checkpoint, identity, Arena(budget, checkpoint.name), node.settings)
+def hold(checkpoint: Checkpoint, identity: Identity, arena: Arena, node: SwarmNode) -> Publication | None:
+    """Load the checkpoint into `arena`, which the caller releases, and offer it. Raises RforkError."""
+    # A model that is added while the daemon runs may bring a version of its own.
+    settings = node.settings.model_copy(update={"weights_version": identity.weights_version})
+    held = _InMemory(checkpoint, identity, arena, settings)
     why_not = checkpoint.unreadable or (
         not node.settings.fallback and "`fallback` is off, so storage is not read"
     )
@@ -38,6 +40,7 @@ def hold(checkpoint: Checkpoint, identity: Identity, budget: Budget, node: Swarm
             raise
         detail = str(error).rstrip(".")
         raise CheckpointError(f"no peer supplied {checkpoint.name} ({detail}), and {why_not}") from None
+    return held.publication
 
 
 class _InMemory(Destination[TensorManifest]):

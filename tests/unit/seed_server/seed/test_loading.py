@@ -14,6 +14,7 @@ from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import View
 from seed_server.seed import in_memory
+from seed_server.seed.arena import Arena
 from seed_server.seed.budget import Budget
 from seed_server.seed.models import identify, open_checkpoints
 from testbed.warm_seed import checkpoints
@@ -29,7 +30,7 @@ def node():
 def load(folder, node, budget=None):
     settings = node.settings
     ((checkpoint, identity),) = identify(open_checkpoints([str(folder)], settings), settings)
-    in_memory.hold(checkpoint, identity, budget or Budget(None), node)
+    in_memory.hold(checkpoint, identity, Arena(budget or Budget(None), checkpoint.name), node)
     return node.seeder.reports[-1]
 
 

@@ -12,6 +12,7 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from seed_server.seed import in_memory
+from seed_server.seed.arena import Arena
 from seed_server.seed.budget import Budget
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.models import identify, open_checkpoints
@@ -49,7 +50,7 @@ def held_back(monkeypatch):
 def load(folder, node):
     settings = node.settings
     ((checkpoint, identity),) = identify(open_checkpoints([str(folder)], settings), settings)
-    in_memory.hold(checkpoint, identity, Budget(None), node)
+    in_memory.hold(checkpoint, identity, Arena(Budget(None), checkpoint.name), node)
     node.seeder.flush_announcements()
     return node.seeder.reports[-1]
 
