@@ -25,6 +25,14 @@ class Cache:
             return []
         return [path for path in paths if path.is_file()]
 
+    def export(self, path: Path, content: bytes) -> bytes:
+        """What to offer for this file. An OSError leaves its entry out."""
+        return content
+
     def relocate(self, name: str, content: bytes, packed_in: Path) -> bytes:
         """The file `name` as it must be in this folder, given its content in the folder `packed_in`."""
         return content
+
+    def adopt(self, staged: Path) -> bool:
+        """Finish an entry that was written aside, once those before it are in place. False leaves it out."""
+        return True

@@ -109,6 +109,7 @@ def _read(cache: Cache, path: Path) -> tuple[File, bytes]:
     before, content, after = path.stat(), path.read_bytes(), path.stat()
     if (before.st_size, before.st_mtime_ns) != (len(content), after.st_mtime_ns):
         raise OSError("it is being written")
+    content = cache.export(path, content)
     file = File(
         name=_name(cache, path),
         size=len(content),

@@ -43,7 +43,8 @@ def install(files: FileSet, caches: Iterable[Cache]) -> Counter[str]:
                 _stage(cache, entry, views, Path(files.manifest.folders[cache.name]), staging[cache.name])
                 staged.append((cache, entry))
             for cache, entry in staged:
-                if _move(staging[cache.name] / entry.name, cache.folder, entry.name):
+                path = staging[cache.name] / entry.name
+                if cache.adopt(path) and _move(path, cache.folder, entry.name):
                     installed[cache.name] += 1
     except OSError as error:
         raise ForkError(

@@ -1,0 +1,1 @@
+"""Real Triton and FlashInfer, compiling with no GPU, under homes of their own."""
