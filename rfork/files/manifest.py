@@ -78,6 +78,11 @@ class FileManifest(Manifest):
             raise ValueError("an entry's cache has no folder")
         return self
 
+    @property
+    def written_at(self) -> int:
+        """The latest `mtime_ns` of its files."""
+        return max((file.mtime_ns for entry in self.entries for file in entry.files), default=0)
+
     def signed(self, key: CacheKey) -> Self:
         """A copy with the signature of all its other fields."""
         signature = key.sign(self.model_dump_json(exclude={"signature"}).encode())

@@ -1,7 +1,7 @@
 """One process in the swarm: how it finds peers, its transports, and, if it seeds, its two ports."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Self
 
 from fastapi import FastAPI
@@ -13,6 +13,7 @@ from rfork.log import logger
 from rfork.net.addresses import join_host_port, listen
 from rfork.net.server import HttpServer
 from rfork.settings import Settings
+from rfork.swarm.offering.introductions import Introductions
 from rfork.swarm.offering.routes import create_app
 from rfork.swarm.offering.seeder import Seeder
 from rfork.swarm.transports import Transports
@@ -75,7 +76,9 @@ class SwarmNode:
             address = join_host_port(settings.advertised_host, listener.getsockname()[1])
             url = f"{settings.security.scheme}://{address}"
             stream = undo.enter_context(self.transports.start_stream(url, host, port and port + 1))
-            seeder = Seeder(url, settings, self.discovery, self.transports, stream)
+            introductions = undo.enter_context(closing(Introductions(settings, self.discovery.values())))
+            audience = {**self.discovery, "introductions": introductions}
+            seeder = Seeder(url, settings, audience, self.transports, stream)
             app = create_app(seeder)
             if more_routes:
                 more_routes(app, seeder)

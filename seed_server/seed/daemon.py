@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from rfork import threads
 from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.errors import RforkError, SettingsError
 from rfork.log import format_bytes, logger
@@ -24,6 +25,7 @@ class Options:
     mirror: bool
     mirrored_models: list[str]
     max_memory: int | None
+    max_file_memory: int
     poll_interval: float
 
 
@@ -60,6 +62,7 @@ class Daemon:
         # These import torch, which takes seconds that a mistyped MODEL should not cost.
         from rfork.swarm.node import SwarmNode
         from seed_server.seed.arena import Arena
+        from seed_server.seed.file_keeper import FileKeeper
         from seed_server.seed.in_memory import hold
         from seed_server.seed.mirror import Mirror
 
@@ -71,6 +74,9 @@ class Daemon:
             raise SettingsError(str(node.cannot_seed))
         seeder.ready_when = lambda: self._ready
         seeder.mirror = self._options.mirror
+        if self._settings.caches != "off":
+            keeper = FileKeeper(node, seeder, self._options.max_file_memory)
+            threads.start("files", keeper.run, self._options.poll_interval)
         logger.info("rfork: listening on %s", seeder.url)
         print(seeder.url, flush=True)
         try:

@@ -24,7 +24,7 @@ _CLOSING_SECONDS = 10
 _SETTINGS = (
     "seeds planner transport host bind_host listen_port token_file insecure tls_cert tls_key tls_ca "
     "weights_version content_check storage_format fallback max_readers max_rate stall_timeout wait_timeout "
-    "heartbeat_interval report_dir model_url model_deploy_strategy_name"
+    "heartbeat_interval report_dir model_url model_deploy_strategy_name caches cache_key_file"
 )
 
 
@@ -54,6 +54,7 @@ def _parser() -> DaemonParser:
     )
     for name, kind, metavar, default, meaning in (
         ("max_memory", _size, "SIZE", None, "the most weights to hold, such as 8GiB (default: what fits)"),
+        ("max_file_memory", _size, "SIZE", "2GiB", "the most of replicas' caches to keep (default: 2GiB)"),
         ("poll_interval", seconds, "SECONDS", "2", "between a mirror's looks at its peers (default: 2)"),
         ("drain_timeout", seconds, "SECONDS", "20", "for readers to finish after SIGTERM (default: 20)"),
     ):
@@ -119,6 +120,7 @@ def main() -> NoReturn:
         mirror=arguments.mirror,
         mirrored_models=arguments.model,
         max_memory=arguments.max_memory,
+        max_file_memory=arguments.max_file_memory,
         poll_interval=max(arguments.poll_interval, _POLL_SECONDS),
     )
     status = _supervise(Daemon(options, settings), arguments.drain_timeout)

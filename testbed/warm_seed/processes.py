@@ -59,6 +59,10 @@ class SeedProcess:
         """The complete ones."""
         return [offer for offer in self.get(STATUS_ROUTE).parsed(Status).offers if offer.complete]
 
+    def file_offers(self):
+        """The complete ones."""
+        return [offer for offer in self.get(STATUS_ROUTE).parsed(Status).file_offers if offer.complete]
+
     def reports(self):
         return self.get(REPORTS_ROUTE).parsed(RecentReports).reports
 

@@ -80,6 +80,12 @@ def create_app(seeder: Seeder) -> FastAPI:
         if not any(publication.readers.renew(reader) for publication in seeder.publications):
             raise HTTPException(410, "this reader has no place")
 
+    @app.post(wire.INTRODUCE_ROUTE)
+    async def introduce(url: wire.Url) -> None:
+        if seeder.on_introduction is None:
+            raise HTTPException(404, "this seed keeps no files of others")
+        seeder.on_introduction(url)
+
     @app.post(wire.DRAIN_ROUTE)
     def drain(
         timeout: Annotated[float, Query(ge=0, le=86400)], drain_secret: Annotated[str, Header()] = ""

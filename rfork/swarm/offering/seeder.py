@@ -44,6 +44,8 @@ class Seeder:
         self.mirror = False
         self.drain_secret = uuid.uuid4().hex
         self.ready_when: Callable[[], bool] = lambda: any(p.complete for p in self.offered())
+        self.on_introduction: Callable[[str], None] | None = None
+        """Told the URL of a peer that offers files. It must not block."""
         self._discovery = discovery
         self._intents: dict[str, Intent] = {}
         self._lock = threading.RLock()

@@ -1,0 +1,66 @@
+"""Telling the seeds that `seeds` names of this process's files. They may have no other way to find it."""
+
+import math
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from rfork import threads
+from rfork.discovery import Discovery
+from rfork.discovery.static import DnsSeeds, FixedSeed
+from rfork.errors import ForkError
+from rfork.net.client import Client
+from rfork.protocol.messages import INTRODUCE_ROUTE, Status
+from rfork.settings import Settings
+
+# Most addresses are replicas, which keep nobody's files.
+_LEAVE_ALONE_SECONDS = 600
+
+
+class Introductions(Discovery):
+    """Speaks when the offers of files change, and at each heartbeat for a seed that has restarted."""
+
+    def __init__(self, settings: Settings, methods: Iterable[Discovery]) -> None:
+        self._methods = [method for method in methods if isinstance(method, FixedSeed | DnsSeeds)]
+        self._client = Client(settings.security, settings.stall_timeout)
+        self._interval = settings.heartbeat_interval
+        self._offered: set[str] = set()
+        self._changed = threading.Event()
+        self._started = self._closed = False
+        self._not_before: dict[str, float] = {}
+
+    def everyone(self) -> list[str]:
+        urls = []
+        for method in self._methods:
+            with suppress(ForkError):
+                urls += method.everyone()
+        return urls
+
+    def announce(self, status: Status) -> None:
+        before, self._offered = self._offered, {o.generation for o in status.file_offers if o.complete}
+        if self._methods and self._offered - before:
+            self._changed.set()
+            if not self._started:
+                self._started = True
+                threads.start("introductions", self._run, status.url)
+
+    def close(self) -> None:
+        self._closed = True
+        self._changed.set()
+
+    def _run(self, own_url: str) -> None:
+        while not self._closed:
+            self._changed.clear()
+            for url in set(self.everyone() if self._offered else ()) - {own_url}:
+                if time.monotonic() >= self._not_before.get(url, 0):
+                    self._not_before[url] = math.inf
+                    threads.start("introductions", self._introduce, own_url, url)
+            self._changed.wait(self._interval)
+
+    def _introduce(self, own_url: str, url: str) -> None:
+        with suppress(ForkError):
+            if self._client.request("POST", url, INTRODUCE_ROUTE, query={"url": own_url}).status != 200:
+                self._not_before[url] = time.monotonic() + _LEAVE_ALONE_SECONDS
+                return
+        del self._not_before[url]

@@ -1,0 +1,140 @@
+"""Copying the sets of files that replicas offer, so that they outlive the last replica."""
+
+import threading
+from dataclasses import dataclass
+
+from rfork import threads
+from rfork.errors import ForkError, Reason, printable
+from rfork.files.file_set import FileSet, HostBuffer
+from rfork.files.key import CacheKey
+from rfork.files.manifest import FileManifest
+from rfork.loading.destination import Destination
+from rfork.loading.load import load
+from rfork.loading.search import Search, Wanted
+from rfork.log import format_bytes, logger
+from rfork.memory import available_memory
+from rfork.protocol.messages import Offer
+from rfork.report import CacheJournal
+from rfork.swarm.finder import Candidate, Finder
+from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.seeder import Seeder
+from seed_server.seed.backoff import Backoff
+from seed_server.seed.budget import MARGIN_BYTES
+from seed_server.seed.kept_files import KeptFiles, size_of
+from seed_server.seed.replicas import Replicas
+
+_MAX_PEERS_AT_ONCE = 8
+_MAX_REMEMBERED = 1 << 16
+
+
+class FileKeeper:
+    """With a cache key it keeps only what that key signed. Without, it leaves the check to the replicas."""
+
+    def __init__(self, node: SwarmNode, seeder: Seeder, limit: int) -> None:
+        self._node = node
+        self._seeder = seeder
+        self._kept = KeptFiles(seeder, limit)
+        try:
+            self._key: CacheKey | None = CacheKey.of(node.settings)
+        except ForkError:
+            self._key = None
+        self._replicas = Replicas(node, seeder)
+        self._failing = Backoff()
+        self._settled: dict[tuple[str, str], None] = {}
+        """By URL and generation, the offers that have been copied or turned down."""
+        self._busy: set[str] = set()
+        self._told: set[str] = set()
+        self._lock = threading.Lock()
+
+    def run(self, poll_interval: float) -> None:
+        """Until the daemon drains. Each peer's sets are copied on a thread, so a slow one delays no other."""
+        while not self._seeder.draining:
+            for url, status in self._replicas.news(poll_interval):
+                offers = [o for o in status.file_offers if o.complete and self._is_new(url, o)]
+                if offers:
+                    self._replicas.ask_again(url)
+                if offers and url not in self._busy and len(self._busy) < _MAX_PEERS_AT_ONCE:
+                    self._busy.add(url)
+                    threads.start("files", self._copy_all, url, offers)
+
+    def _is_new(self, url: str, offer: Offer) -> bool:
+        return (url, offer.generation) not in self._settled and self._failing.allows(url)
+
+    def _copy_all(self, url: str, offers: list[Offer]) -> None:
+        try:
+            for offer in offers:
+                self._copy(url, offer)
+                self._settle(url, offer)
+        except ForkError as error:
+            logger.warning("rfork: cannot keep %s of %s: %s", printable(offer.model), url, error)
+            if error.reason in (Reason.BAD_SIGNATURE, Reason.BAD_MANIFEST):
+                self._settle(url, offer)
+            with self._lock:
+                self._failing.failed(url)
+        finally:
+            self._busy.discard(url)
+
+    def _settle(self, url: str, offer: Offer) -> None:
+        with self._lock:
+            self._settled[url, offer.generation] = None
+            if len(self._settled) > _MAX_REMEMBERED:
+                del self._settled[next(iter(self._settled))]
+
+    def _copy(self, url: str, offer: Offer) -> None:
+        key = self._key if self._key and offer.identity.traits.get("cache_key") == self._key.id else None
+        if key is None and self._node.settings.cache_key:
+            return self._tell_once(f"not keeping files signed with another cache key, as those of {url} are")
+        if self._kept.holds(offer.fingerprint):
+            return None
+        journal = CacheJournal(offer.model, offer.rank)
+        finder = Finder(self._node, journal)
+        manifest = finder.manifest_of(Candidate(url, offer), offer.identity, FileManifest)
+        if key:
+            manifest.check_signature(key)
+        if not self._kept.lacks(manifest):
+            return None
+        if (size := size_of(manifest)) > self._kept.room(key is not None):
+            return self._tell_once(
+                f"not keeping {printable(offer.model)}, which needs {format_bytes(size)}: raise --max-file-memory"
+            )
+        if size > available_memory() - MARGIN_BYTES:
+            raise ForkError(Reason.OUT_OF_MEMORY, f"the seed has no room for {format_bytes(size)}")
+        load(copy := _Copy(url, manifest, key), None, self._node, journal)
+        if copy.publication:
+            self._kept.add(manifest, copy.publication, key is not None)
+            logger.info(
+                "rfork: keeping %s rank %d from %s (%s%s)",
+                printable(offer.model),
+                offer.rank,
+                url,
+                format_bytes(manifest.nbytes),
+                "" if key else ", unchecked for want of its cache key",
+            )
+        return None
+
+    def _tell_once(self, message: str) -> None:
+        if (topic := message.partition(",")[0]) not in self._told and len(self._told) < _MAX_REMEMBERED:
+            self._told.add(topic)
+            logger.warning("rfork: %s", message)
+
+
+@dataclass
+class _Copy(Destination[FileManifest]):
+    url: str
+    manifest: FileManifest
+    key: CacheKey | None
+    kind = FileManifest
+    must_seed = True
+
+    def wanted(self) -> Wanted:
+        return Wanted(self.manifest.identity, only_from=[self.url])
+
+    def place(self, manifest: FileManifest) -> list[HostBuffer]:
+        if manifest.fingerprint != self.manifest.fingerprint:
+            raise ForkError(Reason.WITHDRAWN, "the seed has a later set")
+        self._buffer = HostBuffer(manifest.nbytes)
+        return [self._buffer]
+
+    def adopt(self, search: Search[FileManifest]) -> None:
+        if self.key:
+            _ = FileSet(self.manifest, self.key, self._buffer).contents

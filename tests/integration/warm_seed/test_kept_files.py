@@ -1,0 +1,163 @@
+"""rfork-seed keeps the sets of files that replicas have offered."""
+
+import itertools
+import os
+import tempfile
+from contextlib import ExitStack
+
+import pytest
+
+from rfork import threads
+from rfork.files.cache import Cache
+from rfork.files.file_set import FileSet, pack
+from rfork.files.install import install
+from rfork.files.key import CacheKey
+from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
+from seed_server.seed.file_keeper import FileKeeper
+from testbed.planner.processes import running_planner
+from testbed.processes import eventually, free_port
+from testbed.swarm.file_sets import KEY, TREE, fetched, identity, packed, read_tree, write_tree
+from testbed.swarm.impostor import silent_listener
+
+OTHER_KEY = CacheKey("the cache key of a stranger")
+MIB = 1 << 20
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def node(stack):
+    return lambda listen=True, **given: stack.enter_context(SwarmNode(Settings.resolve(given), listen=listen))
+
+
+@pytest.fixture
+def keeper(node, tmp_path):
+    """One in this process. Gives its seeder."""
+
+    def start(limit=64 * MIB, key=KEY, **settings):
+        if key:
+            (tmp_path / "key").write_text(key.secret)
+        own = node(cache_key_file=key and tmp_path / "key", **settings)
+        threads.start("test", FileKeeper(own, own.seeder, limit).run, 0.05)
+        return own.seeder
+
+    return start
+
+
+@pytest.fixture
+def sets(tmp_path):
+    folders = (tmp_path / f"set-{number}" for number in itertools.count())
+    return lambda nbytes=MIB, key=KEY, **traits: packed(
+        next(folders), key, {"a": os.urandom(nbytes)}, **traits
+    )
+
+
+def offer(replica, files, rank=0):
+    return replica.seeder.publish(files.payload(), "compile caches", rank)
+
+
+def held(seeder):
+    return {offer.fingerprint for offer in seeder.status().file_offers if offer.complete}
+
+
+def comes_to_hold(seeder, *sets):
+    eventually(lambda: held(seeder) == {files.manifest.fingerprint for files in sets}, 30)
+
+
+def test_the_sets_of_each_rank_outlive_the_replica(seed, folder, node, tmp_path):
+    """The daemon is on a host of its own, and knows of nobody: only the replica names it."""
+    with tempfile.TemporaryDirectory() as elsewhere:
+        daemon = seed(folder, env={"TMPDIR": elsewhere, "RFORK_CACHE_KEY": KEY.secret})
+        for rank in range(2):
+            offer(replica := node(seeds=daemon.url), packed(tmp_path / "first", rank=str(rank)), rank)
+            eventually(lambda rank=rank: len(daemon.file_offers()) > rank, 30)
+            replica.close()
+        for rank in "01":
+            files, journal = fetched(node(listen=False, seeds=daemon.url), rank=rank)
+            install(files, [Cache("kernels", tmp_path / rank)])
+            assert (read_tree(tmp_path / rank), list(journal.report.seeds)) == (TREE, [daemon.url])
+
+
+@pytest.mark.parametrize("method", ["this host", "address", "dns", "planner"])
+def test_replicas_are_found_in_each_way(method, keeper, node, sets, stack):
+    port, files = free_port(), sets()
+    settings = {
+        "this host": dict,
+        "address": lambda: {"seeds": f"127.0.0.1:{port}"},
+        "dns": lambda: {"seeds": f"dns://localhost:{port}"},
+        "planner": lambda: {"planner": stack.enter_context(running_planner()).url},
+    }[method]()
+    seeder = keeper(**settings, host="127.0.0.1")
+    offer(node(listen_port=port, planner=settings.get("planner")), files)
+    comes_to_hold(seeder, files)
+
+
+def test_a_replica_introduces_itself_to_a_seed_that_starts_later(keeper, node, sets, stack):
+    port, files = free_port(), sets()
+    offer(node(seeds=f"127.0.0.1:{port}", heartbeat_interval=0.1), files)
+    comes_to_hold(keeper(listen_port=port, seeds=stack.enter_context(silent_listener())), files)
+
+
+def test_a_grown_set_takes_the_place_of_its_predecessor_and_not_the_reverse(keeper, node, sets):
+    seeder, small, grown, marker = keeper(), sets(MIB), sets(2 * MIB), sets(marker="1")
+    offer(node(), small)
+    comes_to_hold(seeder, small)
+    offer(node(), grown)
+    comes_to_hold(seeder, grown)
+    offer(late := node(), small)
+    offer(late, marker)
+    comes_to_hold(seeder, grown, marker)
+
+
+def test_a_set_that_was_compiled_for_other_constants_replaces_an_older_one(keeper, node, tmp_path):
+    seeder = keeper()
+    for turn, nbytes in enumerate((2000, 1000), 1):
+        folder = write_tree(tmp_path / str(turn), {"a": bytes(nbytes)})
+        os.utime(folder / "a", (turn, turn))
+        offer(node(), files := pack(identity(), [Cache("kernels", folder)], KEY, {"constants": str(turn)}))
+        comes_to_hold(seeder, files)
+
+
+def test_the_least_recently_used_set_makes_room(keeper, node, sets):
+    seeder, replica = keeper(limit=int(2.5 * MIB)), node()
+    first, second, third = (sets(name=name) for name in "abc")
+    offer(replica, first)
+    comes_to_hold(seeder, first)
+    offer(replica, second)
+    comes_to_hold(seeder, first, second)
+    replica.close()
+    assert fetched(node(listen=False), name="a")[0]
+    offer(replica := node(), sets(3 * MIB, name="too large"))
+    offer(replica, third)
+    comes_to_hold(seeder, first, third)
+
+
+def test_with_the_key_nothing_else_is_kept(keeper, node, sets, tmp_path):
+    seeder, good, marker = keeper(limit=3 * MIB), sets(), sets(1, marker="1")
+    offer(node(), good)
+    comes_to_hold(seeder, good)
+    larger = [Cache("kernels", write_tree(tmp_path / "larger", {"a": bytes(2 * MIB)}))]
+    offer(node(), pack(identity(), larger, OTHER_KEY))
+    changed = pack(identity(), larger, KEY)
+    changed.buffer.view[0] = 1
+    offer(node(), FileSet(changed.manifest, KEY, changed.buffer))
+    offer(stranger := node(), sets(2 * MIB, OTHER_KEY))
+    offer(stranger, marker)
+    comes_to_hold(seeder, good, marker)
+
+
+def test_without_the_key_sets_are_kept_unchecked_but_displace_no_checked_one(keeper, node, sets):
+    seeder, replica = keeper(limit=int(2.5 * MIB), key=None), node()
+    checked = sets(key=CacheKey.of(replica.settings))
+    offer(replica, checked)
+    comes_to_hold(seeder, checked)
+    for name in "ab":
+        offer(replica, unchecked := sets(name=name))
+        comes_to_hold(seeder, checked, unchecked)
+    replica.close()
+    assert fetched(node(listen=False), name="b")[0]
