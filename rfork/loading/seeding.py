@@ -13,6 +13,7 @@ from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.load import offer
 from rfork.log import logger
 from rfork.ranks import Ranks
+from rfork.report import CacheOutcome
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.weights.snapshot import Snapshot
@@ -30,6 +31,8 @@ class Seeding:
         self.node: SwarmNode | None = None
         self.conclusions: list[Callable[[], None]] = []
         """The ends of the loads so far, which `loading` runs when all models are loaded."""
+        self.on_joining: list[Callable[[SwarmNode, Ranks], None]] = []
+        """Called on all ranks when the node is open, before the first model is built."""
         self._unguarded = unguarded
         self._models: list[KeptWeights] = []
         self._withdrawn = False
@@ -49,7 +52,7 @@ class Seeding:
         seeding = cls(unguarded())
         with seeding.loading():
             yield seeding
-        for model in [model for model, owner in cls._by_model.items() if owner is seeding]:
+        for model in seeding.models:
             weakref.finalize(model, seeding.close)
 
     @contextmanager
@@ -80,12 +83,29 @@ class Seeding:
             siblings = ranks.gather("url", self.node.seeder.url if self.node.seeder else None)
             if self.node.seeder:
                 self.node.seeder.siblings = siblings
+            for listener in self.on_joining:
+                listener(self.node, ranks)
         return self.node
 
     def own(self, model: nn.Module, kept: KeptWeights) -> None:
         """From now on, withdraw and offer this model's weights as the worker changes them."""
         self._by_model[model] = self
         self._models.append(kept)
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """The worker's, in the order of loading."""
+        return [model for model, owner in self._by_model.items() if owner is self]
+
+    @property
+    def seeds_of_weights(self) -> list[str]:
+        """Those that the worker's models came from."""
+        return [url for kept in self._models for url in kept.journal.report.seeds]
+
+    def note_caches(self, name: str, outcome: CacheOutcome) -> None:
+        """Add to the report of the worker's first model."""
+        for kept in self._models[:1]:
+            kept.journal.report.caches[name] = outcome
 
     def withdraw(self) -> None:
         """Afterwards nothing reads the weights, and their memory may be unmapped."""

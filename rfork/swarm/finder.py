@@ -15,7 +15,7 @@ from rfork.errors import Differences, ForkError, Reason
 from rfork.net.client import Client
 from rfork.payload import Manifest, OfferedNames
 from rfork.protocol.identity import ContentNames, Identity, mismatch
-from rfork.protocol.messages import MANIFEST_ROUTE, MAX_MANIFEST_BYTES, STATUS_ROUTE, Offer, Status
+from rfork.protocol.messages import FILES, MANIFEST_ROUTE, MAX_MANIFEST_BYTES, STATUS_ROUTE, Offer, Status
 from rfork.report import Journal
 from rfork.swarm.node import SwarmNode
 
@@ -83,6 +83,7 @@ class Finder:
             SystemRandom().sample(list(found.values()), len(found)),
             key=lambda c: (
                 not c.offer.complete,
+                -c.offer.bytes if c.offer.layout == FILES else 0,  # Caches grow.
                 (c.offer.readers + c.offer.queued) / max(c.offer.max_readers, 1),
             ),
         )

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from vllm.v1.engine.utils import CoreEngineProcManager
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+    from rfork.loading.seeding import Seeding
     from rfork.net.security import Security
 
 # Patches to classes, as module, class and method.
@@ -41,6 +43,10 @@ WORKER_PATCHES = {
     "finish_weight_update": "finish_change",
     "shutdown": "stop",
 }
+
+# Likewise, with the methods of `WorkerCaches`. Without any one of these, no cache is forked.
+_CACHE_PATCHES = {"determine_available_memory": "profile", "compile_or_warm_up_model": "warm_up"}
+_LOAD_ARTIFACT = ("vllm.compilation.decorators", "_try_load_aot_compiled_fn")
 
 # Any other public method with such a name may change or unmap the weights behind a seed's back.
 _MAY_TOUCH_WEIGHTS = re.compile(
@@ -166,7 +172,31 @@ def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> A
         from rfork.loading.seeding import Seeding
         from rfork.loading.worker_guard import WorkerGuard
 
-        guard = WorkerGuard(Seeding(unguarded_methods(type(wrapper.worker))), _SHUTDOWN_DRAIN_SECONDS)
+        seeding = Seeding(unguarded_methods(type(wrapper.worker)))
+        guard = WorkerGuard(seeding, _SHUTDOWN_DRAIN_SECONDS)
         for name, around in WORKER_PATCHES.items():
             _patch_worker(wrapper.worker, name, getattr(guard, around))
+        _patch_for_caches(wrapper, seeding)
     return original()
+
+
+def _patch_for_caches(wrapper: "WorkerWrapperBase", seeding: "Seeding") -> None:
+    lacking = [name for name in _CACHE_PATCHES if not hasattr(wrapper.worker, name)]
+    lacking += [".".join(n) for n in (_LOAD_ARTIFACT, *versions.FOR_CACHES) if versions.find(*n) is None]
+    if lacking or versions.unsupported():
+        logger.warning(
+            "rfork: compile caches are not forked: vLLM %s lacks %s",
+            versions.vllm_version(),
+            ", ".join(lacking) or "what rfork needs",
+        )
+        return
+    from rfork.vllm.caches import WorkerCaches
+
+    caches = WorkerCaches(wrapper.vllm_config, seeding)
+    seeding.on_joining.append(caches.start)
+    for name, around in _CACHE_PATCHES.items():
+        _patch_worker(wrapper.worker, name, getattr(caches, around))
+    # A process may start one engine after another, and keeps only the last one's patch.
+    original = inspect.unwrap(versions.find(*_LOAD_ARTIFACT))
+    patched = functools.update_wrapper(functools.partial(caches.load_artifact, original), original)
+    setattr(sys.modules[_LOAD_ARTIFACT[0]], _LOAD_ARTIFACT[1], patched)

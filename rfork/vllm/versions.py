@@ -43,6 +43,12 @@ _RELIED_ON = (
     ("vllm.envs", "environment_variables"),
     ("vllm.utils.torch_utils", "set_default_torch_dtype"),
 )
+FOR_CACHES = (
+    ("vllm.compilation.caching", "aot_compile_hash_factors"),
+    ("vllm.compilation.counter", "compilation_counter.num_aot_compiles"),
+    ("vllm.config", "CompilationMode"),
+    ("torch._inductor.runtime.cache_dir_utils", "default_cache_dir"),
+)
 
 
 def vllm_version() -> str:

@@ -1,6 +1,7 @@
 """Functions that tests run inside vLLM's processes, as `prepare` hooks or through `rpc`."""
 
 import os
+import time
 
 import torch
 import xxhash
@@ -14,6 +15,45 @@ def without_onednn():
     _custom_ops._supports_onednn = False
     # On CPUs with AMX, another kernel hides small 16-bit weights in the same way.
     utils.check_cpu_sgl_kernel = lambda *_: False
+
+
+def piecewise():
+    """A `prepare` hook: vLLM compiles as it does for a GPU, piece by piece between the attention calls."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+    from vllm.platforms.cpu import CpuPlatform
+
+    def check_and_update_config(cls, config, original=CpuPlatform.check_and_update_config):
+        original(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.compile_sizes = []
+
+    CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
+    FixFunctionalizationPass.__call__ = lambda *_: None  # It names CUDA ops.
+
+
+def compilations(worker):
+    """How many graphs it has compiled, and how many it has loaded."""
+    from vllm.compilation.counter import compilation_counter
+
+    return compilation_counter.num_aot_compiles, compilation_counter.num_aot_artifacts_loaded
+
+
+def inductor_cache_hits_and_misses(worker):
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]
+
+
+def never_finish_compiling():
+    """A `prepare` hook."""
+    from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+
+    def aot_compile(*_, **__):
+        print("compiling for ever", flush=True)
+        time.sleep(600)
+
+    TorchCompileWithNoGuardsWrapper.aot_compile = aot_compile
 
 
 def pid(worker):

@@ -1,0 +1,154 @@
+"""One rank's compile caches: fetched while the weights move, else waited for, else compiled and offered."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+
+from rfork import threads
+from rfork.errors import ForkError
+from rfork.files.cache import Cache
+from rfork.files.file_set import FileSet, pack
+from rfork.files.growth import Growth
+from rfork.files.install import install
+from rfork.files.key import CacheKey
+from rfork.loading.files import FilesDestination, fetch_files
+from rfork.loading.load import load, offer
+from rfork.protocol.identity import Identity
+from rfork.ranks import Ranks
+from rfork.report import CacheJournal, CacheOutcome
+from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.publication import Publication
+
+_SUBJECT = "compile caches"
+_DRAIN_SECONDS = 10
+# Most of what requests compile, the first ones do.
+_LOOK_SECONDS, _LOOK_SECONDS_LATER, _EARLY_SECONDS = 1, 30, 300
+
+
+class CompileOnce:
+    """Nothing here stops a start: whatever fails, the engine compiles as it would without rfork."""
+
+    def __init__(
+        self, identity: Identity, key: CacheKey, node: SwarmNode, ranks: Ranks, early: list[Cache]
+    ) -> None:
+        """Starts fetching. The `early` caches are installed on arrival, since loading may compile too."""
+        self.files: FileSet | None = None
+        """A peer's set for this identity, or failing that for its family."""
+        self.installed = Counter[str]()
+        self.failure: ForkError | None = None
+        """Why there is no set for this identity, or it could not be installed."""
+        self.held_up_seconds = 0.0
+        self._identity, self._key, self._node, self._ranks, self._early = identity, key, node, ranks, early
+        self._seeds: dict[str, int] = {}
+        self._own: FileSet | None = None
+        self._publication: Publication | None = None
+        self._end_election: Callable[[], None] | None = None
+        self._fetching = threads.start("caches", self._prefetch)
+
+    @property
+    def has_exact_set(self) -> bool:
+        """Whether `files` is of this very identity."""
+        return self.files is not None and self.files.manifest.identity == self._identity
+
+    def before_compiling(self, *, is_warm: bool, waits: bool, also_ask: Collection[str]) -> None:
+        """All ranks call this together. Unless they have what they need, it `waits` for a peer that compiles."""
+        with self._holding_up():
+            wait([self._fetching], 0 if is_warm else self._node.settings.wait_timeout)
+            if all(self._ranks.gather("caches", is_warm or self.has_exact_set or not waits)):
+                return
+            journal, conclusions = CacheJournal(_SUBJECT, self._ranks.rank), list[Callable[[], None]]()
+            destination = FilesDestination(self._identity, self._key, self._packed, also_ask)
+            load(destination, lambda _: None, self._node, journal, self._ranks, conclusions.append)
+
+            def conclude() -> None:
+                conclusions[0]()
+                self._replace_publication(destination.publication)
+
+            # Ranks differ only if a file failed its signature. Those that conclude do so together.
+            if all(self._ranks.gather("caches forked", destination.files is not None)):
+                conclude()
+            else:
+                self._end_election = conclude
+            self._take(destination, journal)
+
+    def install(self, caches: Iterable[Cache]) -> None:
+        """Put the peer's entries of these caches in place."""
+        if self.files is not None:
+            try:
+                self.installed += install(self.files, caches)
+            except ForkError as error:
+                self.failure = error.detached()
+
+    def offer(self, caches: Callable[[], list[Cache]], labels: dict[str, str], *, compiled: bool) -> None:
+        """All ranks call this together, once warm. What the caches gain later is offered too."""
+        self._caches, self._labels = caches, labels
+        growth = Growth(caches, self.files.manifest if self.files and self.has_exact_set else None)
+        with self._holding_up():
+            if self._end_election:
+                self._end_election()
+            if self._node.seeder is None:
+                return
+            if (growth.has_new_entries() or compiled) and self._own is None:
+                self._offer_afresh()
+        threads.start("caches", self._offer_growth, growth)
+
+    def outcome(self) -> CacheOutcome:
+        """As far as the swarm knows. The engine knows whether it had to compile all the same."""
+        return CacheOutcome(
+            source="peer" if self.has_exact_set and not self.failure else "origin",
+            reason=self.failure and self.failure.reason.value,
+            detail=self.failure.detail if self.failure else "",
+            seconds=self.held_up_seconds,
+            bytes=self.files.manifest.nbytes if self.files else 0,
+            seeds=self._seeds,
+            entries=self.installed,
+        )
+
+    def _prefetch(self) -> None:
+        for identity in (self._identity, self._identity.named(None)):
+            destination, journal = (
+                FilesDestination(identity, self._key),
+                CacheJournal(_SUBJECT, self._ranks.rank),
+            )
+            fetch_files(destination, self._node, journal)
+            self._replace_publication(destination.publication)
+            self._take(destination, journal)
+            if self.files or "content" not in journal.miss().differences:
+                return
+
+    def _take(self, destination: FilesDestination, journal: CacheJournal) -> None:
+        if destination.identity == self._identity and not self.has_exact_set:
+            self.failure = None if destination.files else journal.miss()
+        if destination.files:
+            self.files, self._seeds = destination.files, journal.report.seeds
+            self.install(self._early)
+
+    def _packed(self) -> FileSet:
+        self._own = pack(self._identity, self._caches(), self._key, self._labels)
+        return self._own
+
+    def _offer_afresh(self) -> None:
+        with suppress(ForkError):  # Drained, or short of memory: the earlier set stays.
+            journal = CacheJournal(_SUBJECT, self._ranks.rank)
+            self._replace_publication(offer(lambda: self._packed().payload(), self._node, journal))
+
+    def _replace_publication(self, publication: Publication | None) -> None:
+        if publication is not None:
+            previous, self._publication = self._publication, publication
+            if previous is not None:
+                threads.start("caches", previous.withdraw, _DRAIN_SECONDS)
+
+    def _offer_growth(self, growth: Growth) -> None:
+        started = time.monotonic()
+        while self._node.seeder and not self._node.seeder.draining:
+            if growth.has_new_entries():
+                self._offer_afresh()
+            time.sleep(_LOOK_SECONDS if time.monotonic() - started < _EARLY_SECONDS else _LOOK_SECONDS_LATER)
+
+    @contextmanager
+    def _holding_up(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.held_up_seconds += time.monotonic() - started

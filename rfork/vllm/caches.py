@@ -1,0 +1,196 @@
+"""A worker's compile caches: a peer's are in place before vLLM looks, and its own are offered once it is warm."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+from vllm import envs
+from vllm.compilation import caching, decorators
+from vllm.compilation.counter import compilation_counter
+from vllm.config import VllmConfig
+
+from rfork.errors import ForkError, Reason, printable
+from rfork.files.cache import Cache
+from rfork.files.caches import kernel_caches
+from rfork.files.key import CacheKey
+from rfork.files.torch_compile import GraphCache, InductorCache, Stamp
+from rfork.loading.compile_once import CompileOnce
+from rfork.loading.seeding import Seeding
+from rfork.log import format_bytes, logger
+from rfork.ranks import Ranks
+from rfork.report import CacheOutcome
+from rfork.swarm.node import SwarmNode
+from rfork.vllm import cache_identity
+from rfork.weights.inspecting import attempt, together
+
+_COMPILED_FOR = "compiled_for"
+
+
+class WorkerCaches:
+    """`hooks.py` runs its methods around the worker's. Until `start` has succeeded, they do nothing."""
+
+    def __init__(self, config: VllmConfig, seeding: Seeding) -> None:
+        self._config = config
+        self._seeding = seeding
+        self._swarm: CompileOnce | None = None
+        self._outcome = CacheOutcome(source="off")
+        self._compiled_for: str | None = None
+        self._artifacts: list[Path] = []
+        self._was_warm = self._is_offered = False
+
+    def start(self, node: SwarmNode, ranks: Ranks) -> None:
+        """Before the weights are loaded, so that both are on their way at once."""
+        if node.settings.caches == "off" or envs.VLLM_DISABLE_COMPILE_CACHE:
+            return
+
+        def identify() -> CacheKey:
+            self._identity = cache_identity.cache_identity(self._config, key := CacheKey.of(node.settings))
+            return key
+
+        if isinstance(key := together(ranks, "identifying the compile caches", identify), ForkError):
+            self._outcome = CacheOutcome(source="off", reason=key.reason.value, detail=key.detail)
+            logger.warning("rfork: compile caches are not forked: %s", printable(key.detail))
+            return
+        root = Path(envs.VLLM_CACHE_ROOT).absolute()
+        self._graphs = GraphCache("graphs", root / "torch_compile_cache")
+        inductor = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()).absolute()
+        self._kernels = [InductorCache("inductor", inductor), *kernel_caches(root)]
+        self._swarm = CompileOnce(self._identity, key, node, ranks, list(self._kernels))
+
+    @contextmanager
+    def profile(self, *_: object, **__: object) -> Iterator[None]:
+        """Around the first run of the model, which compiles it."""
+        self._before_compiling()
+        yield
+
+    @contextmanager
+    def warm_up(self, *_: object, **__: object) -> Iterator[None]:
+        """A model with no KV cache is first run here."""
+        self._before_compiling()
+        yield
+        if self._swarm and self._compiled_for and not self._is_offered:
+            self._is_offered = True
+            self._offer(self._swarm, self._compiled_for)
+        self._seeding.note_caches("compiled", self._outcome)
+
+    def load_artifact(self, original: Callable[[nn.Module, str], Any], model: nn.Module, path: str) -> Any:
+        """In place of vLLM's look for a module's ahead-of-time artifact. None makes it compile."""
+        if self._swarm is None or self._compiled_for is None:
+            return original(model, path)
+        artifact = Path(path).absolute()
+        if artifact not in self._artifacts:
+            # By turn and not by vLLM's key, so that a fine-tune at another path finds its kernels.
+            inductor = InductorCache(
+                f"inductor {len(self._artifacts) + 1}", artifact.parents[1] / "inductor_cache"
+            )
+            self._swarm.install([inductor])
+            self._artifacts.append(artifact)
+            self._kernels.insert(0, inductor)
+        if (stamp := Stamp(artifact).read()) is None:
+            return original(model, path)
+        if stamp != self._compiled_for:
+            logger.info("rfork: compiling again: %s was made for another model or platform", artifact)
+            return None
+        with patch.object(torch.compiler, "load_compiled_function", _finalizable):
+            return original(model, path)
+
+    def _before_compiling(self) -> None:
+        if self._swarm is None or self._compiled_for:
+            return
+        swarm, config, models = self._swarm, self._config, self._seeding.models
+        self._compiled_for = uuid.uuid4().hex  # Matches nothing, unless the next step succeeds.
+        if compiles := cache_identity.compiles(config):
+            attempt("inspecting the model", lambda: self._inspect(models))
+        swarm.before_compiling(
+            is_warm=self._was_warm,
+            waits=compiles and not cache_identity.bakes_in_weights(config),
+            also_ask=self._seeding.seeds_of_weights,
+        )
+        if swarm.files and swarm.has_exact_set and compiles:
+            if swarm.files.manifest.labels.get(_COMPILED_FOR) == self._compiled_for:
+                swarm.install([self._graphs])
+            else:
+                swarm.failure = ForkError(Reason.IDENTITY_MISMATCH, "the peer's graphs hold other constants")
+
+    def _inspect(self, models: list[nn.Module]) -> None:
+        if not cache_identity.bakes_in_weights(self._config):
+            self._compiled_for = cache_identity.compiled_for(self._identity, models)
+            self._was_warm = self._is_warm(models)
+
+    def _is_warm(self, models: list[nn.Module]) -> bool:
+        """Whether an artifact lies where vLLM will look. A wrong guess costs only time."""
+        parallel, factors = self._config.parallel_config, caching.aot_compile_hash_factors(self._config)
+        for module in models[0].modules():
+            if not getattr(module, "do_not_compile", True):
+                key = hashlib.sha256(str([*factors, decorators._model_hash_key(module.forward)]).encode())
+                folder = self._graphs.folder / "torch_aot_compile" / key.hexdigest()
+                artifact = folder / f"rank_{parallel.rank}_{parallel.data_parallel_index}" / "model"
+                if artifact.exists() and Stamp(artifact).read() in (None, self._compiled_for):
+                    return True
+        return False
+
+    def _offer(self, swarm: CompileOnce, compiled_for: str) -> None:
+        parallel, piecewise = self._config.parallel_config, self._config.compilation_config.cache_dir
+        for artifact in self._artifacts:
+            Stamp(artifact).write(compiled_for)
+        if piecewise:
+            self._graphs.used.append(
+                Path(piecewise, f"rank_{parallel.rank}_{parallel.data_parallel_index}").absolute()
+            )
+        self._graphs.used += [artifact.parent for artifact in self._artifacts]
+        compiled = _has_compiled_a_graph()
+        swarm.offer(self._caches, {_COMPILED_FOR: compiled_for}, compiled=compiled)
+        outcome = swarm.outcome()
+        if cache_identity.compiles(self._config) or outcome.reason != Reason.NO_SEED:
+            self._outcome = _judge(outcome, compiled, self._was_warm)
+            _log(self._outcome, swarm.failure)
+
+    def _caches(self) -> list[Cache]:
+        return [self._graphs, *self._kernels]
+
+
+def _finalizable(*args: Any, load: Any = torch.compiler.load_compiled_function, **kwargs: Any) -> Any:
+    """vLLM's CPU mode saves a plain function, and then fails to load it for want of this method."""
+    loaded = load(*args, **kwargs)
+    if not hasattr(function := loaded._artifacts.compiled_fn, "finalize_loading"):
+        function.finalize_loading = lambda _: None
+    return loaded
+
+
+def _has_compiled_a_graph() -> bool:
+    counts = compilation_counter
+    # Beside an artifact, 0.35 passes some small modules through Inductor and its cache at every start.
+    return bool(
+        counts.num_aot_compiles or (counts.num_inductor_compiles and not counts.num_aot_artifacts_loaded)
+    )
+
+
+def _judge(outcome: CacheOutcome, compiled: bool, was_warm: bool) -> CacheOutcome:
+    if was_warm and not compiled:
+        return outcome.model_copy(update={"source": "local", "reason": None, "detail": ""})
+    if compiled and outcome.source == "peer":
+        why = {"reason": Reason.IDENTITY_MISMATCH.value, "detail": "vLLM did not use the peer's graphs"}
+        return outcome.model_copy(update={"source": "origin", **why})
+    return outcome
+
+
+def _log(outcome: CacheOutcome, failure: ForkError | None) -> None:
+    if outcome.source == "peer":
+        logger.info(
+            "rfork: caches source=peer (%s from %s)", format_bytes(outcome.bytes), ", ".join(outcome.seeds)
+        )
+    elif outcome.source == "local":
+        logger.info("rfork: caches source=local")
+    else:
+        expected = outcome.reason in (Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.NO_CACHE_KEY)
+        (logger.info if expected else logger.warning)(
+            "rfork: caches source=origin: %s", failure or outcome.detail
+        )
