@@ -7,7 +7,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
 from rfork import threads
-from rfork.errors import ForkError
+from rfork.errors import ForkError, Reason
 from rfork.files.cache import Cache
 from rfork.files.file_set import FileSet, pack
 from rfork.files.growth import Growth
@@ -121,6 +121,9 @@ class CompileOnce:
     def _take(self, destination: FilesDestination, journal: CacheJournal) -> None:
         if destination.identity == self._identity and not self.has_exact_set:
             self.failure = None if destination.files else journal.miss()
+            if self.failure and self.failure.differences.keys() == {"content"}:
+                detail = "a peer's graphs are for another model path, revision, configuration or options"
+                self.failure = ForkError(Reason.IDENTITY_MISMATCH, detail)
         if destination.files:
             self.files, self._seeds = destination.files, journal.report.seeds
             self.install(self._early)

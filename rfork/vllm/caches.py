@@ -83,7 +83,7 @@ class WorkerCaches:
 
     def load_artifact(self, original: Callable[[nn.Module, str], Any], model: nn.Module, path: str) -> Any:
         """In place of vLLM's look for a module's ahead-of-time artifact. None makes it compile."""
-        if self._swarm is None or self._compiled_for is None:
+        if not (self._swarm and self._compiled_for and self._seeding.node):
             return original(model, path)
         artifact = Path(path).absolute()
         if artifact not in self._artifacts:
@@ -189,8 +189,7 @@ def _log(outcome: CacheOutcome, failure: ForkError | None) -> None:
         )
     elif outcome.source == "local":
         logger.info("rfork: caches source=local")
+    elif failure is None or failure.reason in (Reason.NO_SEED, Reason.IDENTITY_MISMATCH):
+        logger.info("rfork: caches source=origin reason=%s (%s)", outcome.reason, printable(outcome.detail))
     else:
-        expected = outcome.reason in (Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.NO_CACHE_KEY)
-        (logger.info if expected else logger.warning)(
-            "rfork: caches source=origin: %s", failure or outcome.detail
-        )
+        logger.warning("rfork: caches source=origin: %s", failure)

@@ -39,12 +39,6 @@ def compilations(worker):
     return compilation_counter.num_aot_compiles, compilation_counter.num_aot_artifacts_loaded
 
 
-def inductor_cache_hits_and_misses(worker):
-    from torch._dynamo.utils import counters
-
-    return counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]
-
-
 def never_finish_compiling():
     """A `prepare` hook."""
     from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper

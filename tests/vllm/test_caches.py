@@ -24,6 +24,11 @@ def outcomes(pod):
     return [(caches["source"], caches["reason"], counts) for caches, counts in pairs]
 
 
+def kernels_built_for(pod):
+    """When each was built."""
+    return {path.name: path.stat().st_mtime_ns for path in (pod.home / ".cache").rglob("*.so")}
+
+
 @pytest.fixture(scope="module")
 def cold_start(checkpoint, tmp_path_factory):
     """Three replicas that start together. Then all have gone, and one home is left."""
@@ -56,7 +61,7 @@ def test_a_fine_tune_takes_what_vllms_key_allows(warm, pods, checkpoint, tmp_pat
     tuned = checkpoint("llama", seed=1)
     elsewhere = pods(tuned)
     assert outcomes(elsewhere) == [("origin", "identity_mismatch", COMPILED)]
-    assert elsewhere.rpc(workers.inductor_cache_hits_and_misses) == [(1, 0)]
+    assert kernels_built_for(elsewhere) == kernels_built_for(seed) != {}
     assert elsewhere.answers() != answers
 
     model.rename(tmp_path / "base")
