@@ -20,6 +20,7 @@ from rfork.ranks import Ranks
 from rfork.report import CacheJournal, CacheOutcome
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
+from rfork.weights.inspecting import attempt, inspecting
 
 _SUBJECT = "compile caches"
 _DRAIN_SECONDS = 10
@@ -77,7 +78,8 @@ class CompileOnce:
         """Put the peer's entries of these caches in place."""
         if self.files is not None:
             try:
-                self.installed += install(self.files, caches)
+                with inspecting("installing the caches", Reason.CANNOT_INSTALL):
+                    self.installed += install(self.files, caches)
             except ForkError as error:
                 self.failure = error.detached()
 
@@ -90,7 +92,9 @@ class CompileOnce:
                 self._end_election()
             if self._node.seeder is None:
                 return
-            if (growth.has_new_entries() or compiled) and self._own is None:
+            if (
+                attempt("listing the caches", growth.has_new_entries) is True or compiled
+            ) and self._own is None:
                 self._offer_afresh()
         threads.start("caches", self._offer_growth, growth)
 
@@ -129,7 +133,8 @@ class CompileOnce:
             self.install(self._early)
 
     def _packed(self) -> FileSet:
-        self._own = pack(self._identity, self._caches(), self._key, self._labels)
+        with inspecting("packing the caches", Reason.INCOMPLETE):
+            self._own = pack(self._identity, self._caches(), self._key, self._labels)
         return self._own
 
     def _offer_afresh(self) -> None:
