@@ -1,0 +1,68 @@
+{{- /* Takes the root, a severity and a summary. */}}
+{{- define "rfork.alert" -}}
+{{- $labels := dict "severity" (index . 1) "rfork" (include "rfork.name" (first .)) "namespace" (first .).Release.Namespace }}
+{{- /* Prometheus reads a label's value as a template. */}}
+{{- range $key, $value := (first .).Values.monitoring.alerts.labels }}
+  {{- $_ := set $labels $key (ternary (printf "{{ %q }}" $value) $value (contains "{{" $value)) }}
+{{- end -}}
+labels: {{- toYaml $labels | nindent 2 }}
+annotations:
+  summary: {{ last . | quote }}
+{{- end }}
+
+{{- if and .Values.monitoring.enabled .Values.monitoring.alerts.enabled }}
+{{- $name := include "rfork.name" . }}
+{{- $job := include "rfork.job" . }}
+{{- $replicas := printf `%s, app=~"%s-(replica|worker)"` $job $name }}
+{{- $startup := printf "%ds" (int .Values.replicas.startupSeconds) }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{- include "rfork.monitoringMetadata" . | nindent 2 }}
+spec:
+  groups:
+    - name: {{ quote $name }}
+      # A replica loads once, often before its first scrape, so rate() would miss it. `unless ... offset`
+      # keeps what is new in the last half hour.
+      rules:
+        - alert: RforkDigestFailure
+          expr: |-
+            rfork_digest_failures_total{ {{- $job }}} > 0
+            unless rfork_digest_failures_total{ {{- $job }}} == rfork_digest_failures_total{ {{- $job }}} offset 30m
+          {{- include "rfork.alert" (list . "critical" "{{ $labels.pod }} dropped a seed whose bytes did not verify. `rfork explain` there names the seed: restart it.") | nindent 10 }}
+        - alert: RforkFellBackToStorage
+          {{- $loads := printf `rfork_loads_total{%s, source="storage", reason!="no_seed"}` $job }}
+          expr: |-
+            {{ $loads }} > 0
+            unless {{ $loads }} offset 30m
+          {{- include "rfork.alert" (list . "warning" "{{ $labels.pod }} read storage because of {{ $labels.reason }}. `rfork explain` there gives the remedy.") | nindent 10 }}
+        - alert: RforkReplicaNotSeeding
+          expr: |-
+            rfork_draining{ {{- $replicas }}} == 0
+            unless on (instance) rfork_offer_complete{ {{- $job }}, layout!="files"} == 1
+          for: {{ $startup }}
+          {{- include "rfork.alert" (list . "warning" "{{ $labels.pod }} offers no weights, so no replica can fork from it. `rfork explain` there says why.") | nindent 10 }}
+        - alert: RforkReadersQueued
+          expr: rfork_queued_readers{ {{- $job }}} > 0
+          for: 5m
+          {{- include "rfork.alert" (list . "warning" "Replicas are waiting for a place at {{ $labels.pod }}. Raise max_readers or max_rate, or add warm seeds.") | nindent 10 }}
+        {{- if and .Values.rdma.enabled (or .Values.warmSeed.rdma (not .Values.warmSeed.enabled)) }}
+        - alert: RforkNotOverRdma
+          {{- $streamed := printf `rfork_received_bytes_total{%s, transport="stream"}` $replicas }}
+          expr: |-
+            {{ $streamed }} > 0
+            unless {{ $streamed }} offset 30m
+          {{- include "rfork.alert" (list . "warning" "{{ $labels.pod }} read its weights over TCP, though it was given RDMA. Run `rfork doctor` there.") | nindent 10 }}
+        {{- end }}
+        {{- if and .Values.warmSeed.enabled .Values.warmSeed.checkpoint }}
+        - alert: RforkWarmSeedEmpty
+          expr: absent(rfork_offer_complete{ {{- $job }}, layout!="files", app="{{ $name }}-warm-seed"} == 1)
+          for: {{ $startup }}
+          {{- include "rfork.alert" (list . "warning" "No warm seed holds the model, so a start from zero would read storage. See the warm seed's log.") | nindent 10 }}
+        {{- end }}
+        {{- if .Values.planner.enabled }}
+        - alert: RforkPlannerDown
+          expr: absent(rfork_planner_store_up{ {{- $job }}} == 1)
+          for: 5m
+          {{- include "rfork.alert" (list . "warning" "No planner is up with a working store. Replicas still fork through DNS, but several may read storage at once.") | nindent 10 }}
+        {{- end }}
+{{- end }}

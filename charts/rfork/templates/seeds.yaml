@@ -1,0 +1,34 @@
+# What every seed shares, replica or not: a name to be found under, and the policy that guards its ports.
+apiVersion: v1
+kind: Service
+metadata: {{- include "rfork.metadata" (list . "-seeds") | nindent 2 }}
+spec:
+  clusterIP: None
+  # Pods must see each other while they load, to elect one storage reader and to relay chunks.
+  publishNotReadyAddresses: true
+  selector: { {{- include "rfork.name" . }}-seed: "true"}
+  ports:
+    - {name: rfork, port: 7700} # Rank 0, which names the other ranks.
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "rfork.metadata" (list . "-seeds") | nindent 2 }}
+spec:
+  podSelector: {{- include "rfork.seedSelector" . | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {{- include "rfork.seedSelector" . | nindent 12 }}
+      ports:
+        # Rank r takes 7700 + 2r for HTTP, and the next port for stream.
+        - {port: 7700, endPort: 7999}
+        # The engines check no token and accept writes: over TCP, this rule is all that guards them.
+        - {port: 15000, endPort: 17000} # Mooncake
+        - {port: 17001, endPort: 17256} # NIXL, which takes any free port without UCX_TCP_PORT_RANGE
+    {{- with .Values.networkPolicy.monitoringFrom }}
+    - from: {{- toYaml . | nindent 8 }}
+      ports:
+        - {port: 7700, endPort: 7999}
+    {{- end }}
+{{- end }}
