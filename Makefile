@@ -4,6 +4,7 @@ BIN := .venv/bin
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
 .PHONY: setup setup-official-vllm test test-full test-quick test-gpu lint demo
+.PHONY: setup-kubernetes test-chart kustomize
 .PHONY: bench bench-swarm bench-planner bench-seed chaos
 # Side by side, the benchmarks would measure each other.
 .NOTPARALLEL:
@@ -14,14 +15,20 @@ setup:
 setup-official-vllm:
 	@scripts/setup.sh --official-vllm
 
+setup-kubernetes: setup
+	@scripts/kubernetes-tools.sh
+
 test: setup-official-vllm
 	$(BIN)/python -m pytest -m "not full"
 
-test-full: setup-official-vllm
+test-full: setup-official-vllm setup-kubernetes
 	$(BIN)/python -m pytest -m full
 
 test-quick: setup
 	$(BIN)/python -m pytest -m "not vllm and not slow and not full"
+
+test-chart: setup-official-vllm setup-kubernetes
+	$(BIN)/python -m pytest tests/project/kubernetes
 
 test-gpu:
 	scripts/test-gpu.sh $(PYTHON)
@@ -31,6 +38,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+kustomize: setup-kubernetes
+	PATH="$(CURDIR)/.venv/kubernetes/bin:$$PATH" examples/kubernetes/render.sh
 
 demo: setup
 	$(BIN)/python examples/demo.py

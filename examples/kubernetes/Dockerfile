@@ -2,14 +2,16 @@
 ARG BASE=vllm/vllm-openai:v0.35.0
 FROM ${BASE}
 
-# Mooncake's libraries. For RDMA, add ibverbs-providers.
+# For RDMA: mooncake-cuda13 or nixl, or with a CUDA 12 base, mooncake or nixl-cuda12. stream needs none.
+ARG ENGINE=
+# Mooncake's libraries. Without ibverbs-providers, an engine finds no RDMA device.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends libibverbs1 libnuma1 libcurl4 \
+    && apt-get install -y --no-install-recommends libibverbs1 libnuma1 libcurl4 ${ENGINE:+ibverbs-providers} \
     && rm -rf /var/lib/apt/lists/*
 
-# stream needs no engine. Add mooncake, mooncake-cuda13, nixl or nixl-cuda12 unless the base has one.
-ARG EXTRAS=redis,hub
+# Add gcs or azure for a model in that object store.
+ARG EXTRAS=redis,hub,s3
 COPY pyproject.toml README.md /tmp/source/
 COPY rfork /tmp/source/rfork
 COPY seed_server /tmp/source/seed_server
-RUN python3 -m pip install --no-cache-dir "/tmp/source[${EXTRAS}]" && rm -rf /tmp/source
+RUN python3 -m pip install --no-cache-dir "/tmp/source[${EXTRAS}${ENGINE:+,$ENGINE}]" && rm -rf /tmp/source

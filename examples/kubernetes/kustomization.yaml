@@ -22,14 +22,8 @@ secretGenerator:
   - name: rfork
     envs: [secrets.env]
 
-# Variables, not --model-loader-extra-config: `rfork drain` and the other commands then read them too.
+# For replicas and the warm seed. Add settings here, as RFORK_ variables: `rfork drain` then reads them too.
 configMapGenerator:
   - name: rfork
     literals:
       - MODEL=Qwen/Qwen3-8B
-      - RFORK_SEEDS=dns://rfork-seeds:7700
-      - RFORK_LISTEN_PORT=7700
-      - RFORK_TOKEN_FILE=/etc/rfork/token
-      - RFORK_REPORT_DIR=/var/lib/rfork/reports
-      # NIXL takes any free port otherwise, and no NetworkPolicy could name it.
-      - UCX_TCP_PORT_RANGE=17001-17256

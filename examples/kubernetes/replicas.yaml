@@ -1,18 +1,72 @@
+# Written by render.sh, from charts/rfork/templates/replicas.yaml.
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: inference
+  labels:
+    app.kubernetes.io/name: rfork
+    app.kubernetes.io/instance: "rfork"
+spec:
+  podSelector:
+    matchExpressions:
+      - {key: app, operator: In, values: [rfork-replica, rfork-worker]}
+  policyTypes: [Ingress]
+  ingress:
+    # The seeds' policy closes these pods, so vLLM's API has to be opened again.
+    - ports:
+        - {port: 8000}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: replicas
+  labels:
+    app.kubernetes.io/name: rfork
+    app.kubernetes.io/instance: "rfork"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow # A pod that never starts must not hold up a node's drain.
+  selector:
+    matchExpressions:
+      - {key: app, operator: In, values: [rfork-replica, rfork-worker]}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: inference
+  labels:
+    app.kubernetes.io/name: rfork
+    app.kubernetes.io/instance: "rfork"
+spec:
+  type: ClusterIP
+  selector: {app: rfork-replica}
+  ports:
+    - {name: api, port: 8000, targetPort: api}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: replicas
+  labels:
+    app.kubernetes.io/name: rfork
+    app.kubernetes.io/instance: "rfork"
 spec:
   replicas: 2
-  progressDeadlineSeconds: 1800
+  progressDeadlineSeconds: 2400
   strategy:
-    # An old pod stays until a new one is ready, so there is always one to fork from.
-    rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
+    rollingUpdate:
+      maxSurge: 25%
+      maxUnavailable: 0
   selector:
     matchLabels: {app: rfork-replica}
   template:
     metadata:
-      labels: {app: rfork-replica, rfork-seed: "true"}
+      labels:
+        app: rfork-replica
+        app.kubernetes.io/instance: rfork
+        app.kubernetes.io/name: rfork
+        rfork-seed: "true"
     spec:
       # Or a Service named `vllm` or `rfork-listen` sets VLLM_PORT or RFORK_LISTEN_PORT to tcp://...
       enableServiceLinks: false
@@ -21,29 +75,61 @@ spec:
       containers:
         - name: vllm
           image: rfork
-          command: [vllm, serve, $(MODEL), --load-format, rfork, --tensor-parallel-size, "2", --port, "8000"]
-          envFrom:
-            - configMapRef: {name: rfork}
+          imagePullPolicy: IfNotPresent
+          command:
+            - vllm
+            - serve
+            - $(MODEL)
+            - --load-format=rfork
+            - --tensor-parallel-size=2
+            - --pipeline-parallel-size=1
+            - --data-parallel-size=1
+            - --shutdown-timeout=30
+            - --port=8000
           env:
-            - name: RFORK_HOST
+            - {name: "HOME", value: "/var/lib/rfork"}
+            - {name: RFORK_CACHE_KEY, valueFrom: {secretKeyRef: {name: rfork, key: cache-key, optional: true}}}
+            - name: "RFORK_HOST"
               valueFrom:
-                fieldRef: {fieldPath: status.podIP}
+                fieldRef:
+                  fieldPath: status.podIP
+            - {name: "RFORK_LISTEN_PORT", value: "7700"}
+            - {name: "RFORK_REPORT_DIR", value: "/var/lib/rfork/reports"}
+            - {name: "RFORK_SEEDS", value: "dns://rfork-seeds:7700"}
+            - {name: "RFORK_TOKEN_FILE", value: "/etc/rfork/token"}
+            - {name: "UCX_TCP_PORT_RANGE", value: "17001-17256"}
+            - {name: "VLLM_ENGINE_READY_TIMEOUT_S", value: "86400"}
+            - name: "VLLM_HOST_IP"
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
+          envFrom:
+            - configMapRef:
+                name: rfork
+          resources:
+            requests:
+              cpu: "4"
+            limits:
+              memory: 48Gi
+              nvidia.com/gpu: 2
+          volumeMounts:
+            - {name: rfork-secrets, mountPath: /etc/rfork, readOnly: true}
+            - {name: rfork-home, mountPath: /var/lib/rfork}
+            - mountPath: /dev/shm
+              name: shared-memory
           ports:
             - {name: api, containerPort: 8000}
             # One for each rank's HTTP port, so that Prometheus finds them.
             - {name: rfork-0, containerPort: 7700}
             - {name: rfork-1, containerPort: 7702}
-          resources:
-            # Room for the host-memory copy that some models need in order to seed.
-            requests: {cpu: "4", memory: 48Gi}
-            limits: {memory: 48Gi, nvidia.com/gpu: 2}
           # vLLM's own route, not rfork's /readyz: a replica that cannot seed still serves requests.
           startupProbe:
             httpGet: {path: /health, port: api}
-            periodSeconds: 2
-            failureThreshold: 600 # For `wait_timeout`, and a read from storage after it.
+            periodSeconds: 1
+            failureThreshold: 1800
           readinessProbe:
             httpGet: {path: /health, port: api}
+            periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /health, port: api}
@@ -52,39 +138,13 @@ spec:
           lifecycle:
             preStop:
               exec:
-                command: [rfork, drain, --timeout, "45"]
-          volumeMounts:
-            - {name: token, mountPath: /etc/rfork, readOnly: true}
-            - {name: reports, mountPath: /var/lib/rfork}
-            - {name: shared-memory, mountPath: /dev/shm}
+                command: [rfork, drain, --timeout=45]
       volumes:
-        - name: token
+        - name: rfork-secrets
           secret:
-            secretName: rfork
+            secretName: "rfork"
             items: [{key: token, path: token}]
-        - name: reports # Outlives the container, so a crash's report can still be read.
+        - name: rfork-home # Downloads, compile caches and reports. It outlives a crashed container.
           emptyDir: {}
         - name: shared-memory
-          emptyDir: {medium: Memory, sizeLimit: 2Gi}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: inference
-spec:
-  selector: {app: rfork-replica}
-  ports:
-    - {name: api, port: 8000, targetPort: api}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: inference
-spec:
-  podSelector:
-    matchLabels: {app: rfork-replica}
-  policyTypes: [Ingress]
-  ingress:
-    # The seeds' policy closes these pods, so vLLM's API has to be opened again. Add a `from` to narrow it.
-    - ports:
-        - {port: 8000}
+          emptyDir: {medium: Memory, sizeLimit: "8Gi"}
