@@ -7,8 +7,8 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +16,8 @@ from pydantic import BaseModel, ConfigDict
 
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
+from rfork.stopwatch import Stopwatch
+from rfork.timeline import Timeline
 
 MAX_RECENT_REPORTS = 16
 _MAX_ATTEMPTS = 64
@@ -77,6 +79,7 @@ class Report(BaseModel):
     not_seeding: Attempt | None = None
     failed: bool = False
     caches: dict[str, CacheOutcome] = {}
+    timeline: Timeline | None = None
 
     def summary(self) -> str:
         """The log line."""
@@ -118,28 +121,19 @@ class Journal:
         self.report = Report(
             source="peer", model=model, rank=rank, host=socket.gethostname(), started_at=time.time()
         )
+        self.timeline_of: Callable[[Report], Timeline | None] = lambda _: None
+        """Gives the whole start so far, if this load is a part of one."""
         self._started = time.monotonic()
         self._lock = threading.Lock()
-        self._current = threading.local()
+        self._stopwatch = Stopwatch()
+        self._path: Path | None = None
         self._failures: dict[tuple[str, Reason], ForkError] = {}
         self._bytes_by_transport: dict[str, int] = {}
         self._finished = False
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Time spent in a phase within this one counts for the inner one alone."""
-        started = time.monotonic()
-        outer = getattr(self._current, "phase", None)
-        self._current.phase = name
-        try:
-            yield
-        finally:
-            self._current.phase = outer
-            seconds, phases = time.monotonic() - started, self.report.phases
-            with self._lock:
-                phases[name] = phases.get(name, 0) + seconds
-                if outer is not None:
-                    phases[outer] = phases.get(outer, 0) - seconds
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """While phases nest, or overlap on several threads, time counts for the one begun last."""
+        return self._stopwatch.timing(name)
 
     def seeks(self, identity: dict[str, str | None]) -> None:
         """Record the fields that a seed must match."""
@@ -178,6 +172,7 @@ class Journal:
         self.report.retained_bytes, self.report.not_seeding = retained_bytes, None
         if self.report.source == "storage":
             self.report.layout, self.report.bytes = layout, nbytes
+        self._save()
 
     def took_from_storage(self, count: int) -> None:
         """Record bytes that this rank read from storage."""
@@ -217,19 +212,41 @@ class Journal:
         """Record why the payload is not on offer."""
         self.report.not_seeding = _attempt("this replica", why, 0)
         logger.warning("rfork: %s is not offered to peers: %s", printable(self.report.model), why)
+        self._save()
 
     def finish(self, report_dir: Path | None, seconds: float | None = None) -> Report:
         """Log the report's line and write its file."""
         with self._lock:
             self._finished = True
-        self.report.seconds = self.elapsed if seconds is None else seconds
+        phases = self._stopwatch.read()
+        self.report.seconds = max(self.elapsed if seconds is None else seconds, sum(phases.values()))
+        self.report.phases = phases | {"other": self.report.seconds - sum(phases.values())}
         if not self.is_kept:
             return self.report
         expected = self.report.reason in (None, Reason.NO_SEED) and not self.report.failed
         (logger.info if expected else logger.warning)("rfork: %s", self.report.summary())
         if report_dir is not None:
-            _write(self.report, report_dir)
+            self._path = self._path or report_dir / _file_name(self.report)
+        self.save_timeline()
         return self.report
+
+    def save_timeline(self) -> None:
+        """Bring the timeline up to date, and with it the file."""
+        self.report.timeline = self.timeline_of(self.report)
+        self._save()
+
+    def _save(self) -> None:
+        """A load has one file, which is replaced whole."""
+        if self._path is None:
+            return
+        folder, unfinished = self._path.parent, self._path.with_suffix(".tmp")
+        try:
+            with self._lock:
+                folder.mkdir(parents=True, exist_ok=True)
+                unfinished.write_bytes(self.report.to_json())
+                unfinished.replace(self._path)
+        except OSError as error:
+            logger.warning("rfork: cannot write the report into `report_dir` %s: %s", folder, error.strerror)
 
     @property
     def elapsed(self) -> float:
@@ -269,13 +286,6 @@ def _attempt(source: str, error: ForkError, seconds: float) -> Attempt:
     )
 
 
-def _write(report: Report, folder: Path) -> None:
+def _file_name(report: Report) -> str:
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(report.started_at))
-    path = folder / f"{stamp}-{os.getpid()}-rank{report.rank}-{uuid.uuid4().hex[:8]}.json"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(".tmp")
-        unfinished.write_bytes(report.to_json())
-        unfinished.replace(path)
-    except OSError as error:
-        logger.warning("rfork: cannot write the report into `report_dir` %s: %s", folder, error.strerror)
+    return f"{stamp}-{os.getpid()}-rank{report.rank}-{uuid.uuid4().hex[:8]}.json"

@@ -2,6 +2,8 @@
 
 import json
 
+from rfork.report import CacheOutcome, Report
+from rfork.timeline import Timeline
 from testbed.planner.processes import running_planner, running_redis
 from tests.integration.released.trees import assert_forked, wait_until_listed
 
@@ -34,6 +36,14 @@ def test_the_releases_reports_open_whole(old, new, tmp_path):
             facts += [attempt["source"], attempt["reason"]]
             facts += [fact for name, values in attempt["differences"].items() for fact in (name, *values)]
         assert [fact for fact in facts if fact and fact not in story] == []
+
+
+def test_the_release_opens_a_report_with_a_timeline(old, tmp_path):
+    timeline = Timeline(started_at=0, ready=True, seconds=9, stages={"imports": 9})
+    caches = {"compiled": CacheOutcome(source="peer")}
+    report = Report(source="peer", model="today", phases={"other": 1}, timeline=timeline, caches=caches)
+    (tmp_path / "report.json").write_bytes(report.to_json())
+    assert "today rank 0" in old.run("rfork", "explain", tmp_path)
 
 
 def test_todays_planner_serves_the_seeds_leases_and_claims_that_the_release_stored(old, new, http):
