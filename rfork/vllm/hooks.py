@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.vllm import LOAD_FORMAT, versions
+from rfork.vllm.patching import patch_functions
+from rfork.vllm.start import front_end, precompiled_header, spare_engine
+from rfork.vllm.start.worker import WorkerStart
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -24,6 +27,22 @@ if TYPE_CHECKING:
 _VERIFY_CONFIG = ("vllm.config", "VllmConfig", "try_verify_and_update_config")
 _INIT_DEVICE = ("vllm.v1.worker.worker_base", "WorkerWrapperBase", "init_device")
 _STOP_ENGINES = ("vllm.v1.engine.utils", "CoreEngineProcManager", "shutdown")
+
+# Patches that time the start or shorten it. vLLM starts without any one of them, so none is checked.
+_FRONT_END_PATCHES = (
+    ("vllm.entrypoints.cli.serve", "ServeSubcommand.cmd", spare_engine.serve),
+    ("vllm.engine.arg_utils", "EngineArgs.create_engine_config", front_end.configure),
+    ("vllm.entrypoints.launchers.api_server.entry", "serve_http", front_end.serve),
+)
+_LAUNCH_PATCHES = (
+    ("vllm.v1.engine.utils", "CoreEngineProcManager.__init__", front_end.launch),
+    ("vllm.v1.engine.utils", "get_mp_context", spare_engine.engine_context),
+)
+_COMPILER_PATCHES = (
+    ("vllm.compilation.decorators", "monitor_torch_compile", WorkerStart.compiling),
+    ("torch._inductor.codecache", "_precompile_header", precompiled_header.defer),
+    ("torch._inductor.cpp_builder", "CppBuilder.build", precompiled_header.build_first),
+)
 
 # Patches to each worker that loads through rfork: its method, and the method of `WorkerGuard` that runs
 # around it. Every tested version has all of them.
@@ -75,6 +94,7 @@ def install() -> None:
     register_model_loader(LOAD_FORMAT)(RforkModelLoader)
     _patch_class(*_VERIFY_CONFIG, _verify_config)  # `versions.unsupported` checks this one,
     _patch_class(*_INIT_DEVICE, _init_device)  # and `unwrapped_worker` this one.
+    patch_functions(tuple(patch for patch in _FRONT_END_PATCHES if patch[0] in sys.modules))
 
 
 def unwrapped_worker() -> ForkError | None:
@@ -138,6 +158,7 @@ def _verify_config(vllm_config: "VllmConfig", original: Callable[[], None]) -> N
     from rfork.vllm.storage import settings_of
 
     settings = settings_of(load_config)
+    patch_functions(_LAUNCH_PATCHES)
     if settings.serve:
         settings.checked_bind_host()
         _drain_before_stopping(settings.security)
@@ -169,6 +190,7 @@ def _drain_before_stopping(security: "Security") -> None:
 def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> Any:
     """Patch this one worker: much that changes weights never reaches a loader."""
     if wrapper.vllm_config.load_config.load_format == LOAD_FORMAT:
+        start = WorkerStart()
         from rfork.loading.seeding import Seeding
         from rfork.loading.worker_guard import WorkerGuard
 
@@ -176,8 +198,20 @@ def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> A
         guard = WorkerGuard(seeding, _SHUTDOWN_DRAIN_SECONDS)
         for name, around in WORKER_PATCHES.items():
             _patch_worker(wrapper.worker, name, getattr(guard, around))
+        _patch_worker(wrapper.worker, "load_model", start.loading)
+        # What passes between these two layers is spent on the caches.
+        _time_warm_up(wrapper.worker, start, "warm_up")
         _patch_for_caches(wrapper, seeding)
+        _time_warm_up(wrapper.worker, start, "caches")
+        _patch_worker(wrapper.worker, "compile_or_warm_up_model", start.warming_up)
+        setattr(wrapper.worker, front_end.SERVING_METHOD, start.serving)
+        patch_functions(_COMPILER_PATCHES)
     return original()
+
+
+def _time_warm_up(worker: object, start: WorkerStart, stage: str) -> None:
+    for name in _CACHE_PATCHES:
+        _patch_worker(worker, name, functools.partial(start.timing, stage))
 
 
 def _patch_for_caches(wrapper: "WorkerWrapperBase", seeding: "Seeding") -> None:

@@ -18,6 +18,7 @@ from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.vllm import hooks, versions
+from rfork.vllm.start.worker import WorkerStart
 from rfork.vllm.storage import weights_location
 
 
@@ -43,7 +44,7 @@ def load_model(
                 _Unforkable(obstacle),
                 lambda _: models.append(storage.load_model(**arguments)),
                 node,
-                Journal(name),
+                WorkerStart.follow(Journal(name)),
             )
         return models[0]
 
@@ -55,7 +56,7 @@ def load_model(
     from rfork.vllm.traits import is_draft
 
     ranks = VllmRanks(is_draft(vllm_config, model_config))
-    journal = Journal(name, ranks.rank)
+    journal = WorkerStart.follow(Journal(name, ranks.rank))
     with Seeding.current(hooks.unwrapped_worker) as seeding:
         node = seeding.join(settings, ranks.port_slot(vllm_config.parallel_config), ranks)
         built = BuiltModel(storage, vllm_config, model_config, prefix, settings, ranks, journal)

@@ -20,6 +20,20 @@ def compiled_models_and_living_layers(worker):
     return compiled, sum(type(thing) is LlamaMLP for thing in gc.get_objects())
 
 
+def precompiled_headers(worker):
+    """How many this process has built, and whether the compiler would be given one for a new kernel."""
+    from torch._inductor import codecache, cpp_builder
+
+    from rfork.vllm.start import precompiled_header
+
+    options, commands = cpp_builder.CppOptions(), []
+    options.precompiled_header = precompiled_header.defer(lambda header: f"/built/{header}", "prefix.h")
+    builder = cpp_builder.CppBuilder("kernel", "kernel.cpp", options)
+    precompiled_header.build_first(lambda ready: commands.append(ready.get_command_line()), builder)
+    built = codecache._precompile_header.__wrapped__.cache_info().misses
+    return built, "-include /built/prefix.h " in commands[0]
+
+
 @pytest.mark.timeout(900)
 def test_compiled_forks_equal_a_compiled_default_load(checkpoint, _launch, tmp_path):
     model = checkpoint("llama")
@@ -32,5 +46,6 @@ def test_compiled_forks_equal_a_compiled_default_load(checkpoint, _launch, tmp_p
         with forks.seed(model, prepare=prepare) as seed, forks(model, prepare=prepare) as replica:
             assert_forked(replica, layout)
             assert replica.answers() == seed.answers() == answers
+            assert replica.rpc(precompiled_headers) == [(0, True)]
             # The trial replica of the seed's rehearsal is gone.
             assert seed.rpc(compiled_models_and_living_layers) == alone

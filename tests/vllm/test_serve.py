@@ -1,16 +1,46 @@
 """Real `vllm serve`, whose workers are spawned processes, with rfork from the checkout or installed as users do."""
 
+import re
 import socket
+import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 from rfork.net.client import Client
 from rfork.net.security import Security
+from rfork.report import Report
+from testbed.cli import scrape, value
 from testbed.planner.processes import running_planner
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.installs import git_url_of, install, wheel_of
 
 TOKEN = "a-secret-that-no-log-may-show"
+CLOCK_TICK = 0.02
+
+
+def assert_the_timeline_covers_the_start(report_dir, before, launched, ready):
+    (file,) = report_dir.iterdir()
+    report = Report.model_validate_json(file.read_bytes())
+    timeline = report.timeline
+    assert {"imports", "config", "device", "weights", "warm_up", "server"} <= timeline.stages.keys()
+    assert timeline.ready and before - CLOCK_TICK < timeline.started_at < launched + CLOCK_TICK
+    assert sum(timeline.stages.values()) == pytest.approx(timeline.seconds)
+    assert timeline.started_at + timeline.seconds < ready
+    assert sum(report.phases.values()) == pytest.approx(report.seconds)
+    assert report.seconds <= timeline.stages["weights"]
+    return timeline
+
+
+def forks_of(pid):
+    """A new interpreter would have its stack at another random address."""
+
+    def stack(process):
+        return Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[25]
+
+    parent = psutil.Process(pid)
+    return [child.name() for child in parent.children(recursive=True) if stack(child) == stack(parent)]
 
 
 @pytest.mark.parametrize(
@@ -38,11 +68,18 @@ def test_fallback_fork_and_sigterm(packages, checkpoint, start_server, tmp_path)
             metrics = Client(Security(TOKEN), 5).request("GET", planner.url, "/metrics").checked().decode()
             return float(metrics.partition('rfork_planner_offers{state="complete"}')[2].split()[0])
 
-        first = serve(model, seeds=f"127.0.0.1:{silent.getsockname()[1]}")
+        reports, before = tmp_path / "reports", time.time()
+        first = serve(model, seeds=f"127.0.0.1:{silent.getsockname()[1]}", report_dir=str(reports))
+        launched = time.time()
         pythons = [package and install(package, tmp_path / package.__name__) for package in packages]
         answer = first.complete()
         assert "source=storage reason=stalled" in first.output
         assert TOKEN not in first.output
+        timeline = assert_the_timeline_covers_the_start(reports, before, launched, time.time())
+        samples = scrape(re.search(r"seeding .* at (\S+)", first.output)[1], TOKEN)
+        for stage, seconds in timeline.stages.items():
+            assert value(samples, "rfork_start_seconds", stage=stage) == seconds
+        assert [name[:12] for name in forks_of(first.pid)] == ["VLLM::Engine"]
 
         for replica in [serve(empty, python) for python in pythons]:
             assert replica.complete() == answer

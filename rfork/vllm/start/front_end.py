@@ -1,0 +1,61 @@
+"""The stages of a start that pass before a worker exists. Its ancestors leave them in its environment."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import psutil
+
+from rfork.log import logger
+from rfork.vllm import LOAD_FORMAT
+
+SERVING_METHOD = "rfork_serving"
+
+# A list of stages, each with the Unix time at which it began.
+_VARIABLE = "_RFORK_STAGES"
+_TELLING_SECONDS = 5
+
+# vLLM loads its plugins once it has imported itself. A second engine of one process has nothing to import.
+_imported_at = [time.time()]
+
+
+def stages_so_far() -> list[tuple[str, float]]:
+    """With no front end among its ancestors, as under Ray, a worker's start is that of its own process."""
+    inherited = json.loads(os.environ.get(_VARIABLE, "[]"))
+    return [(name, began) for name, began in inherited] or [("imports", _process_started_at())]
+
+
+def configure(create_engine_config: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around `EngineArgs.create_engine_config`, which only a front end calls."""
+    if engine_args.load_format == LOAD_FORMAT:
+        first = _imported_at and [("imports", _process_started_at()), ("config", _imported_at.pop())]
+        os.environ[_VARIABLE] = json.dumps(first or [("config", time.time())])
+    else:
+        os.environ.pop(_VARIABLE, None)
+    return create_engine_config(engine_args, *args, **kwargs)
+
+
+def launch(start_engines: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Around the start of the engines' processes."""
+    if _VARIABLE in os.environ:
+        os.environ[_VARIABLE] = json.dumps([*stages_so_far(), ("imports", time.time())])
+    start_engines(*args, **kwargs)
+
+
+async def serve(serve_http: Callable[..., Awaitable[Any]], app: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around the start of the HTTP server: tell the workers, which hold the reports."""
+    if _VARIABLE in os.environ:
+        try:
+            await asyncio.wait_for(app.state.engine_client.collective_rpc(SERVING_METHOD), _TELLING_SECONDS)
+        except Exception as error:  # noqa: BLE001 - vLLM raises a worker's failure as a bare Exception
+            logger.warning("rfork: the timeline ends at warm-up, as the workers were not told: %r", error)
+    return await serve_http(app, *args, **kwargs)
+
+
+def _process_started_at() -> float:
+    """psutil dates it from the time of boot, which the kernel gives only in whole seconds."""
+    since_boot: float = psutil.Process().create_time() - psutil.boot_time()
+    return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot, 0)
