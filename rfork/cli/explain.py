@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rfork.cli.census import ACCESS_SETTINGS, take_census
-from rfork.cli.narrative import narrate
+from rfork.cli.narrative import compare, narrate
 from rfork.cli.report_files import STANDARD_INPUT, NotAReport, read_reports
 from rfork.cli.terminal import complain, say
 from rfork.flags import add_settings, resolve_settings
 from rfork.report import Report
 from rfork.settings import Settings
 
-SUMMARY = "Say where a load got its weights, what it passed over and why, and what to do about it."
+SUMMARY = "Say where a replica got its weights and caches, where its start-up time went, and what to do."
 
 _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+/?")
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a report (- is standard input), a folder of them, or a seed to ask for its recent loads "
         "(default: RFORK_REPORT_DIR, else the seeds on this host)",
     )
+    parser.add_argument("--compare", action="store_true", help="draw the starts' timelines side by side")
     add_settings(parser, *ACCESS_SETTINGS, "stall_timeout")
 
 
@@ -43,10 +44,16 @@ def run(arguments: argparse.Namespace) -> int:
     if urls or not targets:
         # With no URL and no planner, discovery looks on this host.
         found.add_seeds(resolve_settings(arguments, seeds=urls).model_copy(update={"planner": None}))
-    for number, (origin, report) in enumerate(sorted(found.reports, key=lambda pair: pair[1].started_at)):
-        if number:
-            say()
-        narrate(report, origin)
+    found.reports.sort(key=lambda pair: pair[1].started_at)
+    if not arguments.compare:
+        for number, (origin, report) in enumerate(found.reports):
+            if number:
+                say()
+            narrate(report, origin)
+    elif any(report.timeline for _, report in found.reports):
+        compare([report for _, report in found.reports])
+    elif found.reports:
+        found.problems.append("no report has a timeline, which only a start under vLLM has: drop --compare")
     if not found.reports and not found.problems:
         where = ", ".join(targets) or "the seeds on this host"
         found.problems.append(

@@ -1,11 +1,13 @@
 """One load's report, told for a person."""
 
+from rfork.cli.bars import draw
 from rfork.cli.terminal import format_time, say, table
 from rfork.errors import Reason
 from rfork.log import format_bytes
-from rfork.report import Attempt, Report
+from rfork.report import Attempt, CacheOutcome, Report
 
 _PHASES_OF_FORKING = ("discover", "hash", "wait", "manifest", "prepare", "transfer", "checkpoint")
+_CACHE_SOURCES = {"peer": "hit, from a peer", "local": "hit, on this host", "origin": "miss", "off": "off"}
 
 
 def narrate(report: Report, origin: str) -> None:
@@ -29,6 +31,17 @@ def narrate(report: Report, origin: str) -> None:
         _entry("not seeding", f"{report.not_seeding.reason}: {report.not_seeding.detail}")
         _entry("remedy", _remedy(report.not_seeding.reason))
     _show_attempts(report)
+    _show_start(report)
+
+
+def compare(reports: list[Report]) -> None:
+    """Print the timelines of several starts side by side, and then each one's sources."""
+    numbered = [(f"{n}: {report.host} rank {report.rank}", report) for n, report in enumerate(reports, 1)]
+    draw([(title, report.timeline) for title, report in numbered if report.timeline])
+    for title, report in numbered:
+        say()
+        say(f"{title}, {report.model}: {_outcome(report)}")
+        _show_caches_and_savings(report)
 
 
 def _entry(label: str, text: str) -> None:
@@ -91,3 +104,32 @@ def _show_attempts(report: Report) -> None:
         if attempt.reason not in advised:
             advised.add(attempt.reason)
             _entry("", f"Remedy: {_remedy(attempt.reason)}")
+
+
+def _show_start(report: Report) -> None:
+    if report.timeline:
+        _entry("start", f"from {format_time(report.timeline.started_at)}")
+        draw([("TIME", report.timeline)], indent=" " * 15)
+    _show_caches_and_savings(report)
+
+
+def _show_caches_and_savings(report: Report) -> None:
+    for name, outcome in report.caches.items():
+        _entry("cache", f"{name}: {_cache_outcome(outcome)}")
+    if report.timeline is None:
+        return
+    if report.timeline.ready:
+        count = report.timeline.graphs_compiled
+        _entry("compiled", f"{count} graphs" if count > 1 else f"{count or 'no'} graph")
+    for number, saving in enumerate(report.timeline.savings):
+        label = "" if number else "would save"
+        _entry(label, f"up to {saving.seconds:.1f} s of {saving.name}. {saving.advice}")
+
+
+def _cache_outcome(outcome: CacheOutcome) -> str:
+    facts = [_CACHE_SOURCES[outcome.source]]
+    if outcome.source == "peer":
+        facts.append(f"{format_bytes(outcome.bytes)} in {outcome.seconds:.1f} s")
+    facts += [f"{count} of {cache}" for cache, count in outcome.entries.items()]
+    why = ": ".join(filter(None, (outcome.reason, outcome.detail)))
+    return ", ".join(facts) + (why and f" ({why})")

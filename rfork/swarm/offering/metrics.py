@@ -28,6 +28,8 @@ class Totals:
     received_bytes: Counter[tuple[str, ...]] = field(default_factory=Counter)
     passed_over: Counter[tuple[str, ...]] = field(default_factory=Counter)
     wasted_bytes: int = 0
+    start: Report | None = None
+    """The first with a timeline, which goes on growing: a worker has one start, however many models."""
 
     def add(self, report: Report) -> None:
         """Count one load."""
@@ -38,6 +40,8 @@ class Totals:
             self.received_bytes[report.transport,] += sum(report.seeds.values())
         self.passed_over.update((attempt.reason,) for attempt in report.attempts)
         self.wasted_bytes += report.wasted_bytes
+        if self.start is None and report.timeline:
+            self.start = report
 
 
 @dataclass
@@ -78,6 +82,16 @@ def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
         {(): sent_bytes},
     )
     add("draining", "1 once the seed has been drained.", (), {(): status.draining})
+
+    if totals.start and (timeline := totals.start.timeline):
+        stages = {(stage,): seconds for stage, seconds in timeline.stages.items()}
+        add("start_seconds", "Time in each stage of this rank's start.", ("stage",), stages)
+        add("start_ready", "1 once this rank has warmed up.", (), {(): timeline.ready})
+        add("start_compiled_graphs", "Graphs that were in no cache.", (), {(): timeline.graphs_compiled})
+        savings = {(saving.name,): saving.seconds for saving in timeline.savings}
+        add("start_avoidable_seconds", "The most that the next start could save.", ("saving",), savings)
+        caches = {(name, c.source, c.reason or ""): 1 for name, c in list(totals.start.caches.items())}
+        add("start_caches", "1 for where each cache came from.", ("cache", "source", "reason"), caches)
 
     offers: dict[tuple[str, ...], Offer] = {
         (printable(o.model), str(o.rank), o.layout, o.identity.key[:12]): o for o in status.offers

@@ -7,9 +7,38 @@ import pytest
 import torch
 
 import rfork
+from rfork.report import CacheOutcome, Report
+from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
+from rfork.timeline import Saving, Timeline
 from testbed import ROOT
 from testbed.cli import MODEL_BYTES, TOKEN, get, load, model, run, scrape, value
 from testbed.planner.processes import running_planner
+
+
+def started_worker(keep):
+    """A seed with a report as a vLLM worker makes it. Gives its URL and that report."""
+    savings = [Saving(name="compilation", seconds=60, advice="")]
+    timeline = Timeline(started_at=0, ready=False, seconds=4, stages={"weights": 4}, savings=savings)
+    caches = {"compiled": CacheOutcome(source="origin", reason="no_seed")}
+    seeder = keep(SwarmNode(Settings.resolve({}), listen=True)).seeder
+    report = Report(source="peer", timeline=timeline, caches=caches)
+    for load_of_a_model in (report, report.model_copy(deep=True)):
+        seeder.record(load_of_a_model)
+    return seeder.url, report
+
+
+def test_a_start_counts_once_and_follows_the_report_until_ready(keep):
+    url, report = started_worker(keep)
+    assert value(scrape(url), "rfork_start_ready") == 0
+    report.timeline = report.timeline.model_copy(
+        update={"ready": True, "stages": {"weights": 4, "warm_up": 2}}
+    )
+    samples = scrape(url)
+    stages = {s.labels["stage"]: s.value for s in samples if s.name == "rfork_start_seconds"}
+    assert (value(samples, "rfork_start_ready"), stages) == (1, {"weights": 4, "warm_up": 2})
+    assert value(samples, "rfork_start_avoidable_seconds", saving="compilation") == 60
+    assert value(samples, "rfork_start_caches", cache="compiled", source="origin", reason="no_seed") == 1
 
 
 def test_the_values_follow_real_loads(keep):
@@ -54,7 +83,7 @@ def test_the_dashboard_and_the_manual_name_what_is_exposed(keep):
     planner = keep(running_planner())
     urls = [keep(load(name, planner=planner.url)).url for name in ("m", "m", "other")]
     exposed = {}
-    for sample in (sample for url in (*urls, planner.url) for sample in scrape(url)):
+    for sample in (sample for url in (*urls, started_worker(keep)[0], planner.url) for sample in scrape(url)):
         exposed.setdefault(sample.name, {"instance"}).update(sample.labels)
 
     dashboard = json.loads((ROOT / "examples/grafana-dashboard.json").read_text())
