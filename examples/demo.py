@@ -1,6 +1,6 @@
 """Start `vllm serve MODEL --load-format rfork` twice, on the CPU, and ask both servers the same question.
 
-The first reads storage. The second forks the first one's weights over Mooncake.
+The first reads storage and compiles the model. The second forks its weights, over Mooncake, and its caches.
 """
 
 import argparse
@@ -23,18 +23,23 @@ START_SECONDS = 900  # The first start may download the model.
 STOP_SECONDS = 15
 
 # What vLLM needs to run twice on a small machine with no GPU. None of it is for rfork.
-CPU_FLAGS = "--dtype float32 --enforce-eager --max-model-len 256 --kv-cache-memory-bytes 64M --max-num-seqs 2"
+CPU_FLAGS = "--dtype float32 --max-model-len 256 --kv-cache-memory-bytes 64M --max-num-seqs 2"
 CPU_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",
     "PYTHONUNBUFFERED": "1",
 }
+CACHE_VARIABLES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
 
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def environment() -> dict[str, str]:
+    """Yours, without your settings for rfork."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("RFORK_")}
 
 
 class Replica:
@@ -44,17 +49,18 @@ class Replica:
         self.title = title
         self._url = f"http://127.0.0.1:{port}"
         self._log = folder / f"{title}.log"
-        self._reports = folder / title
+        self.reports = folder / title
         self._lines_shown = 0
         command = ["serve", model, "--load-format", "rfork", "--host", "127.0.0.1", "--port", str(port)]
         print(f"\n$ RFORK_TRANSPORT=mooncake vllm {' '.join(command)} {CPU_FLAGS}")
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("RFORK_")}
         # Replicas on one host meet in TMPDIR, so these two find each other and none of yours.
-        ours = {"RFORK_TRANSPORT": "mooncake", "RFORK_REPORT_DIR": str(self._reports), "TMPDIR": str(folder)}
+        ours = {"RFORK_TRANSPORT": "mooncake", "RFORK_REPORT_DIR": str(self.reports), "TMPDIR": str(folder)}
+        # Like a new pod, each starts with no caches.
+        ours |= {name: str(folder / f"{port}-{name}") for name in CACHE_VARIABLES}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [Path(sys.executable).with_name("vllm"), *command, *CPU_FLAGS.split()],
-                env=inherited | CPU_ENVIRONMENT | ours,
+                env=environment() | CPU_ENVIRONMENT | ours,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -71,7 +77,7 @@ class Replica:
             time.sleep(0.25)
         self._show_log()
         print(f"  ready after {time.monotonic() - started:.0f} s")
-        report: dict[str, Any] = json.loads(next(self._reports.glob("*.json")).read_text())
+        report: dict[str, Any] = json.loads(next(self.reports.glob("*.json")).read_text())
         return report
 
     def ask(self) -> tuple[str, list[float]]:
@@ -143,6 +149,11 @@ def main() -> None:
             report = replica.wait_until_ready()
         if (report["source"], report["transport"]) != ("peer", "mooncake"):
             sys.exit(f"The second replica did not fork: {report['reason']}: {report['detail']}")
+        if report["caches"]["compiled"]["source"] != "peer" or report["timeline"]["graphs_compiled"]:
+            sys.exit(f"The second replica compiled the model again: {report['caches']['compiled']}")
+        print("\n$ rfork explain --compare FIRST SECOND")
+        explain = [sys.executable, "-m", "rfork.cli", "explain", "--compare"]
+        subprocess.run([*explain, *(replica.reports for replica in replicas)], env=environment(), check=True)
         seconds = report["phases"]["transfer"]
         print(
             f"\nThe second replica forked {report['bytes']:,} bytes over Mooncake in {seconds:.2f} s, "
