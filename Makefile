@@ -46,6 +46,7 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 bench: setup
+	$(BIN)/python -m benchmarks.first_token
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.vllm_load
 	$(BIN)/python -m benchmarks.digests

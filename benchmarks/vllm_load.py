@@ -1,17 +1,14 @@
-"""Under real vLLM: load time and time to ready, for rfork and for the default loader."""
+"""Under real vLLM: the time to load the weights, for rfork and for the default loader."""
 
 import argparse
 import os
 import re
 import statistics
 import tempfile
-import time
 from contextlib import ExitStack
 
 from benchmarks.vllm_runs import download, instances, load_seconds, source_of, through_rfork
 from benchmarks.weights import GIB, print_machine, print_table, spread
-from testbed.real_vllm.instances import Instance
-from testbed.real_vllm.servers import Server
 from testbed.warm_seed.processes import running_seed
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -28,15 +25,13 @@ def set_page_cache(folder, warm):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(kind, folder, warm, source, options):
+def measure(folder, warm, source, options):
     set_page_cache(folder, warm)
     with instances() as start:
-        started = time.perf_counter()
-        process = start(folder, kind=kind, touch=2 * GIB, **options).wait_ready()
-        seconds = time.perf_counter() - started
+        process = start(folder, touch=2 * GIB, **options).wait_ready()
         if source_of(process) != source:
             raise AssertionError(f"expected the source {source}:\n{process.output}")
-        return load_seconds(process) if kind is Instance else seconds
+        return load_seconds(process)
 
 
 def ratio(seconds, baseline):
@@ -45,8 +40,7 @@ def ratio(seconds, baseline):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="of the load time")
-    parser.add_argument("--serve-rounds", type=int, default=3, help="of the time to ready")
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     print_machine()
     folder = download(MODEL)
@@ -64,18 +58,14 @@ def main():
             "rfork over Mooncake": (False, "peer", through_rfork(seeds=live, transport="mooncake")),
             "rfork from rfork-seed": (False, "peer", through_rfork(seeds=held)),
         }
-        results = {(title, kind): [] for title in rows for kind in (Instance, Server)}
-        for kind, rounds in ((Instance, arguments.rounds), (Server, arguments.serve_rounds)):
-            for _ in range(rounds):
-                for title, row in rows.items():
-                    results[title, kind].append(measure(kind, folder, *row))
+        results = {title: [] for title in rows}
+        for _ in range(arguments.rounds):
+            for title, row in rows.items():
+                results[title].append(measure(folder, *row))
+    first = next(iter(results.values()))
     print_table(
-        [MODEL, "load, s: median (range)", "times the first row", "`vllm serve` to ready, s"],
-        [
-            [title, spread(loads), ratio(loads, first), spread(results[title, Server], 1)]
-            for title in rows
-            for loads, first in [(results[title, Instance], results[next(iter(rows)), Instance])]
-        ],
+        [MODEL, "load, s: median (range)", "times the first row"],
+        [[title, spread(loads), ratio(loads, first)] for title, loads in results.items()],
     )
 
 

@@ -42,11 +42,12 @@ def instances():
     """Gives a function that starts a vLLM whose `load_seconds` can be asked. All are killed on the way out."""
     with ExitStack() as stack:
 
-        def start(model, *, kind=Instance, host=None, touch=0, env=None, **options):
-            if kind is Instance:
-                options["prepare"] = functools.partial(_prepare, host, touch)
+        def start(model, *, host=None, touch=0, env=None, **options):
+            options["prepare"] = functools.partial(_prepare, host, touch)
             own_folder = {"TMPDIR": stack.enter_context(tempfile.TemporaryDirectory())}
-            return stack.enter_context(kind(str(model), env=own_folder | (env or {}), **OPTIONS | options))
+            return stack.enter_context(
+                Instance(str(model), env=own_folder | (env or {}), **OPTIONS | options)
+            )
 
         yield start
 
