@@ -29,8 +29,12 @@ class Growth:
                 for entry in cache.entries():
                     name = entry.relative_to(cache.folder)
                     self._folders.update(cache.folder / parent for parent in name.parents)
-                    if (cache.name, name.as_posix()) not in self._known and cache.files_of(entry):
-                        self._known.add((cache.name, name.as_posix()))
+                    if (key := (cache.name, name.as_posix())) in self._known:
+                        continue
+                    if cache.files_of(entry):
+                        self._known.add(key)
+                    else:  # Triton makes a kernel's folder first, and fills it seconds later.
+                        self._folders.add(entry)
         self._listed = self._times() | self._seen
         return len(self._known) > before
 

@@ -1,7 +1,6 @@
 """The caches of torch.compile: Inductor's kernels, and the whole graphs that vLLM saves."""
 
 import fcntl
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,25 +10,16 @@ import xxhash
 
 from rfork.files.cache import Cache
 
-# A precompiled header is some 150 MB, and only of use in order to compile.
+# A precompiled header is some 150 MB, and only of use in order to compile. Triton has a cache of its own.
 _NOT_KERNELS = ("locks", "precompiled_headers", "triton")
 # It lists the process's variables, and nothing reads it.
 _NOT_GRAPHS = ("cache_key_factors.json",)
 
 
-class _TorchCache(Cache):
-    def relocate(self, name: str, content: bytes, packed_in: Path) -> bytes:
-        if not Path(name).name.startswith("__grp__"):
-            return content
-        old, new = (json.dumps(f"{folder}/")[:-1].encode() for folder in (packed_in, self.folder))
-        return content.replace(old, new)
-
-
-class InductorCache(_TorchCache):
+class InductorCache(Cache):
     """Inductor's keys cover a kernel's source, so its entries may come from a peer with other weights."""
 
     def entries(self) -> Iterator[Path]:
-        yield from sorted(self.folder.glob("triton/*/*"))
         for part in sorted(self.folder.glob("[!.]*")):
             if part.name not in _NOT_KERNELS:
                 yield from (path for path in sorted(part.rglob("[!.]*")) if self._is_finished(path))
@@ -49,7 +39,7 @@ class InductorCache(_TorchCache):
 
 
 @dataclass
-class GraphCache(_TorchCache):
+class GraphCache(Cache):
     """vLLM loads these with guards off, so they are right only for the very model that was traced."""
 
     used: list[Path] = field(default_factory=list)

@@ -15,6 +15,7 @@ from rfork.files.manifest import files_identity
 from rfork.files.platform import platform_traits
 from rfork.protocol.identity import Identity, digest_of
 from rfork.vllm import traits
+from rfork.vllm.device_traits import device_traits
 from rfork.weights import plain
 from rfork.weights.layouts.state import walk_model, weight_names
 
@@ -39,6 +40,7 @@ def cache_identity(config: VllmConfig, key: CacheKey) -> Identity:
         ),
         {
             **platform_traits(),
+            **device_traits(),
             **{name: model[name] for name in _PLATFORM},
             "torch_build": str(torch.version.git_version),
             "rank": f"{parallel.rank}/{parallel.data_parallel_index}",

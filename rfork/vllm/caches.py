@@ -19,7 +19,6 @@ from vllm.config import VllmConfig
 
 from rfork.errors import ForkError, Reason, printable
 from rfork.files.cache import Cache
-from rfork.files.caches import kernel_caches
 from rfork.files.key import CacheKey
 from rfork.files.torch_compile import GraphCache, InductorCache, Stamp
 from rfork.loading.compile_once import CompileOnce
@@ -29,6 +28,7 @@ from rfork.ranks import Ranks
 from rfork.report import CacheOutcome
 from rfork.swarm.node import SwarmNode
 from rfork.vllm import cache_identity
+from rfork.vllm.kernel_caches import prepare_kernel_caches
 from rfork.weights.inspecting import attempt, together
 
 _COMPILED_FOR = "compiled_for"
@@ -53,6 +53,7 @@ class WorkerCaches:
 
         def identify() -> CacheKey:
             self._identity = cache_identity.cache_identity(self._config, key := CacheKey.of(node.settings))
+            self._kernels = prepare_kernel_caches(self._config)
             return key
 
         if isinstance(key := together(ranks, "identifying the compile caches", identify), ForkError):
@@ -62,7 +63,7 @@ class WorkerCaches:
         root = Path(envs.VLLM_CACHE_ROOT).absolute()
         self._graphs = GraphCache("graphs", root / "torch_compile_cache")
         inductor = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()).absolute()
-        self._kernels = [InductorCache("inductor", inductor), *kernel_caches(root)]
+        self._kernels.insert(0, InductorCache("inductor", inductor))
         self._swarm = CompileOnce(self._identity, key, node, ranks, list(self._kernels))
 
     @contextmanager

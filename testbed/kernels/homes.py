@@ -11,7 +11,7 @@ from rfork.files.install import install
 from testbed.peer import Peer
 from testbed.swarm.file_sets import KEY, identity
 
-_MOVE_CACHES = ("TRITON_", "FLASHINFER_", "DG_JIT_", "VLLM_", "XDG_")
+_MOVE_CACHES = ("TRITON_", "FLASHINFER_", "DG_JIT_", "TRTLLM_", "VLLM_", "XDG_")
 
 
 class Home:

@@ -1,17 +1,18 @@
-"""FlashInfer's downloaded cubins, its CuTe-DSL kernels and its autotuning results."""
+"""FlashInfer's downloaded cubins, its CuTe-DSL and FP8 kernels, and its autotuning results."""
 
 import os
 from pathlib import Path
 
 from rfork.files.cache import Cache
 from rfork.files.caches.flashinfer_jit import FlashInferModules
-from rfork.files.caches.kernel_cache import KernelCache
+from rfork.files.caches.kernel_cache import KernelCache, WeaklyKeyedCache
 
 
 def flashinfer_caches(vllm_cache_root: Path) -> list[Cache]:
     """In the order to install them: a module must be newer than the downloaded headers that it includes."""
     home = Path(os.environ.get("FLASHINFER_WORKSPACE_BASE", Path.home()), ".cache", "flashinfer")
     cubins = Path(os.environ.get("FLASHINFER_CUBIN_DIR") or home / "cubins")
+    fp8 = Path(os.environ.get("TRTLLM_DG_CACHE_DIR") or Path.home() / ".tensorrt_llm", "cache")
     if chosen := os.environ.get("VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"):
         store = Path(chosen).expanduser()
         # The folder has no levels for the version and the architecture, so it is another cache.
@@ -23,6 +24,8 @@ def flashinfer_caches(vllm_cache_root: Path) -> list[Cache]:
         Cubins("flashinfer_cubins", cubins, "**/*"),
         FlashInferModules("flashinfer_jit", home, cubins),
         CuteDslKernels("flashinfer_cute_dsl", home, "*/*/cached_ops/*_cute_dsl"),
+        # Hopper's block FP8 kernels, which are named by their shapes alone and renamed into place.
+        WeaklyKeyedCache("flashinfer_fp8_gemm", fp8, "gemm_*/*_kernel.cubin"),
         by_rank,
         KernelCache("flashinfer_autotune_store", store, "v2/**/*.json"),
     ]

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from rfork.files.cache import Cache
 
 
@@ -22,6 +24,8 @@ class KernelCache(Cache):
             with suppress(OSError):  # Removed meanwhile.
                 if stats := [path.stat() for path in self.files_of(entry)]:
                     found.append((max(s.st_mtime_ns for s in stats), sum(s.st_size for s in stats), entry))
+                elif entry.is_dir():
+                    yield entry  # It has no files to offer yet, and is worth watching.
         room = self.max_bytes
         for _, size, entry in sorted(found, reverse=True):
             if size <= room:
@@ -39,3 +43,12 @@ class KernelCache(Cache):
     def select(self, entry: Path, files: list[Path]) -> list[Path]:
         """Those of an entry's files that a hit needs. None, if the entry is not complete."""
         return files
+
+
+class WeaklyKeyedCache(KernelCache):
+    """Its keys miss some of what an entry depends on, so one that an earlier process left is not offered."""
+
+    def select(self, entry: Path, files: list[Path]) -> list[Path]:
+        started = psutil.Process().create_time()
+        # An installed file has its peer's mtime, and its own ctime.
+        return files if all(path.stat().st_ctime >= started for path in files) else []

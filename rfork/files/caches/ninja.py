@@ -24,7 +24,8 @@ def is_up_to_date(folder: Path) -> bool:
 
 def commands(folder: Path) -> dict[str, str]:
     """The command of each output. Raises OSError."""
-    return {edge["output"]: edge["command"] for edge in json.loads(_ask(folder, "-t", "compdb"))}
+    edges = json.loads(_ask(folder, "-t", "compdb").decode(errors="replace"), strict=False)
+    return {edge["output"]: edge["command"] for edge in edges}
 
 
 def dependencies(folder: Path) -> list[str]:

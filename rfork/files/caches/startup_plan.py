@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-import psutil
-
-from rfork.files.caches.kernel_cache import KernelCache
+from rfork.files.caches.kernel_cache import WeaklyKeyedCache
 from rfork.protocol.identity import digest_of
 
 
-class StartupPlans(KernelCache):
+class StartupPlans(WeaklyKeyedCache):
     """A plan's key leaves out some of what it depends on, `--gpu-memory-utilization` above all.
 
     Those `settings` are in this cache's name, so a peer with others still shares the rest of its set.
@@ -17,7 +15,3 @@ class StartupPlans(KernelCache):
     def __init__(self, vllm_cache_root: Path, settings: object) -> None:
         name = f"startup_plan-{digest_of(settings)[:16]}"
         super().__init__(name, vllm_cache_root / "startup_plan", "startup_plan_*.json")
-
-    def select(self, entry: Path, files: list[Path]) -> list[Path]:
-        """One that was here before this process may have been made with other settings."""
-        return [path for path in files if path.stat().st_ctime >= psutil.Process().create_time()]

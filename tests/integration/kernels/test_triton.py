@@ -24,6 +24,6 @@ def test_a_moved_cache_hits(tmp_path):
     files = second.pack()
     shutil.rmtree(tmp_path / "triton-home")
 
-    third = Home(tmp_path / "third", TRITON_CACHE_DIR=tmp_path / "chosen")
+    third = Home(tmp_path / "third", TRITON_CACHE_DIR=tmp_path / 'chösen "a"')
     third.install(files)
     assert third.run(start_up, third.cache_root, best_block=32) == (results, [])

@@ -4,10 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from rfork.files.caches.kernel_cache import KernelCache
+from rfork.files.caches.startup_plan import StartupPlans
+from rfork.files.caches.triton import TritonCache
+from rfork.files.growth import Growth
 from testbed.kernels.homes import Home, names_in
 from testbed.swarm.file_sets import read_tree, write_tree
 
@@ -20,6 +25,7 @@ OFFERED = [
     ".cache/flashinfer/cubins/12ab/fmha/kernel.cubin",
     f"{WORKSPACE}/cached_ops/quantize_sm90a_cute_dsl/meta.json",
     f"{WORKSPACE}/cached_ops/quantize_sm90a_cute_dsl/k4096.o",
+    ".tensorrt_llm/cache/gemm_64_64_Normal/nvcc_kernel.cubin",
     f"{TUNING}/autotune_configs_dp0_rank0.json",
     f"{TUNING}/autotune_configs_dp0_rank1.json",
     ".cache/flashinfer/autotune/v2/5eed/manifest.json",
@@ -35,6 +41,7 @@ KEPT_BACK = [
     ".cache/vllm/deep_gemm/tmp/a1/kernel.cubin",
     ".cache/flashinfer/cubins/12ab/fmha/kernel.cubin.lock",
     ".cache/flashinfer/cubins/12ab/fmha/other.cubin.a1.tmp",
+    ".tensorrt_llm/tmp/gemm_64_64_Normal_a1/nvcc_kernel.cubin",
     f"{WORKSPACE}/flashinfer_jit.log",
     f"{WORKSPACE}/autotune/pcie.json",
     f"{WORKSPACE}/cached_ops/tmp/quantize_sm90a_cute_dsl.lock",
@@ -68,6 +75,7 @@ def test_complete_entries_move_and_nothing_else(files, tmp_path):
         ("DG_JIT_CACHE_DIR", "{}:/a/read-only/root", "cache/gemm.1/kernel.cubin"),
         ("FLASHINFER_WORKSPACE_BASE", "{}", ".cache/flashinfer/cubins/12ab/fmha/kernel.cubin"),
         ("FLASHINFER_CUBIN_DIR", "{}", "12ab/fmha/kernel.cubin"),
+        ("TRTLLM_DG_CACHE_DIR", "{}", "cache/gemm_64_64_Normal/nvcc_kernel.cubin"),
         ("FLASHINFER_AUTOTUNE_CACHE_DIR", "{}", "v2/5eed/entries/0b.json"),
         ("VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR", "{}", "v2/5eed/entries/0b.json"),
     ],
@@ -98,6 +106,23 @@ def test_a_large_cache_offers_its_newest_entries(tmp_path):
         write_tree(tmp_path, {name: bytes(10)})
         os.utime(tmp_path / name, (0, 1000 - age))
     assert [path.name for path in KernelCache("large", tmp_path, max_bytes=25).entries()] == ["b", "d"]
+
+
+def test_a_plan_that_an_earlier_process_left_is_not_offered(tmp_path, monkeypatch):
+    plans = StartupPlans(tmp_path, settings=0.9)
+    write_tree(plans.folder, {"startup_plan_1.json": b"{}", "startup_plan_2.json.tmp.7": b"{"})
+    assert [path.name for path in plans.entries()] == ["startup_plan_1.json"]
+    monkeypatch.setattr(psutil.Process, "create_time", lambda _: time.time() + 60)
+    assert list(plans.entries()) == []
+
+
+def test_a_kernel_that_takes_long_to_compile_is_noticed(tmp_path):
+    growth = Growth(lambda: [TritonCache("triton", tmp_path)], None)
+    (tmp_path / "KEY").mkdir()
+    os.utime(tmp_path / "KEY", (0, 0))
+    assert not any(growth.has_new_entries() for _ in range(3))
+    write_tree(tmp_path, {"KEY/gemm.autotune.json": b"{}"})
+    assert any(growth.has_new_entries() for _ in range(3))
 
 
 def test_finding_the_caches_imports_no_compiler(tmp_path):

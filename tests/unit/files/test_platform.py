@@ -1,8 +1,13 @@
 """Hosts differ where their compiled code could, and nowhere else."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from rfork.files.platform import instruction_set, platform_traits
+from rfork.vllm.device_traits import device_traits
+from testbed.kernels.flashinfer_roles import toolkit
 from testbed.swarm.file_sets import write_tree
 
 X86 = "processor\t: 0\nflags\t\t: fpu sse2 avx2 fma {}\nvmx flags\t: ept\n"
@@ -57,3 +62,42 @@ def test_the_compiler_counts_and_may_be_missing(tmp_path, monkeypatch):
         monkeypatch.setenv("CXX", str(command))
         found.append(platform_traits()["compiler"])
     assert found == [usual, "(Other) 99.1", "none"]
+
+
+@pytest.fixture
+def card(monkeypatch):
+    h100 = {"name": "NVIDIA H100", "major": 9, "minor": 0, "multi_processor_count": 132}
+
+    def traits(index=0, **changes):
+        properties = SimpleNamespace(**h100 | {"total_memory": 81_000 << 20} | changes)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: index)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        return device_traits()
+
+    return traits
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"name": "NVIDIA H200"},
+        {"minor": 1},
+        {"multi_processor_count": 60},
+        {"total_memory": 40 << 30},
+        {"index": 1},
+    ],
+)
+def test_another_card_differs(card, other):
+    assert card(**other) != card()
+
+
+def test_a_few_mib_of_memory_do_not(card):
+    assert card(total_memory=81_080 << 20) == card()
+
+
+def test_the_toolkit_is_the_one_that_would_compile(card, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    assert card()["gpu_toolkit"] == "none"
+    toolkit(tmp_path / "cuda")
+    assert card()["gpu_toolkit"] == "13.0.88"

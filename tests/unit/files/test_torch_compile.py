@@ -1,5 +1,4 @@
 import fcntl
-import json
 
 from rfork.files.file_set import pack
 from rfork.files.growth import Growth
@@ -8,19 +7,18 @@ from rfork.files.torch_compile import InductorCache, Stamp
 from testbed.swarm.file_sets import KEY, identity, read_tree, write_tree
 
 
-def test_only_finished_kernels_move_and_their_paths_follow(tmp_path):
+def test_only_finished_kernels_move(tmp_path):
     old, new = tmp_path / 'höme "a"', tmp_path / "b"
-    group = "triton/0/HASH/__grp__k.json"
-    moved = {"ab/cab.main.so": b"1", "fxgraph/x/key/graph": b"2", "triton/0/HASH/k.cubin": b"3"}
+    moved = {"ab/cab.main.so": b"1", "fxgraph/x/key/graph": b"2"}
     left = dict.fromkeys(
         ["cd/ccd.main.so", "ab/.1.2.tmp", "locks/ccd.lock", "locks/cab.lock", "precompiled_headers/h"], b""
     )
-    write_tree(old, moved | left | {group: json.dumps({"k": f"{old}/triton/0/HASH/k.cubin"}).encode()})
+    write_tree(old, moved | left)
     with (old / "locks/ccd.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         files = pack(identity(), [InductorCache("inductor", old)], KEY)
     install(files, [InductorCache("inductor", new)])
-    assert read_tree(new) == moved | {group: json.dumps({"k": f"{new}/triton/0/HASH/k.cubin"}).encode()}
+    assert read_tree(new) == moved
 
 
 def test_a_stamp_vouches_only_for_the_artifact_that_it_was_written_for(tmp_path):
