@@ -14,8 +14,12 @@ PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&definition); }
 
 
 def start_up(vllm_cache_root, best_block):
-    """Compile, tune and build a launcher. Returns what came of each, and which were not in the cache."""
     pin_triton_folder(vllm_cache_root)
+    return use_triton(best_block)
+
+
+def use_triton(best_block):
+    """Compile, tune and build a launcher. Returns what came of each, and which were not in the cache."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime import autotuner, build
