@@ -102,7 +102,7 @@ class CompileOnce:
         """As far as the swarm knows. The engine knows whether it had to compile all the same."""
         return CacheOutcome(
             source="peer" if self.has_exact_set and not self.failure else "origin",
-            reason=self.failure and self.failure.reason.value,
+            reason=self.failure.reason.value if self.failure else None,
             detail=self.failure.detail if self.failure else "",
             seconds=self.held_up_seconds,
             bytes=self.files.manifest.nbytes if self.files else 0,
