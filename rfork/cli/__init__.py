@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 
-from rfork.cli import doctor, drain, explain, status
+from rfork.cli import doctor, drain, explain, models, status
 from rfork.cli.terminal import complain
 from rfork.errors import ForkError, SettingsError
 
-_COMMANDS = {"status": status, "explain": explain, "doctor": doctor, "drain": drain}
+_COMMANDS = {"status": status, "explain": explain, "doctor": doctor, "drain": drain, "models": models}
 
 
 def _parse() -> argparse.Namespace:

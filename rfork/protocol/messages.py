@@ -74,6 +74,8 @@ class Status(Message):
     draining: bool = False
     mirror: bool = False
     """Its offers are copies, and so no sign that anybody wants them."""
+    takes_models: bool = False
+    """It is an rfork-seed, to which models can be added."""
 
     def offers_like(self, identity: Identity) -> list[Offer]:
         """Those of files, or those of weights."""

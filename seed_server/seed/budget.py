@@ -21,13 +21,13 @@ class Budget:
         free = available_memory() - MARGIN_BYTES
         return free if self.limit is None else min(free, self.limit - self.used)
 
-    def check(self, subject: str, nbytes: int) -> None:
-        """Raises ForkError, with the remedy, unless that much fits."""
-        if nbytes <= (room := self.room):
+    def check(self, subject: str, nbytes: int, promised: int = 0) -> None:
+        """Raises ForkError, with the remedy, unless that much fits beside what is `promised` to others."""
+        if nbytes <= (room := self.room - promised):
             return
         needs = f"{subject} needs {format_bytes(nbytes)} of memory"
-        if self.limit is not None and nbytes > self.limit - self.used:
-            detail = f"{needs}, and --max-memory leaves {format_bytes(self.limit - self.used)}: raise it"
+        if self.limit is not None and nbytes > (left := self.limit - self.used - promised):
+            detail = f"{needs}, and --max-memory leaves {format_bytes(max(left, 0))}: raise it"
         else:
             detail = f"{needs}, and {format_bytes(max(room, 0))} can be had here: give the seed more memory"
         raise ForkError(Reason.OUT_OF_MEMORY, f"{detail}, or hold fewer models")

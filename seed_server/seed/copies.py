@@ -33,6 +33,11 @@ class Copies:
     def __len__(self) -> int:
         return len(self._copies)
 
+    @property
+    def nbytes(self) -> int:
+        """Of them all."""
+        return sum(copy.arena.nbytes for copy in list(self._copies.values()))
+
     def add(self, publication: Publication, arena: Arena) -> None:
         """Keep a new copy."""
         key = key_of(publication.manifest.identity)

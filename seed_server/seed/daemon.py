@@ -1,7 +1,8 @@
-"""The daemon's work, in order: check, listen, hold each MODEL, mirror."""
+"""The daemon's work, in order: check, listen, hold each MODEL, and then mirror and load what is added."""
 
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rfork import threads
@@ -42,7 +43,7 @@ class Daemon:
         self._ready = False
 
     def run(self) -> None:
-        """Returns when there is nothing left to do but serve. Raises RforkError."""
+        """Returns once it has been drained. Raises RforkError."""
         self._settings.checked_bind_host()
         Transports(self._settings).check_installed()
         checkpoints = open_checkpoints(self._options.models, self._settings)
@@ -61,15 +62,17 @@ class Daemon:
     def _serve(self, checkpoints: list[Checkpoint]) -> None:
         # These import torch, which takes seconds that a mistyped MODEL should not cost.
         from rfork.swarm.node import SwarmNode
-        from seed_server.seed.arena import Arena
         from seed_server.seed.file_keeper import FileKeeper
-        from seed_server.seed.in_memory import hold
         from seed_server.seed.mirror import Mirror
+        from seed_server.seed.routes import add_model_routes
+        from seed_server.seed.store import Store
 
+        store = Store(self._budget)
         with self._opening:
             if self._stopping.is_set():
                 return
-            node = self._node = SwarmNode(self._settings, listen=True)
+            routes = partial(add_model_routes, store=store)
+            node = self._node = SwarmNode(self._settings, listen=True, more_routes=routes)
         if (seeder := node.seeder) is None:
             raise SettingsError(str(node.cannot_seed))
         seeder.ready_when = lambda: self._ready
@@ -77,19 +80,19 @@ class Daemon:
         if self._settings.caches != "off":
             keeper = FileKeeper(node, seeder, self._options.max_file_memory)
             threads.start("files", keeper.run, self._options.poll_interval)
+        if self._options.mirror:
+            store.mirror = Mirror(node, seeder, self._budget, self._options.mirrored_models)
         logger.info("rfork: listening on %s", seeder.url)
         print(seeder.url, flush=True)
         try:
             for checkpoint, identity in identify(checkpoints, self._settings):
-                hold(checkpoint, identity, Arena(self._budget, checkpoint.name), node)
-        except RforkError:
-            if seeder.draining:
-                return  # `rfork drain` came first.
-            raise
-        self._ready = True
-        logger.info("rfork: ready at %s, holding %s", seeder.url, format_bytes(self._budget.used))
-        if self._options.mirror:
-            mirror = Mirror(node, seeder, self._budget, self._options.mirrored_models)
+                store.add(checkpoint, identity, required=True)
             while not seeder.draining:
-                if not mirror.step():
-                    self._stopping.wait(self._options.poll_interval)
+                if not self._ready and store.has_required and not (store.mirror and store.mirror.step()):
+                    self._ready = True
+                    logger.info("rfork: ready at %s, holding %s", seeder.url, format_bytes(self._budget.used))
+                elif not (store.load_next(node) or (store.mirror and store.mirror.step())):
+                    store.changed.wait(self._options.poll_interval)
+        except RforkError:
+            if not seeder.draining:  # Or `rfork drain` came first.
+                raise

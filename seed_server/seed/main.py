@@ -12,11 +12,12 @@ from contextlib import suppress
 from typing import NoReturn
 
 from rfork import threads
-from rfork.errors import ForkError, Reason, RforkError, SettingsError, printable
+from rfork.errors import RforkError, SettingsError
 from rfork.flags import DaemonParser, add_settings, log_to_stderr, resolve_settings, seconds
 from rfork.log import logger
 from rfork.units import parse_bytes
 from seed_server.seed.daemon import Daemon, Options
+from seed_server.seed.models import explain
 
 _PROGRAM = "rfork-seed"
 _POLL_SECONDS = 0.05
@@ -39,14 +40,17 @@ def _parser() -> DaemonParser:
     parser = DaemonParser(
         prog=_PROGRAM,
         description="Keep weights in host memory, for replicas to fork.",
-        epilog="Every flag but --mirror and --model can be a variable instead: --max-rate is RFORK_MAX_RATE.",
+        epilog="Every flag but --empty, --mirror and --model can be a variable instead: --max-rate is RFORK_MAX_RATE.",
         allow_abbrev=False,
     )
     parser.add_argument(
         "models",
         nargs="*",
         metavar="MODEL",
-        help="a safetensors checkpoint: a folder, a hub id or id@revision",
+        help="a safetensors checkpoint: a folder, a hub id, id@revision, or an s3://, gs:// or az:// URI",
+    )
+    parser.add_argument(
+        "--empty", action="store_true", help="start with no MODEL, and wait for `rfork models add`"
     )
     parser.add_argument("--mirror", action="store_true", help="copy what other seeds offer, and outlive them")
     parser.add_argument(
@@ -84,21 +88,18 @@ def _supervise(daemon: Daemon, drain_seconds: float) -> int:
     deadline = time.monotonic() + drain_seconds + _CLOSING_SECONDS
     while not closing.done() and signals.empty() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    return _explain(failure) if (failure := failure or _failure(closing)) else 0
+    return _report(failure) if (failure := failure or _failure(closing)) else 0
 
 
 def _failure(future: Future[None]) -> BaseException | None:
     return future.exception() if future.done() else None
 
 
-def _explain(failure: BaseException) -> int:
+def _report(failure: BaseException) -> int:
     if not isinstance(failure, RforkError):
         traceback.print_exception(failure)
         return 1
-    # The stock remedy speaks of replicas, and the detail has its own.
-    own_remedy = isinstance(failure, ForkError) and failure.reason is Reason.OUT_OF_MEMORY
-    message = failure.args[1] if own_remedy else str(failure)
-    print(f"{_PROGRAM}: {printable(message, 4000)}", file=sys.stderr)
+    print(f"{_PROGRAM}: {explain(failure)}", file=sys.stderr)
     return 2 if isinstance(failure, SettingsError) else 1
 
 
@@ -108,8 +109,8 @@ def main() -> NoReturn:
     arguments = parser.parse_intermixed_args()
     if arguments.model and not arguments.mirror:
         parser.error("--model limits --mirror. To hold a checkpoint, name it with no flag: rfork-seed MODEL")
-    if not arguments.models and not arguments.mirror:
-        parser.error("name a MODEL to hold, or give --mirror")
+    if not (arguments.models or arguments.mirror or arguments.empty):
+        parser.error("name a MODEL to hold, or give --mirror or --empty")
     log_to_stderr()
     try:
         settings = resolve_settings(arguments)

@@ -62,6 +62,16 @@ class Mirror:
         bundles = sorted(bundles_of(statuses.values(), self._models), key=self._wanted_since, reverse=True)
         return any(map(self._take, bundles))
 
+    @property
+    def nbytes(self) -> int:
+        """Of its copies. Any thread may ask."""
+        return self._copies.nbytes
+
+    def yield_room(self, nbytes: int) -> None:
+        """Evict the least recently used until that much is free, if evicting is enough."""
+        victims = choose_victims(Amount(nbytes - self._budget.room, 0), self._copies.held(), math.inf)
+        self._make_room(victims or [], nbytes)
+
     def _take_note(self, statuses: Mapping[str, Status]) -> None:
         now = time.monotonic()
         self._seen = {g: times for g, times in self._seen.items() if now - times[1] < _REMEMBER_SECONDS}

@@ -42,6 +42,7 @@ class Seeder:
         self.totals = Totals()
         self.draining = False
         self.mirror = False
+        self.takes_models = False
         self.drain_secret = uuid.uuid4().hex
         self.ready_when: Callable[[], bool] = lambda: any(p.complete for p in self.offered())
         self.on_introduction: Callable[[str], None] | None = None
@@ -114,6 +115,7 @@ class Seeder:
             intents=intents,
             draining=self.draining,
             mirror=self.mirror,
+            takes_models=self.takes_models,
         )
 
     def set_intent(self, key: str, intent: Intent | None) -> None:

@@ -185,3 +185,9 @@ def test_a_mirror_of_one_model_beside_a_checkpoint_through_a_planner(seed, serve
         rfork.fork(blank, "wanted", planner=planner.url)
         assert models.digest(blank) == models.digest(models.weights())
         assert served(identity_of(folder), planner=planner.url) == stored(folder)
+
+
+def test_a_mirror_is_ready_only_after_its_first_pass(seed, serve):
+    for name in "ab":
+        serve(name, max_rate="4MB")
+    assert sorted(offer.model for offer in seed("--mirror").offers()) == ["a", "b"]
