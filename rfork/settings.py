@@ -247,7 +247,7 @@ class Settings(BaseModel):
         if named and not is_wildcard(named):
             return named
         peers = [*self.planners, *self.seeds]
-        return detect_host(peers) if named or peers else "127.0.0.1"
+        return detect_host(peers, self.stall_timeout) if named or peers else "127.0.0.1"
 
     def checked_bind_host(self) -> str:
         """The address to listen on. Raises SettingsError if that would expose the weights."""

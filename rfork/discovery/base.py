@@ -1,7 +1,7 @@
 """The interface that every discovery method implements."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
@@ -13,6 +13,8 @@ class Verdict:
 
     holder: str | None
     """URL of the replica that reads storage, or None if nobody does."""
+    renewed_at: float = field(default=0, compare=False)
+    """Grows, in seconds, only for as long as the holder is known to have kept its claim alive."""
 
 
 class Discovery(ABC):
@@ -20,6 +22,8 @@ class Discovery(ABC):
 
     is_keyed = False
     """Whether what `find` gives depends on the identity, so that each name of its content is worth asking for."""
+    is_settling = False
+    """Whether the last `find` may have missed seeds that the next will name. Never true for long."""
 
     def find(self, identity: Identity) -> list[str]:
         """URLs worth asking for `identity`, best first. They are hints: each seed's own status decides.
@@ -44,6 +48,9 @@ class Discovery(ABC):
         None means that there is no arbiter, and the peers settle it among themselves.
         """
         return None
+
+    def unseat(self, identity: Identity, holder: str) -> None:  # noqa: B027
+        """Free the claim of a replica that has stalled or died, if it still holds it."""
 
     def release(self, identity: Identity) -> None:  # noqa: B027
         """This load has ended: give up its claim and whatever `find` leased."""

@@ -5,18 +5,21 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 from typing import NamedTuple
 
 from rfork import threads
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client
+from rfork.pauses import Pauses
 from rfork.protocol.messages import STATUS_ROUTE, Status
 from rfork.settings import Settings
 
 _MAX_AT_ONCE = 128
 # Lets a question's own time-out, which says more, come first.
 _MARGIN_SECONDS = 1
+_FIRST_ANSWERS_SECONDS = 0.25
 
 
 class LookUp(NamedTuple):
@@ -26,6 +29,8 @@ class LookUp(NamedTuple):
     ask: Callable[[], list[str]]
     topic: str = ""
     """Tells several questions to one method apart."""
+    at_first: int | None = None
+    """Ask only so many of its seeds, picked at random, unless a thorough `wait` needs the rest."""
 
 
 def everyone(discovery: Mapping[str, Discovery]) -> list[LookUp]:
@@ -51,6 +56,7 @@ class Crawler:
         self.silent: set[str] = set()
         """Questions that have cost a time-out. They are asked again, but not waited for."""
         self.asking_again: set[str] = set()
+        self.pauses = Pauses()
 
     def survey(self, look_ups: Iterable[LookUp], urls: Iterable[str] = ()) -> "Survey":
         """Start asking the seeds that the look-ups name, and those at `urls`."""
@@ -72,6 +78,8 @@ class Survey:
         self._queued: deque[Callable[[], None]] = deque()
         self._running = 0
         self._deadline = 0.0
+        self._spared: list[str] = []
+        self.started_at = time.monotonic()
         with self._changed:
             for url in urls:
                 self._probe(url, follow_siblings=True)
@@ -98,11 +106,22 @@ class Survey:
         """Whether all have answered, or are past their time."""
         return not self._awaited or time.monotonic() > self._deadline
 
-    def wait(self, enough: Callable[["Survey"], bool] = lambda _: False) -> "Survey":
+    def wait(
+        self, enough: Callable[["Survey"], bool] = lambda _: False, *, thorough: bool = True
+    ) -> "Survey":
         """Until it has finished, or the answers so far are `enough`."""
         with self._changed:
-            while not (self.finished or enough(self)):
-                self._changed.wait(self._deadline - time.monotonic())
+            while not enough(self):
+                until = self._deadline
+                if thorough and self._spared:
+                    until = self.started_at + _FIRST_ANSWERS_SECONDS
+                    if self.finished or time.monotonic() >= until:
+                        while self._spared:
+                            self._probe(self._spared.pop(), follow_siblings=True)
+                        continue
+                elif self.finished:
+                    break
+                self._changed.wait(until - time.monotonic())
         return self
 
     def _ask(self, source: str, task: str, ask: Callable[[], None]) -> None:
@@ -129,9 +148,10 @@ class Survey:
             crawler.silent.discard(task)
         except ForkError as error:
             seconds = time.monotonic() - started
-            crawler.on_failure(source, error, seconds)
-            if error.reason is Reason.STALLED or seconds > 0.9 * crawler.client.timeout:
-                crawler.silent.add(task)
+            if not crawler.pauses.since(started):
+                crawler.on_failure(source, error, seconds)
+                if error.reason is Reason.STALLED or seconds > 0.9 * crawler.client.timeout:
+                    crawler.silent.add(task)
             with self._changed:
                 self._failures[source] = error
         finally:
@@ -144,9 +164,13 @@ class Survey:
 
     def _look_up(self, look_up: LookUp) -> None:
         self.named[look_up.label] = urls = look_up.ask()
+        first = urls
+        if look_up.at_first is not None and len(urls) > look_up.at_first:
+            first = SystemRandom().sample(urls, look_up.at_first)
         with self._changed:
-            for url in urls:
+            for url in first:
                 self._probe(url, follow_siblings=True)
+            self._spared += set(urls) - self._asked
 
     def _probe(self, url: str, follow_siblings: bool) -> None:
         if url not in self._asked:

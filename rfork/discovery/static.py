@@ -5,7 +5,7 @@ import socket
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.net.addresses import join_host_port, split_url
-from rfork.threads import within
+from rfork.net.resolver import resolve
 
 
 class FixedSeed(Discovery):
@@ -28,17 +28,9 @@ class DnsSeeds(Discovery):
 
     def everyone(self) -> list[str]:
         try:
-            found = within(self._timeout, self._resolve)
-        except (OSError, ForkError) as error:
+            found = sorted(resolve(self._name, self._timeout))
+        except OSError as error:
             # A headless Service has no record until it has a pod.
-            absent = isinstance(error, OSError) and error.errno == socket.EAI_NONAME
-            detail = error.detail if isinstance(error, ForkError) else error
-            raise ForkError(
-                Reason.NO_SEED if absent else Reason.DISCOVERY_FAILED,
-                f"cannot resolve {self._name}: {detail}",
-            ) from error
+            reason = Reason.NO_SEED if error.errno == socket.EAI_NONAME else Reason.DISCOVERY_FAILED
+            raise ForkError(reason, f"cannot resolve {self._name}: {error}") from error
         return [f"{self._scheme}://{join_host_port(host, self._port)}" for host in found]
-
-    def _resolve(self, _deadline: float) -> list[str]:
-        found = socket.getaddrinfo(self._name, self._port, type=socket.SOCK_STREAM)
-        return sorted({str(info[4][0]) for info in found})

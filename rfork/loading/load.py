@@ -34,6 +34,7 @@ def load(
             yield
         except BaseException as error:
             journal.failed(error)
+            searches.__exit__(type(error), error, error.__traceback__)
             finish()
             raise
 
@@ -74,6 +75,7 @@ def offer(describe: Callable[[], Payload], node: SwarmNode, journal: Journal) ->
     with journal.phase("publish"):
         payload = describe()
         publication = node.seeder.publish(payload, journal.model, journal.rank)
+        node.seeder.flush_announcements()  # The caller may start a replica next.
     journal.offered(payload.manifest.layout, payload.manifest.nbytes, payload.retained_bytes)
     return publication
 
@@ -93,7 +95,7 @@ def _fill(
         with journal.phase("inventory"):
             wanted = destination.wanted()
         search = Search[Kind](wanted, node, journal, ranks, stands=origin is not None)
-        searches.callback(search.end)
+        searches.enter_context(search)
         if search.run(destination.kind, destination.place):
             try:
                 destination.adopt(search)

@@ -35,7 +35,9 @@ class ModuleDestination(Destination[TensorManifest]):
         except ForkError as error:
             self.undoable, self.unverified_keys = False, ()
             return Wanted(self.identity, obstacle=error)
-        return Wanted(self.identity)
+        # torch counts the writes to each tensor, but for those made in inference mode.
+        tensors = [t for t in (*self.module.parameters(), *self.module.buffers()) if not t.is_inference()]
+        return Wanted(self.identity, milestone=lambda: sum(tensor._version for tensor in tensors))
 
     def place(self, manifest: TensorManifest) -> list[Extent]:
         return (self._weights.place_undoably if self.undoable else self._weights.place)(manifest)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from rfork.checkpoint.content import Content
 from rfork.discovery.crawler import Survey
@@ -14,10 +14,11 @@ from rfork.payload import Manifest, Payload, Segment
 from rfork.protocol.identity import Identity
 from rfork.ranks import Ranks
 from rfork.report import Journal
-from rfork.swarm.election import Election, Step
+from rfork.swarm.election import PLANNER, SUCCESSOR, Election, Step
 from rfork.swarm.fetching.fetcher import Fetcher
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.activity import Activity
 from rfork.swarm.offering.publication import Publication
 
 _MAX_FAILED_ROUNDS = 16
@@ -45,6 +46,8 @@ class Wanted:
     """Seeds to ask beside those that discovery names."""
     waits: bool = True
     """Whether to wait for a peer that is using its origin."""
+    milestone: Callable[[], object] = lambda: None
+    """Changes as the origin gets on, for one that may do too little work for `Activity` to see."""
 
 
 class Search(Generic[Kind]):
@@ -70,17 +73,35 @@ class Search(Generic[Kind]):
         self._settings = node.settings
         self._journal = journal
         self._ranks = ranks
+        self._stands = stands
         self._sought = list(filter(None, (None if wanted.obstacle else wanted.identity, wanted.checkpoint)))
         standing = node.seeder if stands and wanted.has_origin and ranks.leads else None
-        self._election = Election(wanted.identity, self.finder.discovery, standing)
+        self._election = Election(wanted.identity, self.finder.discovery, standing, node.settings)
+        self._step = Step()
+        self._awaited: set[str] = set()
         self._relay: Publication | None = None
         self._failed_rounds = 0
         self._trusts_relays = True
-        self._waiting_since: float | None = None
         self._hash_deadline: float | None = None
 
+    def __enter__(self) -> Self:
+        self.finder.pauses.watch(self._settings.stall_timeout / 2)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """Leave once the payload is on offer, or never will be: replicas may be waiting for this one."""
+        self.finder.pauses.close()
+        for key in self._election.keys:
+            if self._seeder and self._seeder.origins.pop(key, None) and failure:
+                self._seeder.failed_keys.append(key)
+        self.release()
+        self._election.end()
+        if self.wanted.checkpoint is not None:
+            for method in self.finder.discovery.values():
+                method.release(self.wanted.checkpoint)
+
     def run(self, kind: type[Kind], place: Callable[[Kind], Sequence[Segment]]) -> bool:
-        """Whether the payload was forked. If not, see `found_checkpoint` and `failure`. Call `end` in any case."""
+        """Whether the payload was forked. If not, see `found_checkpoint` and `failure`."""
         self._kind, self._place, gather = kind, place, self._ranks.gather
         while True:
             with self._journal.phase("discover"):
@@ -91,17 +112,18 @@ class Search(Generic[Kind]):
                     return True
                 continue
             with self._journal.phase("discover"):
-                found = self.finder.candidates(self.survey.wait(), self.wanted.checkpoint)
+                found = self.finder.candidates(
+                    self.survey.wait(thorough=not self._step.at_ease), self.wanted.checkpoint
+                )
                 self.found_checkpoint = all(gather("checkpoint seed", any(c.offer.complete for c in found)))
                 if self.found_checkpoint:
                     break
-                step = gather("election", self._elect() if self._ranks.leads else Step())[0]
-            if step.read_storage:
-                self._explain(any(gather("timed out", self._waited_too_long)))
+                self._step = gather("election", self._elect() if self._ranks.leads else Step())[0]
+            if self._step.read_storage:
+                self._show_progress()
+                self._explain()
                 break
-            if step.wait_for:
-                with self._journal.phase("wait"):
-                    time.sleep(_POLL_SECONDS)
+            self._await(self._step)
         self.release()
         return False
 
@@ -130,29 +152,17 @@ class Search(Generic[Kind]):
             self._relay.withdraw(drain_seconds)
         self._relay = self.payload = None
 
-    def end(self) -> None:
-        """Call once the payload is on offer, or never will be: replicas may be waiting for this one."""
-        self.release()
-        self._election.end()
-        if self.wanted.checkpoint is not None:
-            for method in self.finder.discovery.values():
-                method.release(self.wanted.checkpoint)
-
     @property
     def _has_everything(self) -> bool:
         return self.payload is not None and not self.payload.missing.any()
-
-    @property
-    def _waited_too_long(self) -> bool:
-        since = self._waiting_since
-        return since is not None and time.monotonic() - since > self._settings.wait_timeout
 
     def _look_around(self) -> None:
         """A copy is only recognised once both sides have hashed their files, which they do side by side."""
         finder, identity, content = self.finder, self.wanted.identity, self.wanted.content
         while True:
-            self.survey = finder.survey(*self._sought).wait(
-                lambda survey: any(c.offer.complete for c in finder.candidates(survey, identity))
+            self.survey = finder.survey(*self._sought, at_ease=self._step.at_ease).wait(
+                lambda survey: any(c.offer.complete for c in finder.candidates(survey, identity)),
+                thorough=not self._step.at_ease,
             )
             if content is None or not finder.hash_could_help(self.survey, self._sought):
                 return
@@ -184,7 +194,8 @@ class Search(Generic[Kind]):
             payload = self._payload_for(first)
         except ForkError as error:
             self._failed_rounds += 1
-            self.finder.give_up_on(first.url, first.offer.generation, error, time.monotonic() - started)
+            if not self.finder.pauses.since(started):
+                self.finder.give_up_on(first.url, first.offer.generation, error, time.monotonic() - started)
             return False
         manifest, relay_url = payload.manifest, self.finder.own_url if self._relay else None
         missing_bytes = int(manifest.chunks.length[payload.missing].sum())
@@ -193,13 +204,12 @@ class Search(Generic[Kind]):
                 self._journal.phase("transfer"),
                 Fetcher(manifest, self.finder, self.survey, missing_bytes, relay_url) as fetcher,
             ):
-                fetcher.fill(payload)
+                fetcher.fill(payload, self._relay)
         except ForkError as error:
             self._failed_rounds += 1
             if error is not fetcher.last_seed_error:
                 self._journal.passed_over(first.url, error, time.monotonic() - started)
-            if error.reason is Reason.WAIT_TIMEOUT:
-                self._failed_rounds, self._waiting_since = _MAX_FAILED_ROUNDS, started
+            self._election.expects_successor |= bool(self.finder.acquaintances - {*self.wanted.also_ask})
             # Replicas that all lack the same chunks would otherwise wait for each other again and again.
             self._trusts_relays = False
             return False
@@ -219,24 +229,45 @@ class Search(Generic[Kind]):
         return payload
 
     def _elect(self) -> Step:
-        if self.wanted.obstacle or self.wanted.only_from or not self.wanted.waits or self._waited_too_long:
+        wanted, survey = self.wanted, self.survey
+        if self.finder.pauses.since(survey.started_at):
+            return Step(ask=self._step.ask)
+        if wanted.obstacle or wanted.only_from or not wanted.waits:
             return Step(read_storage=True)
-        step = self._election.step(self.survey.statuses)
-        if step.wait_for:
-            if self._waiting_since is None:
-                self._waiting_since = time.monotonic()
-                timeout = self._settings.wait_timeout
-                work = self._journal.origin_work
-                logger.info("rfork: waiting up to %g s for %s, which %s", timeout, step.wait_for, work)
-            self.finder.acquaintances.add(step.wait_for)
-        return step
+        proven = () if self._has_everything else self.finder.proven  # Then it is another rank that fails.
+        return self._election.step(survey.statuses, survey.failures, proven)
 
-    def _explain(self, waited_too_long: bool) -> None:
+    def _await(self, step: Step) -> None:
+        self.finder.watched = step.ask
+        if (awaited := step.wait_for) is None:
+            return
+        if awaited not in self._awaited:
+            self._awaited.add(awaited)
+            if step.unseen and self._ranks.leads:
+                self.finder.expect_silence(awaited)
+            if awaited in (PLANNER, SUCCESSOR):
+                logger.info("rfork: waiting a moment for %s", awaited)
+            else:
+                work, timeout = self._journal.origin_work, self._settings.wait_timeout
+                logger.info(
+                    "rfork: waiting up to %g s without progress for %s, which %s", timeout, awaited, work
+                )
+        with self._journal.phase("wait"):
+            time.sleep(_POLL_SECONDS)
+
+    def _show_progress(self) -> None:
+        """On every rank, since the one that was elected may finish first."""
+        if self._stands and (seeder := self._seeder):
+            activity = Activity(lambda: (self.wanted.milestone(), (p := self.payload) and len(p.arrived)))
+            for key in self._election.keys:
+                seeder.origins[key] = activity
+                if key in seeder.failed_keys:
+                    seeder.failed_keys.remove(key)
+
+    def _explain(self) -> None:
         self.finder.note_mismatches(self.survey, self._sought)
-        if waited_too_long:
-            timeout = self._settings.wait_timeout
-            error = ForkError(Reason.WAIT_TIMEOUT, f"no peer could supply the weights within {timeout:g} s")
-            self._journal.passed_over("waiting", error, timeout)
+        for url, why in self._ranks.gather("given up", self._election.given_up)[0].items():
+            self._journal.passed_over(url, why)
         own = self.wanted.obstacle or self._journal.main_failure()
         blameless = self._has_everything or bool(self._candidates())
         self.failure = self._ranks.agree_on_failure("failure", None if blameless else own) or own

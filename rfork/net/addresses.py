@@ -6,6 +6,8 @@ import socket
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
+from rfork.net.resolver import DEFAULT_SECONDS, begin_resolving, resolve
+
 _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_-]{0,62})(\.[A-Za-z0-9_][A-Za-z0-9_-]{0,62})*\.?")
 _SCHEME_PORTS = {"http": 80, "https": 443}
 
@@ -71,21 +73,24 @@ def is_wildcard(host: str) -> bool:
     return address is not None and address.is_unspecified
 
 
-def detect_host(peer_urls: Iterable[str]) -> str:
+def detect_host(peer_urls: Iterable[str], timeout: float = DEFAULT_SECONDS) -> str:
     """The local address that routes to the peers, else the address of this host's name."""
-    routes = []
-    for url in peer_urls:
+    peers, routes = [split_url(url) for url in peer_urls], []
+    if names := [host for host, _ in peers if _as_ip(host) is None]:
+        for name in (*names, socket.gethostname()):
+            begin_resolving(name)  # Side by side, so that they share the time-out.
+    for host, port in peers:
         try:
-            family, _, _, _, address = socket.getaddrinfo(*split_url(url), type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(address)  # Picks a route; sends nothing.
+            address = resolve(host, timeout)[0]
+            with socket.socket(_family_of(address), socket.SOCK_DGRAM) as probe:
+                probe.connect((address, port))  # Picks a route; sends nothing.
                 routes.append(str(probe.getsockname()[0]))
         except OSError:
             continue  # A headless Service has no record before its first pod.
     if routes:
         return min(routes, key=is_loopback)
     try:
-        named = [str(info[4][0]) for info in socket.getaddrinfo(socket.gethostname(), None)]
+        named = resolve(socket.gethostname(), timeout)
     except OSError:
         named = []
     return next(
@@ -93,9 +98,13 @@ def detect_host(peer_urls: Iterable[str]) -> str:
     )
 
 
-def listen(host: str, port: int, backlog: int = 512) -> socket.socket:
-    """A listening socket. Raises OSError."""
-    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+def _family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def listen(host: str, port: int, backlog: int = 512, timeout: float = DEFAULT_SECONDS) -> socket.socket:
+    """A listening socket. `timeout` is for resolving `host`. Raises OSError."""
+    family, _, _, _, address = socket.getaddrinfo(resolve(host, timeout)[0], port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server(address, family=family, backlog=backlog, dualstack_ipv6=host == "::")
     # Accepted sockets inherit it: small control messages must not wait for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

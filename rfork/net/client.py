@@ -21,6 +21,7 @@ from urllib3.exceptions import HTTPError, ProtocolError
 
 from rfork import threads
 from rfork.errors import ForkError, Reason, first_problem, printable
+from rfork.net import resolver
 from rfork.net.security import Security
 
 _PIECE_BYTES = 1 << 16
@@ -55,6 +56,11 @@ class _Connection(HTTPConnection):
     def __init__(self, *, on_connect: Callable[[socket.socket], None], **options: Any) -> None:
         super().__init__(**options)
         self._on_connect = on_connect
+
+    def _new_conn(self) -> socket.socket:
+        connection = resolver.connect(self._dns_host, self.port, cast(float, self.timeout))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
 
     def connect(self) -> None:
         super().connect()
@@ -165,6 +171,8 @@ class Exchange:
             raise TimeoutError
 
     def _named(self, error: BaseException) -> ForkError:
+        if isinstance(error, resolver.NameTimeout):
+            return ForkError(Reason.STALLED, str(error))
         if self._aborted or isinstance(error, TimeoutError):
             return ForkError(Reason.STALLED, f"no answer within {self._timeout:g} s")
         if isinstance(error, ssl.SSLCertVerificationError):

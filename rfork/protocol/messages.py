@@ -21,10 +21,12 @@ MAX_MANIFEST_BYTES = 64 << 20
 MAX_STORAGES = 1 << 19
 MAX_CHUNKS = 1 << 21
 MAX_PEERS = 32
+MAX_FAILED_KEYS = 64
 
 Url = Annotated[str, Field(max_length=512), AfterValidator(clean_url)]
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Layout = Literal["module", "loaded", "processed", "checkpoint", "files"]
 FILES: Final = "files"
 Intent = Literal["claiming", "reading"]
@@ -71,6 +73,10 @@ class Status(Message):
     """The seeds of this instance, by rank."""
     intents: Annotated[dict[Key, Intent], Field(max_length=64)] = {}
     """Identity keys for which this process stands in the election of a storage reader."""
+    idle_seconds: Annotated[dict[Key, _Seconds], Field(max_length=64)] = {}
+    """For each key whose origin this process is using, how long that has made no progress."""
+    failed: Annotated[list[Key], Field(max_length=MAX_FAILED_KEYS)] = []
+    """Keys whose last load here ended in an error, so that those who waited for it elect a successor."""
     draining: bool = False
     mirror: bool = False
     """Its offers are copies, and so no sign that anybody wants them."""
@@ -88,7 +94,7 @@ class Placement(Message):
     addresses: Annotated[list[Count], Field(max_length=MAX_STORAGES)]
     devices: Annotated[list[Annotated[int, Field(ge=-1, le=1024)]], Field(max_length=MAX_STORAGES)]
     """CUDA device index of each storage, or -1 for host memory."""
-    agents: Annotated[dict[str, str], Field(max_length=8)]
+    agents: Annotated[dict[str, str], Field(min_length=1, max_length=8)]
     """Transport name to its agent descriptor."""
 
 
@@ -111,6 +117,10 @@ class Event(Message):
     """This reader's share of `max_rate`, in bytes a second."""
     lease_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """The reader loses its place unless it renews within this time."""
+    ahead: Count | None = None
+    """How many readers are queued before this one."""
+    hops: Count | None = None
+    """From this relay to the nearest replica that can still get chunks. 0 if it can itself."""
     withdrawn: bool = False
 
 

@@ -17,6 +17,8 @@ RESIGN_ROUTE = "/rfork/v1/planner/resign"
 
 MAX_REQUEST_BYTES = 2 << 20
 MAX_PAGE = 1000
+PROMPT_SECONDS = 1
+"""How often seeds announce themselves to a planner that has time for it, so that a restart goes unfelt."""
 _MAX_LISTINGS = 1024
 _MARK_DIGITS = 6
 
@@ -104,6 +106,13 @@ class Heartbeat(Message):
         return cls(url=status.url, offers=listings[:_MAX_LISTINGS], lifetime=lifetime)
 
 
+class Acknowledgement(Message):
+    """The answer to a heartbeat. The first release sends an empty body."""
+
+    again_in: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
+    """Seconds within which the planner would like the next one, whatever `heartbeat_interval` says."""
+
+
 class Withdrawal(Message):
     """Takes one seed process off the list."""
 
@@ -124,6 +133,8 @@ class Found(Message):
     partial: _Urls
     nearest: _Urls
     """Seeds of other weights. Filled only when nothing matches."""
+    settling: bool = False
+    """The planner has only just started, or lost its state: seeds and claims may be missing."""
 
 
 class Page(Message):
@@ -140,6 +151,8 @@ class Ruling(Message):
     holder: Url | None
     epoch: Key
     """Changes when the planner loses its state."""
+    expires_at: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    """When the holder's claim runs out, in seconds on the store's clock. It moves with each renewal."""
 
 
 class Claim(Message):

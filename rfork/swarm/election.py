@@ -1,13 +1,26 @@
-"""Choosing the one replica that reads storage when nobody has the weights."""
+"""Choosing the one replica that reads storage when nobody has the weights, and its successor if it fails."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
-from rfork.discovery import Discovery
+from rfork.discovery import Discovery, Verdict
+from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Intent, Status
 from rfork.protocol.planner import keys_of
+from rfork.settings import Settings
 from rfork.swarm.offering.seeder import Seeder
+from rfork.swarm.rivals import LONGEST_READ, Rivals
+
+PLANNER = "the planner"
+SUCCESSOR = "a successor"
+
+# In `wait_timeout`s. Readers that crash and restart could otherwise succeed each other for ever.
+_LONGEST_WAIT = 3 * LONGEST_READ
+_SUCCESSION_SECONDS = 2
+# Of `stall_timeout`. A holder that has died renews its claim once more at most.
+_RENEWING_UNSEEN = 0.75
 
 
 @dataclass(frozen=True)
@@ -16,7 +29,13 @@ class Step:
 
     read_storage: bool = False
     wait_for: str | None = None
-    """With neither: survey again at once."""
+    """A URL, PLANNER or SUCCESSOR. With neither this nor `read_storage`: survey again at once."""
+    ask: frozenset[str] = field(default=frozenset(), compare=False)
+    """Peers that the next survey must include."""
+    at_ease: bool = field(default=False, compare=False)
+    """A reader is at work, so the next survey need not reach everybody else."""
+    unseen: bool = field(default=False, compare=False)
+    """Only a planner has heard from `wait_for`, so the next survey should not wait for it."""
 
 
 class Election:
@@ -25,51 +44,41 @@ class Election:
     A replica shows its claim first and looks second, so of two that claim at once, one sees the other.
     """
 
-    def __init__(self, identity: Identity, discovery: Mapping[str, Discovery], seeder: Seeder | None) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        discovery: Mapping[str, Discovery],
+        seeder: Seeder | None,
+        settings: Settings,
+    ) -> None:
         """Without a seeder this replica cannot stand, but still waits for one that was elected."""
         self._identity = identity
         # Fine-tunes that share a `weights_version` do not wait for each other. The Python API keeps its one key.
-        self._keys = (identity.key,) if identity.traits.get("layout") == "module" else keys_of(identity)
+        self.keys = (identity.key,) if identity.traits.get("layout") == "module" else keys_of(identity)
+        self.given_up: dict[str, ForkError] = {}
+        """Those that are no longer waited for, though they live."""
+        self.expects_successor = False
+        """Whether other replicas are about to elect one of themselves."""
         self._discovery = discovery
         self._seeder = seeder
+        self._settings = settings
         self._url = seeder.url if seeder else None
-        self._standing = False
-        self._awaited: str | None = None
-        self._disappointed = False
+        self._rivals = Rivals(self.keys[0], settings)
+        self._standing = self._disappointed = False
+        self._waiting_since: float | None = None
+        self._vacant_since: float | None = None
+        self._unseen: Verdict | None = None
+        self._renewed_unseen = 0.0
 
-    def step(self, statuses: Mapping[str, Status]) -> Step:
-        """`statuses` must come from a survey that began after the previous step."""
-        if self._disappointed:
-            return self._read()
-        intents = {status.url: status.intents.get(self._keys[0]) for status in statuses.values()}
-        verdict = next(
-            filter(None, (method.elect(self._identity, self._url) for method in self._discovery.values())),
-            None,
-        )
-        readers = [url for url, intent in intents.items() if intent == "reading"]
-        holder = verdict.holder if verdict else min(readers, default=None)
-
-        if (
-            self._awaited not in (None, holder)
-            and self._awaited in intents
-            and intents[self._awaited] is None
-        ):
-            # It lives and has finished. If the next survey finds nothing of use, a successor would fare no
-            # better, and N replicas would read storage one after another.
-            self._disappointed = True
-            return Step()
-        if holder not in (None, self._url):
-            self._awaited = holder
-            return self._stand_down(holder)
-        rival = None if verdict else min((url for url, intent in intents.items() if intent), default=None)
-        if self._url is None:
-            return Step(wait_for=rival) if rival else self._read()
-        if rival and rival < self._url:
-            return self._stand_down(rival)
-        if not self._standing:
-            self._show("claiming")
-            return Step()
-        return Step(wait_for=rival) if rival else self._read()
+    def step(
+        self, statuses: Mapping[str, Status], unanswered: Collection[str] = (), proven: Collection[str] = ()
+    ) -> Step:
+        """From a survey that began after the previous step. `proven` are the seeds whose bytes have got here."""
+        self._rivals.look(statuses, unanswered)
+        step = self._decide(proven)
+        for url, why in self._rivals.stalled.items():
+            self.given_up[url] = ForkError(Reason.WAIT_TIMEOUT, why)
+        return step
 
     def end(self) -> None:
         """Call once the weights are on offer, or never will be."""
@@ -77,16 +86,94 @@ class Election:
         for method in self._discovery.values():
             method.release(self._identity)
 
+    def _decide(self, proven: Collection[str]) -> Step:
+        longest = _LONGEST_WAIT * self._settings.wait_timeout
+        if self._waiting_since is not None and time.monotonic() - self._waiting_since > longest:
+            self.given_up["waiting"] = ForkError(
+                Reason.WAIT_TIMEOUT, f"no peer has finished in {longest:g} s"
+            )
+            return self._read()
+        # If a second look finds nothing of use either, a successor would fare no better, and N replicas would
+        # read storage one after another.
+        was_disappointed, self._disappointed = self._disappointed, self._rivals.finished_in_vain(proven)
+        if self._disappointed:
+            return self._read() if was_disappointed else self._look_again()
+        if readers := [url for url, intent in self._rivals.intents.items() if intent == "reading"]:
+            self._renewed_unseen = 0
+            return self._stand_down(min(readers), at_ease=True)
+        if any(method.is_settling for method in self._discovery.values()):
+            return self._stand_down(PLANNER)
+        verdict = self._verdict()
+        if verdict and verdict.holder and verdict.holder != self._url:
+            if self._is_out_of_reach(verdict.holder, verdict):
+                return self._read()
+            return self._stand_down(verdict.holder, unseen=not self._rivals.answers(verdict.holder))
+        rival = None if verdict else min(self._rivals.intents, default=None)
+        if rival and (self._url is None or rival < self._url):
+            return self._stand_down(rival)
+        if self._url is None:
+            return self._await_successor()
+        if not self._standing:
+            self._show("claiming")
+            return self._look_again()
+        return self._wait(rival) if rival else self._read()
+
+    def _verdict(self) -> Verdict | None:
+        """A holder that has stalled still renews its claim, and a dead one's outlasts it. So it is taken away."""
+        for method in self._discovery.values():
+            if (verdict := method.elect(self._identity, self._url)) is None:
+                continue
+            holder = verdict.holder
+            if not holder or holder == self._url:
+                return verdict
+            if not (self._rivals.has_stalled(holder) or self._rivals.has_gone(holder)):
+                return verdict
+            if self._url is None:
+                return Verdict(None)
+            method.unseat(self._identity, holder)
+            return method.elect(self._identity, self._url)
+        return None
+
+    def _is_out_of_reach(self, holder: str, verdict: Verdict) -> bool:
+        """Whether holders go on renewing their claims without ever answering. Then none can supply us."""
+        last, self._unseen = self._unseen, verdict
+        if self._rivals.answers(holder):
+            self._unseen, self._renewed_unseen = None, 0
+        elif last and last.holder == holder:
+            self._renewed_unseen += max(verdict.renewed_at - last.renewed_at, 0)
+        if self._renewed_unseen < _RENEWING_UNSEEN * self._settings.stall_timeout:
+            return False
+        detail = "the planner hears from it, but it does not answer this replica"
+        self.given_up[holder] = ForkError(Reason.UNREACHABLE, detail)
+        return True
+
+    def _await_successor(self) -> Step:
+        now = time.monotonic()
+        self._vacant_since = self._vacant_since or now
+        patience = min(_SUCCESSION_SECONDS, self._settings.stall_timeout) if self.expects_successor else 0
+        return self._wait(SUCCESSOR) if now - self._vacant_since < patience else self._read()
+
     def _read(self) -> Step:
         self._show("reading")
         return Step(read_storage=True)
 
-    def _stand_down(self, winner: str | None) -> Step:
-        self._show(None)
-        return Step(wait_for=winner)
+    def _look_again(self) -> Step:
+        return Step(ask=frozenset(self._rivals.to_ask))
+
+    def _stand_down(self, winner: str, *, at_ease: bool = False, unseen: bool = False) -> Step:
+        if self._standing:
+            self.end()
+        if winner != PLANNER:
+            self.expects_successor, self._vacant_since = True, None
+            self._rivals.to_ask.add(winner)
+        return self._wait(winner, at_ease=at_ease, unseen=unseen)
+
+    def _wait(self, awaited: str, *, at_ease: bool = False, unseen: bool = False) -> Step:
+        self._waiting_since = self._waiting_since or time.monotonic()
+        return Step(wait_for=awaited, ask=frozenset(self._rivals.to_ask), at_ease=at_ease, unseen=unseen)
 
     def _show(self, intent: Intent | None) -> None:
         self._standing = intent is not None
         if self._seeder:
-            for key in self._keys:
+            for key in self.keys:
                 self._seeder.set_intent(key, intent)

@@ -19,7 +19,8 @@ from rfork.protocol.messages import FILES, MANIFEST_ROUTE, MAX_MANIFEST_BYTES, S
 from rfork.report import Journal
 from rfork.swarm.node import SwarmNode
 
-_MAX_ASKED_OF_ONE_LOOK_UP = 64
+_ASKED_AT_FIRST = 64
+_ASKED_AT_EASE = 4
 _FOLLOW_POLL_SECONDS = 1
 _LONGEST_HASH_SECONDS = 6 * 3600
 
@@ -51,24 +52,33 @@ class Finder:
         self.discovery = node.discovery if discovery is None else discovery
         self.own_url = node.seeder.url if node.seeder else None
         self._crawler = Crawler(node.settings, self.own_url, journal.rank, self._note_silence)
-        self.client = self._crawler.client
+        self.client, self.pauses = self._crawler.client, self._crawler.pauses
         self.acquaintances: set[str] = set()
         """Replicas that seeds have introduced."""
+        self.watched: frozenset[str] = frozenset()
+        """Peers that every survey asks."""
+        self.proven: set[str] = set()
+        """Seeds whose bytes have got here, right or wrong."""
         self.failed_generations: set[str] = set()
         self.unverified: list[str] = []
         """Seeds that have only RFork's routes."""
 
-    def survey(self, *identities: Identity) -> Survey:
-        """Start asking around for these identities."""
-        look_ups = []
+    def survey(self, *identities: Identity, at_ease: bool = False) -> Survey:
+        """Start asking around for these identities. `at_ease` begins with fewer seeds."""
+        at_first = _ASKED_AT_EASE if at_ease else _ASKED_AT_FIRST
+        look_ups = [LookUp("acquaintances", partial(list, list(self.acquaintances)), at_first=at_first)]
         for label, method in self.discovery.items():
             names = self.content.names.for_look_ups() if self.content and method.is_keyed else ()
             others = [ours.named(name) for ours in identities for name in names if name != ours.content]
             for asked in (*identities, *others) if method.is_keyed else identities[:1]:
                 look_ups.append(
-                    LookUp(label, partial(_look_up, method, asked), f"{asked.key} {asked.content}")
+                    LookUp(label, partial(method.find, asked), f"{asked.key} {asked.content}", at_first)
                 )
-        return self._crawler.survey(look_ups, _a_few(list(self.acquaintances)))
+        return self._crawler.survey(look_ups, self.watched)
+
+    def expect_silence(self, url: str) -> None:
+        """Surveys ask this peer, but do not wait for it until it has answered once."""
+        self._crawler.silent.add(url)
 
     def candidates(self, survey: Survey, identity: Identity | None) -> list[Candidate]:
         """Complete ones first, and among them the least busy."""
@@ -140,7 +150,7 @@ class Finder:
         if generation is not None:
             self.failed_generations.add(generation)
         if error.reason is Reason.STALLED:
-            self._crawler.silent.add(url)
+            self.expect_silence(url)
 
     def manifest_of(self, candidate: Candidate, identity: Identity, kind: type[_Manifest]) -> _Manifest:
         """Fetch and validate a candidate's manifest. Raises ForkError."""
@@ -181,11 +191,3 @@ def _await_names(client: Client, candidate: Candidate) -> ContentNames:
             if (names := next(same, ContentNames())).hashing:
                 time.sleep(_FOLLOW_POLL_SECONDS)
     return names
-
-
-def _look_up(method: Discovery, identity: Identity) -> list[str]:
-    return _a_few(method.find(identity))
-
-
-def _a_few(urls: list[str]) -> list[str]:
-    return SystemRandom().sample(urls, min(len(urls), _MAX_ASKED_OF_ONE_LOOK_UP))

@@ -68,7 +68,7 @@ class SwarmNode:
             )
         with ExitStack() as undo:
             try:
-                listener = undo.enter_context(listen(host, port))
+                listener = undo.enter_context(listen(host, port, timeout=settings.stall_timeout))
             except OSError as error:
                 raise ForkError(
                     Reason.CANNOT_LISTEN, f"cannot listen on {host} port {port}: {error}"

@@ -32,7 +32,7 @@ class Transports:
     def choose(self, seed_url: str, served: Collection[str], failed: Collection[str] = ()) -> str:
         """The transport to read a seed over. Raises ForkError if it serves none that the setting allows."""
         host = split_url(seed_url)[0]
-        remote = self._automatic and not is_loopback(host) and host != detect_host([seed_url])
+        remote = self._automatic and not is_loopback(host) and host != self._route_to(seed_url)
         for transport in (*self._preferred(remote), *(served if self._automatic else ())):
             if transport in served and transport not in failed:
                 return transport
@@ -50,7 +50,7 @@ class Transports:
             "reader",
             # For stream a worker is an idle thread. For NIXL it is a dozen descriptors and a connection to each seed.
             num_workers=MAX_REQUESTS if transport == "stream" else worker_count(),
-            host=settings.advertised_host if settings.host else detect_host([seed_url]),
+            host=settings.advertised_host if settings.host else self._route_to(seed_url),
             timeout=settings.stall_timeout,
             security=settings.security,
         )
@@ -95,6 +95,9 @@ class Transports:
         """Stop whatever agents still run."""
         for agent in list(self._agents):
             agent.close()
+
+    def _route_to(self, url: str) -> str:
+        return detect_host([url], self._settings.stall_timeout)
 
     def _preferred(self, remote: bool) -> list[str]:
         if not self._automatic:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from enum import IntEnum
 
 from rfork.errors import Reason
+from rfork.net import resolver
 from rfork.net.security import Security
 from rfork.transfer.types import AgentConfig, TransferError
 
@@ -79,7 +80,7 @@ class Channel:
     @classmethod
     def connect(cls, host: str, port: int, tls: bool, config: AgentConfig) -> "Channel":
         """Open a channel to a listening agent. `greet` comes next."""
-        connection = socket.create_connection((host, port), config.timeout)
+        connection = resolver.connect(host, port, config.timeout)
         if tls:
             connection = config.security.client_tls.wrap_socket(
                 connection, server_hostname=host, do_handshake_on_connect=False

@@ -31,7 +31,7 @@ class Listener:
         host = config.bind_host or config.host
         config.security.check_may_listen(host)
         try:
-            self._socket = listen(host, config.port)
+            self._socket = listen(host, config.port, timeout=config.timeout)
         except OSError as error:
             raise TransferError(
                 f"cannot listen on {host} port {config.port}: {error}", Reason.CANNOT_LISTEN

@@ -1,11 +1,14 @@
 """The election of the one replica that reads storage."""
 
+import time
 import uuid
 
-from rfork.protocol.planner import Claim, Resignation, Ruling
+from rfork.protocol.planner import PROMPT_SECONDS, Claim, Resignation, Ruling
 from seed_server.planner.store import Store
 
 _EPOCH_SECONDS = 365 * 86400
+# Time for a seed to notice that the planner is back, and to say what it has.
+_SETTLING_SECONDS = 2 * PROMPT_SECONDS
 
 
 def _claim_names(keys: tuple[str, ...]) -> list[str]:
@@ -17,10 +20,21 @@ class Election:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._epoch: str | None = None
+        self._epoch_began = time.monotonic()
 
     async def epoch(self) -> str:
         """A random value that lasts as long as the store's contents do."""
-        return await self._store.claim("epoch", uuid.uuid4().hex, _EPOCH_SECONDS)
+        epoch = await self._store.claim("epoch", uuid.uuid4().hex, _EPOCH_SECONDS)
+        if self._epoch not in (None, epoch):
+            self._epoch_began = time.monotonic()
+        self._epoch = epoch
+        return epoch
+
+    async def is_settling(self) -> bool:
+        """Whether seeds and readers may not have been heard from since the store was last empty."""
+        await self.epoch()
+        return time.monotonic() - self._epoch_began < _SETTLING_SECONDS
 
     async def elect(self, claim: Claim) -> Ruling:
         """Say who holds the claim, granting or renewing it for its candidate if no other does."""
@@ -30,13 +44,14 @@ class Election:
             # After a restart, those who wait ask before the holder renews. None of them may take its place.
             await self._store.claim(name, claim.previous.holder, claim.lifetime, renew=False)
         if claim.candidate is None:
-            return Ruling(holder=(await self._store.holders([name]))[0], epoch=epoch)
+            holder = (await self._store.holders([name]))[0]
+            return Ruling(holder=holder, epoch=epoch, expires_at=await self._store.expiry(name))
         holder = await self._store.claim(name, claim.candidate, claim.lifetime)
         if holder == claim.candidate:
             # A replica with no files asks by the wider key, and waits for a reader of any content.
             for other in wider:
                 await self._store.claim(other, holder, claim.lifetime)
-        return Ruling(holder=holder, epoch=epoch)
+        return Ruling(holder=holder, epoch=epoch, expires_at=await self._store.expiry(name))
 
     async def resign(self, resignation: Resignation) -> None:
         """Free the claims that the resigning candidate holds."""

@@ -20,6 +20,9 @@ class _Deadlines:
         self._due[name] = time.monotonic() + lifetime
         self._earliest = min(self._earliest, self._due[name])
 
+    def get(self, name: str) -> float | None:
+        return self._due.get(name)
+
     def discard(self, name: str) -> None:
         self._due.pop(name, None)
 
@@ -101,6 +104,10 @@ class MemoryStore(Store):
     async def holders(self, names: list[str]) -> list[str | None]:
         self._sweep()
         return [self._claims.get(name) for name in names]
+
+    async def expiry(self, name: str) -> float | None:
+        self._sweep()
+        return self._claim_deadlines.get(name)
 
     async def resign(self, name: str, holder: str) -> bool:
         self._sweep()

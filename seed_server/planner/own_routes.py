@@ -1,6 +1,8 @@
 """The planner's own, versioned routes."""
 
 import asyncio
+import time
+from collections import deque
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -13,6 +15,7 @@ from seed_server.planner.metrics import Metrics
 from seed_server.planner.registry import Registry
 
 _BODY_SECONDS = 5
+_MAX_PROMPT_SEEDS = 50
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -24,12 +27,17 @@ class _PageQuery(BaseModel):
 def own_routes(registry: Registry, election: Election, metrics: Metrics) -> APIRouter:
     """The router for heartbeats, look-ups, listings and elections."""
     router = APIRouter()
+    heard_at: deque[float] = deque(maxlen=_MAX_PROMPT_SEEDS)
 
     @router.post(wire.HEARTBEAT_ROUTE)
     async def heartbeat(request: Request) -> Response:
         message = await _read(request, wire.Heartbeat)
         await registry.announce(message.url, message)
-        return Response()
+        # Where heartbeats are many, each key has seeds enough for one of them to be heard from soon.
+        has_time = len(heard_at) < _MAX_PROMPT_SEEDS or time.monotonic() - heard_at[0] > wire.PROMPT_SECONDS
+        heard_at.append(time.monotonic())
+        prompt = has_time and message.offers
+        return _answer(wire.Acknowledgement(again_in=wire.PROMPT_SECONDS if prompt else None))
 
     @router.post(wire.WITHDRAW_ROUTE)
     async def withdraw(request: Request) -> Response:
@@ -40,6 +48,8 @@ def own_routes(registry: Registry, election: Election, metrics: Metrics) -> APIR
     async def lookup(request: Request) -> Response:
         found = await registry.look_up(await _read(request, wire.Lookup))
         metrics.lookups.labels("complete" if found.complete else "partial" if found.partial else "none").inc()
+        if not found.complete and await election.is_settling():
+            found = found.model_copy(update={"settling": True})
         return _answer(found)
 
     @router.get(wire.SEEDS_ROUTE)

@@ -112,6 +112,10 @@ function steps.holders(names)
   return holders
 end
 
+function steps.expiry(name)
+  return redis.call('ZSCORE', CLAIMS_DUE, name)
+end
+
 function steps.resign(name, holder)
   if redis.call('HGET', CLAIMS, name) ~= holder then return false end
   free(name)

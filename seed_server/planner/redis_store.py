@@ -85,6 +85,10 @@ class RedisStore(Store):
     async def holders(self, names: list[str]) -> list[str | None]:
         return [holder or None for holder in await self._run("holders", names)]
 
+    async def expiry(self, name: str) -> float | None:
+        due = await self._run("expiry", name)
+        return float(due) if due else None
+
     async def resign(self, name: str, holder: str) -> bool:
         return bool(await self._run("resign", name, holder))
 

@@ -85,5 +85,9 @@ class Store(ABC):
         """Who holds each of these claims, or None where nobody does."""
 
     @abstractmethod
+    async def expiry(self, name: str) -> float | None:
+        """When a claim runs out, in seconds on the store's own clock. None if nobody holds it."""
+
+    @abstractmethod
     async def resign(self, name: str, holder: str) -> bool:
         """Free a claim, if `holder` has it."""

@@ -39,11 +39,13 @@ def fork_and_die(mib, **settings):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def load(mib=None, stored=1, name="m", storage_seconds=0, **settings):
-    """Storage holds the variant `stored`, and takes `storage_seconds`, or until `finish_storage`."""
+def load(mib=None, stored=1, name="m", storage_seconds=0, origin=None, **settings):
+    """Storage holds the variant `stored`. It runs `origin`, and takes `storage_seconds` or until `finish_storage`."""
 
     def from_storage(module):
         here.reads_storage = True
+        if origin:
+            origin(module, _storage_may_finish)
         _storage_may_finish.wait(storage_seconds)
         models.fill(module, stored)
 

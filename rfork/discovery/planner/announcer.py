@@ -139,9 +139,11 @@ class Announcer:
         return claim.previous is not None or any(intents.get(key) == "reading" for key in claim.keys)
 
     def _beat(self, status: Status, started: float, routes: Routes, deadline: float) -> None:
-        with self._changed:
-            self._heartbeat_due = min(self._heartbeat_due, started + routes.longest_silence)
-        routes.announce(status, deadline)
+        try:
+            routes.announce(status, deadline)
+        finally:
+            with self._changed:
+                self._heartbeat_due = min(self._heartbeat_due, started + routes.longest_silence)
 
     def _send(self, action: Action[object]) -> None:
         try:

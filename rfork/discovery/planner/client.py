@@ -1,6 +1,7 @@
 """The `planner` setting: seeds and elections through rfork-planner, or seeds through an RFork planner."""
 
 import time
+from contextlib import suppress
 
 from rfork.discovery.base import Discovery, Verdict
 from rfork.discovery.planner.announcer import Announcer
@@ -8,7 +9,7 @@ from rfork.discovery.planner.failover import Failover
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
-from rfork.protocol.planner import Claim, Page, Ruling, keys_of
+from rfork.protocol.planner import Claim, Page, Resignation, Ruling, keys_of
 from rfork.settings import Settings
 
 _MAX_PAGES = 100
@@ -24,9 +25,20 @@ class Planner(Discovery):
         self._failover = Failover(settings, on_change=lambda: self._announcer.repeat())
         self._announcer: Announcer = Announcer(settings, self._failover)
         self._rulings: dict[tuple[str, ...], Ruling] = {}
+        self._unsettled_since: float | None = None
+        self._named_since: dict[tuple[str, ...], float] = {}
 
     def find(self, identity: Identity) -> list[str]:
-        return self._failover.call(lambda routes, deadline: routes.find(identity, deadline))
+        started = time.monotonic()
+        try:
+            urls, settling = self._failover.call(
+                lambda routes, deadline: (routes.find(identity, deadline), routes.is_settling)
+            )
+        except ForkError:
+            self._note_settling(started, self._failover.is_down and self._failover.may_be_starting)
+            raise
+        self._note_settling(started, settling)
+        return urls
 
     def everyone(self) -> list[str]:
         urls: list[str] = []
@@ -61,12 +73,22 @@ class Planner(Discovery):
             self._follow_up(claim, ruling)
         if ruling is None:
             return None
-        self._rulings[keys] = ruling
-        return Verdict(ruling.holder)
+        self._rulings[keys], now = ruling, time.monotonic()
+        if claim.previous is None or claim.previous.holder != ruling.holder:
+            self._named_since[keys] = now
+        # The first release does not show renewals. A claim that outlasts its lease must have had them.
+        outlasted = max(now - self._named_since.get(keys, now) - self._lease_seconds, 0)
+        return Verdict(ruling.holder, ruling.expires_at or outlasted)
+
+    def unseat(self, identity: Identity, holder: str) -> None:
+        resignation = Resignation(keys=keys_of(identity), candidate=holder)
+        with suppress(ForkError):
+            self._failover.call(lambda routes, deadline: routes.resign(resignation, deadline))
 
     def release(self, identity: Identity) -> None:
         keys = keys_of(identity)
         self._rulings.pop(keys, None)
+        self._named_since.pop(keys, None)
         self._announcer.resign(keys)
         self.flush()
 
@@ -74,6 +96,11 @@ class Planner(Discovery):
         self._announcer.close()
         self.flush()
         self._failover.close()
+
+    def _note_settling(self, started: float, settling: bool) -> None:
+        """One outage is waited for once, for `stall_timeout`, however many loads it meets."""
+        self._unsettled_since = since = (self._unsettled_since or started) if settling else None
+        self.is_settling = since is not None and time.monotonic() - since < self._lease_seconds
 
     def _follow_up(self, claim: Claim, ruling: Ruling | None) -> None:
         latest = ruling or claim.previous

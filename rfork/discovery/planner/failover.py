@@ -34,6 +34,11 @@ class _Endpoint:
         self._own = OwnRoutes(url, settings)
         self._routes: Routes | None = None
 
+    @property
+    def longest_silence(self) -> float:
+        """A seed that the planner has asked for prompt heartbeats is as prompt to look for it."""
+        return (self._routes or self._own).longest_silence
+
     def routes(self, deadline: float) -> Routes:
         return self._routes or self._detect(deadline)
 
@@ -68,6 +73,12 @@ class Failover:
     def is_down(self) -> bool:
         """Whether every planner has failed, and none is back yet."""
         return all(endpoint.outage for endpoint in self._endpoints)
+
+    @property
+    def may_be_starting(self) -> bool:
+        """Whether none is frozen, which has cost its time-out already, and none refuses the token."""
+        hopeless = (Reason.STALLED, Reason.UNAUTHORIZED)
+        return not any(e.outage and e.outage.reason in hopeless for e in self._endpoints)
 
     def call(self, action: Action[_Result]) -> _Result:
         """Run `action(routes, deadline)` on the first planner that works."""
@@ -126,7 +137,8 @@ class Failover:
                 threads.within(self._share, endpoint.probe)
             except ForkError as error:
                 endpoint.outage = error
-                pause = min(2 * pause + _LEAST_PROBE_PAUSE, self._longest_probe_pause)
+                longest = min(self._longest_probe_pause, endpoint.longest_silence)
+                pause = min(2 * pause + _LEAST_PROBE_PAUSE, longest)
             else:
                 endpoint.outage = None
                 logger.info("rfork: the planner at %s is back", endpoint.url)

@@ -29,6 +29,8 @@ class Routes(ABC):
 
     longest_silence = math.inf
     """Seconds that may pass between heartbeats, whatever `heartbeat_interval` says."""
+    is_settling = False
+    """What the planner said of itself at the last look-up."""
 
     def __init__(self, url: str, settings: Settings) -> None:
         self._url = url
@@ -73,6 +75,8 @@ def accepted(response: Response) -> Response:
 class OwnRoutes(Routes):
     """The client for rfork-planner's own, versioned routes."""
 
+    longest_silence: float = wire.PROMPT_SECONDS
+
     def are_spoken(self, deadline: float) -> bool:
         """Whether the planner has these routes."""
         response = self._client(deadline).request("GET", self._url, wire.HELLO_ROUTE)
@@ -84,6 +88,7 @@ class OwnRoutes(Routes):
     def find(self, identity: Identity, deadline: float) -> list[str]:
         lookup = wire.Lookup(key=wire.keys_of(identity)[0], marks=wire.marks_of(identity))
         found = self._post(wire.LOOKUP_ROUTE, lookup, deadline).parsed(wire.Found)
+        self.is_settling = found.settling
         return list(dict.fromkeys(found.complete + found.partial + found.nearest))
 
     def page(self, after: str, deadline: float) -> wire.Page:
@@ -95,7 +100,9 @@ class OwnRoutes(Routes):
 
     def announce(self, status: Status, deadline: float) -> None:
         lifetime = max(_MISSED_HEARTBEATS * self._settings.heartbeat_interval, _LEAST_LIFETIME)
-        self._post(wire.HEARTBEAT_ROUTE, wire.Heartbeat.of(status, lifetime), deadline)
+        answer = self._post(wire.HEARTBEAT_ROUTE, wire.Heartbeat.of(status, lifetime), deadline)
+        again_in = answer.parsed(wire.Acknowledgement).again_in if answer.body else None
+        self.longest_silence = again_in or math.inf
 
     def withdraw(self, status: Status, deadline: float) -> None:
         self._post(wire.WITHDRAW_ROUTE, wire.Withdrawal(url=status.url), deadline)

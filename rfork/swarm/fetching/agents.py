@@ -1,6 +1,7 @@
 """A fetch's transfer agents, and the fence that keeps a failed read from writing later."""
 
 import threading
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -20,9 +21,11 @@ from rfork.transfer import (
 )
 from rfork.transfer.devices import descs_by_type, memory_type
 
+_RECALL_SECONDS = 0.1
+
 
 class Interrupted(Exception):
-    """The read was stopped because of another seed's failure. Its own seed is not to blame."""
+    """The read was stopped for a faster seed, or because of another's failure. Its own seed is not to blame."""
 
 
 @dataclass
@@ -44,6 +47,7 @@ class ReaderAgents:
         self._memory: list[MemoryDescs] = []
         self._remote: dict[str, tuple[Integers, Integers]] = {}
         self._closed = threading.Event()
+        self._in_flight: list[tuple[str, str]] = []
 
     def aim_at(self, payload: Payload | None) -> None:
         """Register this payload in place of the last. Call with no read in flight."""
@@ -60,9 +64,10 @@ class ReaderAgents:
         """Read chunks from a seed. However this ends, nothing lands in these chunks afterwards."""
         lengths = payload.manifest.chunks.length[ids]
         # A seed cannot see an engine's reads, so the reader keeps to its share of `max_rate`.
-        if transport != "stream" and self._closed.wait(source.pacer.delay(int(lengths.sum()))):
-            raise Interrupted
+        if transport != "stream":
+            self._pace(source, int(lengths.sum()))
         running = self._running_for(transport, source)
+        self._in_flight.append(reading := (source.name, transport))
         try:
             self._load(running, source)
             for request in self._requests(source, payload, ids):
@@ -75,7 +80,22 @@ class ReaderAgents:
                     raise Interrupted from None
                 if not running.agent.fails_cleanly:
                     self._fence(transport)
+            if source.recalled:
+                raise Interrupted from None
             raise
+        finally:
+            self._in_flight.remove(reading)
+
+    def recall(self, source: Source) -> None:
+        """Cancel a seed's reads. Repeat it until they have ended: one may be only just beginning."""
+        source.recalled = True
+        with self._lock:
+            for transport, running in list(self._running.items()):
+                if running.agent.fails_cleanly:
+                    running.loaded.discard(source.name)
+                    running.agent.invalidate_remote_agent(source.name)
+                elif {name for name, used in list(self._in_flight) if used == transport} == {source.name}:
+                    self._fence(transport)  # An engine cannot cancel one read, so the others end first.
 
     def forget(self, source: Source) -> None:
         """Drop what is known of a seed that is no longer read."""
@@ -91,6 +111,12 @@ class ReaderAgents:
             self._payload = None
             for transport in list(self._running):
                 self._fence(transport)
+
+    def _pace(self, source: Source, count: int) -> None:
+        until = time.monotonic() + source.pacer.delay(count)
+        while (left := until - time.monotonic()) > 0:
+            if self._closed.wait(min(left, _RECALL_SECONDS)) or source.recalled:
+                raise Interrupted
 
     def _fence(self, transport: str) -> None:
         running = self._running.pop(transport)

@@ -7,6 +7,7 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -22,13 +23,22 @@ from rfork.protocol.messages import Event
 from rfork.swarm.fetching.agents import Interrupted, ReaderAgents
 from rfork.swarm.fetching.schedule import Schedule
 from rfork.swarm.fetching.source import Source
-from rfork.swarm.fetching.sources import Sources
+from rfork.swarm.fetching.sources import STARVED, Sources
 from rfork.swarm.finder import Finder
+from rfork.swarm.offering.publication import Publication
 from rfork.swarm.transports import MAX_REQUESTS
 from rfork.threads import worker_count
 
 _TICK_SECONDS = 0.05
 _IDLE_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class _Request:
+    source: Source
+    transport: str
+    ids: Integers
+    started: float
 
 
 class Fetcher:
@@ -45,19 +55,22 @@ class Fetcher:
         self._manifest = manifest
         self._settings = finder.node.settings
         self._transports = finder.node.transports
-        self._journal = finder.journal
+        self._finder, self._journal = finder, finder.journal
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._schedule = Schedule(manifest.chunks, worker_count() + 1, np.random.default_rng())
         self._agents = ReaderAgents(finder.node.transports)
         self._sources = Sources(manifest, finder, survey, self._schedule, self._agents, relay_url, self._tell)
         self._readers = threads.pool("read", MAX_REQUESTS)
-        self._reading: set[Source] = set()
+        self._requests: set[_Request] = set()
         self._progress = Progress(f"forking {self._journal.model}", total_bytes)
         self._progressed_at = 0.0
         self._cancelled = False
 
-    def fill(self, payload: Payload) -> None:
-        """Return once every missing chunk is verified, or raise ForkError. Then close the fetcher."""
+    def fill(self, payload: Payload, relay: Publication | None = None) -> None:
+        """Return once every missing chunk is verified, or raise ForkError. Then close the fetcher.
+
+        The readers of `relay` are told when this replica has no supply left.
+        """
         self._agents.aim_at(payload)
         self._schedule.want(np.flatnonzero(payload.missing))
         self._progressed_at = time.monotonic()
@@ -65,7 +78,11 @@ class Fetcher:
             self._sources.recruit(idle=time.monotonic() - self._progressed_at > _IDLE_SECONDS)
             for name, ids in self._schedule.assign():
                 self._request(self._sources.live[name], payload, ids)
-            self._check_still_worthwhile()
+            self._recall_overdue()
+            hops = 0 if self._requests else self._sources.hops
+            if relay:
+                relay.hops = hops
+            self._check_still_worthwhile(starved=hops == STARVED)
             self._read_inbox()
         self._agents.aim_at(None)
 
@@ -84,7 +101,7 @@ class Fetcher:
     def __exit__(self, *_: object) -> None:
         self._agents.close()
         self._readers.shutdown()
-        for source in {*self._sources.live.values(), *self._reading}:
+        for source in {*self._sources.live.values(), *(request.source for request in self._requests)}:
             source.hang_up()
         # These hold the payload, which the caller may need to free at once.
         while not self._inbox.empty():
@@ -99,23 +116,35 @@ class Fetcher:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _check_still_worthwhile(self) -> None:
+    def _recall_overdue(self) -> None:
+        now = time.monotonic()
+        for request in self._requests:
+            source, seconds = request.source, now - request.started
+            if source.recalled or self._schedule.recalls(source.name, request.ids, seconds):
+                self._agents.recall(source)
+
+    def _check_still_worthwhile(self, starved: bool) -> None:
         if self._cancelled:
             raise ForkError(Reason.INCOMPLETE, "the fetch was cancelled")
-        idle = time.monotonic() - self._progressed_at
-        if self._reading:
+        sources, settings = self._sources, self._settings
+        idle = time.monotonic() - max(self._progressed_at, self._finder.pauses.resumed_at)
+        if self._requests:
             # A trickle is progress to the socket. A stall has its own deadline, and its own reason.
-            if idle > self._settings.wait_timeout + self._settings.stall_timeout:
-                raise ForkError(Reason.WAIT_TIMEOUT, f"not one chunk arrived in {idle:.0f} s")
-        elif self._sources.exhausted:
-            raise self._sources.last_error or ForkError(Reason.WITHDRAWN, "every seed withdrew these weights")
-        elif any(source.complete for source in self._sources.live.values()):
-            if idle > self._settings.wait_timeout:
-                raise ForkError(
-                    Reason.WAIT_TIMEOUT, f"no seed had a place for another reader in {idle:.0f} s"
-                )
-        elif idle > self._settings.stall_timeout:
+            if idle > settings.wait_timeout + settings.stall_timeout:
+                self._time_out([r.source for r in self._requests], f"not one chunk arrived in {idle:.0f} s")
+        elif sources.exhausted:
+            raise sources.last_error or ForkError(Reason.WITHDRAWN, "every seed withdrew these weights")
+        elif complete := [source for source in sources.live.values() if source.complete]:
+            if min(idle, time.monotonic() - sources.advanced_at) > settings.wait_timeout:
+                self._time_out(complete, f"it had no place for another reader in {idle:.0f} s")
+        elif idle > settings.stall_timeout or (starved and sources.live):
             raise ForkError(Reason.INCOMPLETE, "the replicas that are left do not have all chunks among them")
+
+    def _time_out(self, culprits: list[Source], detail: str) -> None:
+        error = ForkError(Reason.WAIT_TIMEOUT, detail)
+        for source in culprits:
+            self._sources.fail(source, error)
+        raise error
 
     def _tell(self, source: Source, news: Event | ForkError) -> None:
         self._inbox.put(partial(self._on_news, source, news))
@@ -131,28 +160,22 @@ class Fetcher:
 
     def _request(self, source: Source, payload: Payload, ids: Integers) -> None:
         source.requests += 1
-        self._reading.add(source)
-        on_done = partial(self._on_done, source, source.transport, payload, ids, time.monotonic())
-        future = self._readers.submit(self._read, source, source.transport, payload, ids)
-        future.add_done_callback(lambda done: self._inbox.put(partial(on_done, done)))
+        self._requests.add(request := _Request(source, source.transport, ids, time.monotonic()))
+        future = self._readers.submit(self._read, request, payload)
+        future.add_done_callback(lambda done: self._inbox.put(partial(self._on_done, request, payload, done)))
 
-    def _read(self, source: Source, transport: str, payload: Payload, ids: Integers) -> Integers:
-        payload.fault_in(ids)
-        self._agents.read(source, transport, payload, ids)
-        return payload.wrong_among(ids)
+    def _read(self, request: _Request, payload: Payload) -> Integers:
+        payload.fault_in(request.ids)
+        self._agents.read(request.source, request.transport, payload, request.ids)
+        self._finder.proven.add(request.source.url)
+        return payload.wrong_among(request.ids)
 
-    def _on_done(
-        self,
-        source: Source,
-        transport: str,
-        payload: Payload,
-        ids: Integers,
-        started: float,
-        future: Future[Integers],
-    ) -> None:
+    def _on_done(self, request: _Request, payload: Payload, future: Future[Integers]) -> None:
+        source, transport, ids, started = request.source, request.transport, request.ids, request.started
+        self._requests.remove(request)
         source.requests -= 1
         if not source.requests:
-            self._reading.discard(source)
+            source.recalled = False
         failed, error = ids, None
         try:
             if len(failed := future.result()):
@@ -181,7 +204,7 @@ class Fetcher:
     def _unless_stream_can_take_over(
         self, source: Source, transport: str, error: ForkError
     ) -> ForkError | None:
-        if not self._transports.can_replace(transport):
+        if not self._transports.can_replace(transport) or self._finder.pauses.since(source.connected_at):
             return error
         logger.warning("rfork: reading %s over stream, since %s failed: %s", source.url, transport, error)
         self._sources.failed_engines.add(transport)

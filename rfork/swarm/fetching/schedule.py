@@ -13,6 +13,8 @@ MAX_PARTIAL_SOURCES = 7
 _REQUEST_SECONDS = 0.05
 _MAX_CHUNK_SIZES_A_REQUEST = 32
 _MAX_CHUNKS_A_REQUEST = 1024
+_OVERDUE_FACTOR = 4
+_LEAST_OVERDUE_SECONDS = 1
 _NOTHING: Integers = np.empty(0, np.int64)
 
 
@@ -24,6 +26,8 @@ class _Supplier:
     rate: float | None = None
     """Bytes a second of one request."""
     requests: int = 0
+    recalled: bool = False
+    """It gives way to the others until its requests have ended and their chunks have been shared out."""
 
 
 class Schedule:
@@ -75,12 +79,34 @@ class Schedule:
     def assign(self) -> list[tuple[str, Integers]]:
         """The requests to start now. Relays go first, which spares the complete seeds."""
         requests = []
-        eager = sorted(self._suppliers, key=lambda seed: self._suppliers[seed].has is None)
+        ready = {seed: s for seed, s in self._suppliers.items() if not (s.recalled and s.requests)}
+        eager = sorted(ready, key=lambda seed: (ready[seed].recalled, ready[seed].has is None))
+        for supplier in ready.values():
+            supplier.recalled = False
         while eager:
             taken = [(seed, ids) for seed in eager if len(ids := self._take(self._suppliers[seed]))]
             requests += taken
             eager = [seed for seed, _ in taken]
         return requests
+
+    def recalls(self, seed: str, asked: Integers, seconds: float) -> bool:
+        """Whether to cancel a request that has run for so long, since an idle seed would be far quicker.
+
+        Asking both at once would let the loser write over bytes that have been verified.
+        """
+        if seconds < _LEAST_OVERDUE_SECONDS:
+            return False
+        slowest = float(self._chunks.length[asked].sum()) / seconds
+        if not any(
+            not (other.requests or other.recalled)
+            and (other.rate is None or other.rate > _OVERDUE_FACTOR * slowest)
+            and (other.has is None or other.has[asked].all())
+            for other in self._suppliers.values()
+        ):
+            return False
+        if supplier := self._suppliers.get(seed):
+            supplier.rate, supplier.recalled = min(supplier.rate or slowest, slowest), True
+        return True
 
     def settle(self, seed: str, asked: Integers, failed: Integers, seconds: float) -> None:
         """A request has ended, and nothing more can land from it."""

@@ -1,5 +1,6 @@
 """One seed that a fetch uses: the thread that holds our place there, and what it has told us."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -11,6 +12,10 @@ from rfork.net.pacing import Pacer
 from rfork.protocol.messages import MAX_MANIFEST_BYTES, RENEW_ROUTE, WATCH_ROUTE, Event, Placement
 
 _HEARTBEAT = b"{}\n"
+
+
+class PlaceLost(ForkError):
+    """The seed has ended our lease. That is what it does to a reader that was away, and need not be its end."""
 
 
 class Source:
@@ -36,7 +41,11 @@ class Source:
         self.pacer = Pacer()
         self.requests = 0
         self.dropped = False
-        self.useful_at = time.monotonic()
+        self.recalled = False
+        """True while its requests are being cancelled, for a faster seed to take them over."""
+        self.connected_at = self.useful_at = time.monotonic()
+        self.ahead = math.inf
+        self.hops = 0
         self._client = client
         self._tell = tell
         self._exchange = Exchange(url, client.security, client.timeout)
@@ -65,8 +74,11 @@ class Source:
                         lease, renewed_at = event.lease_seconds, time.monotonic()
                 if lease and time.monotonic() - renewed_at > lease / 4:
                     renewed_at = time.monotonic()
-                    self._client.request("POST", self.url, RENEW_ROUTE, query={"reader": self.name}).checked()
-            raise ForkError(Reason.UNREACHABLE, "the seed hung up")
+                    renewal = self._client.request("POST", self.url, RENEW_ROUTE, query={"reader": self.name})
+                    if renewal.status == 410:
+                        raise PlaceLost(Reason.WITHDRAWN, "the seed no longer has a place for this reader")
+                    renewal.checked()
+            raise (PlaceLost if lease else ForkError)(Reason.UNREACHABLE, "the seed hung up")
         except ForkError as error:
             self._tell(self, error)
         finally:

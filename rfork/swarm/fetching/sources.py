@@ -1,7 +1,7 @@
 """The seeds that a fetch is connected to: recruiting them, hearing from them and dropping them."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 
@@ -13,13 +13,17 @@ from rfork.payload import Manifest
 from rfork.protocol.messages import FILES, Event
 from rfork.swarm.fetching.agents import ReaderAgents
 from rfork.swarm.fetching.schedule import MAX_COMPLETE_SOURCES, MAX_PARTIAL_SOURCES, Schedule
-from rfork.swarm.fetching.source import Source
+from rfork.swarm.fetching.source import PlaceLost, Source
 from rfork.swarm.finder import Candidate, Finder
+from rfork.swarm.offering.readers import MAX_READERS_AND_QUEUED
 
 _RECRUIT_SECONDS = 0.05
 _SURVEY_SECONDS = 5
 _SURVEY_SECONDS_WHEN_IDLE = 0.5
 _MAX_ACQUAINTANCES = 1024
+_MAX_PLACES_LOST = 3
+STARVED = 6
+"""So many hops stand for no supply at all: relays that only hear from each other count up to it."""
 
 
 class Sources:
@@ -47,7 +51,10 @@ class Sources:
         self._tell = tell
         self._introduced: list[str] = []
         self._lots: defaultdict[str, float] = defaultdict(SystemRandom().random)
+        self._places_lost: Counter[str] = Counter()
         self._met = {finder.own_url}
+        self.advanced_at = 0.0
+        """When this reader last moved up in a queue."""
         self._recruited_at = 0.0
         self._surveyed_at = time.monotonic()
 
@@ -55,6 +62,12 @@ class Sources:
     def exhausted(self) -> bool:
         """Whether no seed is left to try."""
         return not self.live and not self._introduced and not self._candidates()
+
+    @property
+    def hops(self) -> int:
+        """To the nearest replica that can still get chunks, while this one is not reading any."""
+        each = (0 if source.complete else source.hops + 1 for source in self.live.values())
+        return min([*each, STARVED])
 
     def recruit(self, idle: bool) -> None:
         """Connect to more seeds if there is room, and look for others now and then."""
@@ -85,6 +98,9 @@ class Sources:
                 self._introduced.append(url)
                 self._finder.acquaintances.add(url)
         source.complete = source.complete or bool(event.complete)
+        source.hops = source.hops if event.hops is None else event.hops
+        if event.ahead is not None and event.ahead < source.ahead:
+            source.ahead, self.advanced_at = min(event.ahead, MAX_READERS_AND_QUEUED), time.monotonic()
         source.pacer.rate = event.rate or source.pacer.rate
         if event.placement and source.placement is None:
             if {len(event.placement.addresses), len(event.placement.devices)} != {
@@ -117,6 +133,9 @@ class Sources:
         """Drop a source, and report it unless it is a relay that has merely left."""
         if source.dropped and error.reason is not Reason.DIGEST_MISMATCH:
             return
+        if self._deserves_another_try(source, error):
+            self.release(source)
+            return self._connect(source.url, source.generation, source.complete)
         if error.reason is Reason.WITHDRAWN and not source.complete:
             # Relays come and go all the time, and that is nobody's failure.
             self._finder.failed_generations.add(source.generation or "")
@@ -133,6 +152,14 @@ class Sources:
         if not source.requests:
             source.hang_up()
             self._agents.forget(source)
+
+    def _deserves_another_try(self, source: Source, error: ForkError) -> bool:
+        """Whether it may be this reader that was away. A seed that has gone refuses the next connection."""
+        if isinstance(error, PlaceLost):
+            was_useful = source.useful_at > source.connected_at
+            self._places_lost[source.url] = 1 if was_useful else self._places_lost[source.url] + 1
+            return self._places_lost[source.url] <= _MAX_PLACES_LOST
+        return error.reason is not Reason.DIGEST_MISMATCH and self._finder.pauses.since(source.connected_at)
 
     def _recruit_relays(self) -> None:
         """Keep a random few. If everyone kept those that came first, the rest would never send."""

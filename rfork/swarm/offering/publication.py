@@ -27,6 +27,8 @@ class Publication:
         self.model = model
         self.readers = readers
         self.complete = self.draining = self.withdrawn = False
+        self.hops = 0
+        """What `Event.hops` says."""
         self.placement: Placement
         self._rank = rank
         self._retained_bytes = payload.retained_bytes

@@ -10,9 +10,10 @@ from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
 from rfork.payload import Payload
-from rfork.protocol.messages import Intent, Status
+from rfork.protocol.messages import MAX_FAILED_KEYS, Intent, Status
 from rfork.report import MAX_RECENT_REPORTS, Report
 from rfork.settings import Settings
+from rfork.swarm.offering.activity import Activity
 from rfork.swarm.offering.metrics import Totals
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.offering.readers import Readers
@@ -40,6 +41,9 @@ class Seeder:
         self.siblings: list[str | None] = []
         self.reports: deque[Report] = deque(maxlen=MAX_RECENT_REPORTS)
         self.totals = Totals()
+        self.origins: dict[str, Activity] = {}
+        """Those in use, by identity key."""
+        self.failed_keys: deque[str] = deque(maxlen=MAX_FAILED_KEYS)
         self.draining = False
         self.mirror = False
         self.takes_models = False
@@ -113,6 +117,8 @@ class Seeder:
             file_offers=[publication.offer() for publication in self.offered(files=True)],
             siblings=self.siblings,
             intents=intents,
+            idle_seconds={key: origin.idle_seconds() for key, origin in dict(self.origins).items()},
+            failed=list(self.failed_keys),
             draining=self.draining,
             mirror=self.mirror,
             takes_models=self.takes_models,

@@ -54,6 +54,7 @@ class Watch:
             state["withdrawn"] = True
         elif admitted:
             state |= {"placement": publication.placement, "lease_seconds": self._settings.stall_timeout}
+            state["hops"] = 0 if publication.complete else publication.hops
             manifest = publication.manifest
             lists_chunks = manifest.digests_follow or not state["complete"]
             if lists_chunks and (have := publication.arrived[self._chunks_told :]):
@@ -63,7 +64,7 @@ class Watch:
                     news["digests"] = as_hex(manifest.digests.values[have])
         if self._revision != publication.readers.revision:
             self._revision = publication.readers.revision
-            state |= self._share() if admitted else {}
+            state |= self._share() if admitted else self._place_in_queue()
             if peers := self._introductions():
                 news["peers"] = peers
         for name, value in state.items():
@@ -78,6 +79,10 @@ class Watch:
             "stripe": (admitted.index(self._reader), len(admitted)),
             "rate": rate and rate / len(admitted),
         }
+
+    def _place_in_queue(self) -> dict[str, Any]:
+        queued = self._publication.readers.queued
+        return {"ahead": next((place for place, other in enumerate(queued) if other is self._reader), 0)}
 
     def _introductions(self) -> list[str]:
         if len(self._introduced) > _MAX_INTRODUCTIONS:

@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import socket
 import threading
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -12,6 +11,7 @@ from rfork import threads
 from rfork.errors import Reason, printable
 from rfork.log import logger
 from rfork.net.addresses import clean_url, is_loopback, join_host_port, split_url
+from rfork.net.resolver import resolve
 from rfork.transfer import foreign_sockets
 from rfork.transfer.gate import Gate
 from rfork.transfer.types import TransferError
@@ -36,7 +36,7 @@ def import_engine() -> Any:
 def _parse_session(session: str) -> tuple[str, int]:
     try:
         host, port = split_url(clean_url(session))
-        return socket.getaddrinfo(host, port)[0][4][0], port  # type: ignore[return-value]
+        return resolve(host)[0], port
     except (ValueError, OSError) as error:
         raise TransferError(
             f"bad session id {printable(session, 80)!r}: {error}", Reason.BAD_RESPONSE

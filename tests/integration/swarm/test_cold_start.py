@@ -1,13 +1,15 @@
 """Replicas that start together when nobody has the weights."""
 
+import socket
 import time
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 from testbed.planner.processes import running_planner
 from testbed.processes import PATIENCE, eventually, free_port
-from testbed.swarm import models, roles
+from testbed.swarm import models, origins, roles
 from testbed.swarm.checks import holds
 
 pytestmark = pytest.mark.slow
@@ -90,12 +92,105 @@ def test_an_elected_reader_that_cannot_seed_does_not_serialise_the_others(cluste
     eventually(lambda: storage_readers(others) == others, 20)
 
 
-def test_waiting_for_a_slow_storage_reader_ends_at_wait_timeout(spawn):
-    slow, impatient = spawn(), spawn()
-    slow.start(roles.load, 2, storage_seconds=PATIENCE)
-    eventually(lambda: slow.call(roles.reads_storage), PATIENCE)
-    report = impatient.call(roles.load, 2, wait_timeout=0.5)
+def test_one_reader_at_a_time_succeeds_those_that_show_no_progress(cluster):
+    loads = cluster(5, origin=origins.polls, wait_timeout=2)
+    readers = eventually(lambda: len(found := storage_readers(loads)) > 1 and found, PATIENCE)
+    assert len(readers) == 2
+    for replica in loads.keys() - readers:  # So that the third finishes, and no fourth is due.
+        replica.call(roles.finish_storage)
+    reports = [loads[replica].result(PATIENCE) for replica in loads.keys() - readers]
+    assert sorted((report.source, report.reason) for report in reports) == [
+        ("peer", None),
+        ("peer", None),
+        ("storage", "wait_timeout"),
+    ]
+
+
+@pytest.mark.full
+def test_a_successor_gets_a_clock_of_its_own(cluster):
+    loads = cluster(4, origin=origins.sleeps, wait_timeout=6)
+    (elected,) = eventually(lambda: storage_readers(loads), PATIENCE)
+    del loads[elected]
+    time.sleep(4)
+    elected.kill()
+    eventually(lambda: storage_readers(loads), 4)  # Sooner than the planner's lease runs out.
+    time.sleep(3)
+    for replica in loads:
+        replica.call(roles.finish_storage)
+    assert sources(loads) == ["peer", "peer", "storage"]
+
+
+@pytest.mark.full
+def test_a_reader_whose_storage_raises_has_one_successor(cluster):
+    loads = cluster(6, origin=origins.raises)
+    for _ in range(3):
+        (elected,) = eventually(lambda: storage_readers(loads), PATIENCE)
+        time.sleep(1)
+        assert storage_readers(loads) == [elected]
+        elected.call(roles.finish_storage)
+        assert isinstance(loads.pop(elected).exception(PATIENCE), OSError)
+
+
+def reader_and_waiter(spawn, origin, **settings):
+    reader, waiter = spawn(), spawn()
+    reader.start(roles.load, 2, origin=origin, name=origin.__name__)
+    eventually(lambda: reader.call(roles.reads_storage), PATIENCE)
+    return reader, waiter.start(roles.load, 2, name=origin.__name__, **settings)
+
+
+def test_a_reader_that_shows_progress_is_awaited_beyond_wait_timeout(spawn):
+    ways = origins.reads_a_file, origins.reads_on_another_thread, origins.writes_a_tensor, origins.compiles
+    pairs = {origin: reader_and_waiter(spawn, origin, wait_timeout=1.5) for origin in ways}
+    time.sleep(4)
+    for origin, (reader, waiting) in pairs.items():
+        reader.call(roles.finish_storage)
+        assert waiting.result(PATIENCE).source == "peer", origin
+
+
+@pytest.mark.parametrize(
+    ("origin", "why"),
+    [(origins.sleeps, "no progress"), pytest.param(origins.spins, "is busy", marks=pytest.mark.full)],
+)
+def test_waiting_for_a_reader_that_never_finishes_ends(spawn, origin, why):
+    report = reader_and_waiter(spawn, origin, wait_timeout=0.5)[1].result(PATIENCE)
     assert (report.source, report.reason) == ("storage", "wait_timeout")
+    assert why in report.detail
+
+
+@pytest.mark.parametrize("packets", ["refused", pytest.param("dropped", marks=pytest.mark.full)])
+def test_replicas_that_reach_the_planner_but_not_each_other_read_side_by_side(spawn, planner, packets):
+    replicas = [spawn() for _ in range(4)]
+    with ExitStack() as stack:
+        loads = []
+        for replica in replicas:
+            port = free_port()
+            if packets == "dropped":
+                stack.enter_context(socket.create_server(("127.0.0.2", port)))
+            astray = {"host": "127.0.0.2", "bind_host": "127.0.0.1", "listen_port": port}
+            settings = astray | {"planner": planner.url, "stall_timeout": 2, "name": packets}
+            loads.append(replica.start(roles.load, 2, origin=origins.sleeps, **settings))
+        eventually(lambda: storage_readers(replicas) == replicas, PATIENCE)
+    for replica in replicas:
+        replica.call(roles.finish_storage)
+    assert sources(dict(enumerate(loads))) == ["storage"] * 4
+
+
+@pytest.mark.full
+def test_a_waiter_that_was_paused_goes_on_waiting(spawn):
+    reader, waiter = spawn(), spawn()
+    reader.start(roles.load, 2, origin=origins.sleeps)
+    eventually(lambda: reader.call(roles.reads_storage), PATIENCE)
+    waiting = waiter.start(roles.load, 2, stall_timeout=3)
+    await_waiting([waiter])
+    reader.freeze()  # So that the pause begins with a question open.
+    time.sleep(0.6)
+    waiter.freeze()
+    time.sleep(4.5)
+    waiter.resume()
+    time.sleep(0.6)
+    reader.resume()
+    reader.call(roles.finish_storage)
+    assert waiting.result(PATIENCE).source == "peer"
 
 
 def test_a_replica_that_may_not_read_storage_waits_for_one_that_does(spawn):

@@ -40,18 +40,40 @@ def test_readers_beyond_max_readers_queue_and_do_not_read_storage(spawn):
     assert all(holds(replica, 24) for replica in replicas)
 
 
-def test_a_frozen_reader_loses_its_place(spawn):
-    seed, frozen, waiting = spawn(), spawn(), spawn()
-    url = seed.call(roles.serve, 24, max_readers=1, max_rate="16MiB", stall_timeout=2)
-    interrupted = frozen.start(roles.load, 24, seeds=url, serve=False)
-    frozen.call(roles.await_mib, 1)
-    frozen.freeze()
+def test_a_frozen_reader_loses_its_place_and_queues_again(spawn, transport):
+    seed, waiting = spawn(), spawn()
+    url = seed.call(roles.serve, 24, max_readers=2, max_rate="32MiB", stall_timeout=2)
+    # The pause outlasts one reader's own time-outs, and only the seed's lease for the other.
+    frozen = {spawn(): 2, spawn(): 10 * PATIENCE}
+    loads = [r.start(roles.load, 24, seeds=url, serve=False, stall_timeout=s) for r, s in frozen.items()]
+    for reader in frozen:
+        reader.call(roles.await_mib, 1)
+        reader.freeze()
     waiting.call(roles.fork, 24, seeds=url)
     assert holds(waiting, 24)
 
-    frozen.resume()
-    interrupted.result(PATIENCE)
-    assert holds(frozen, 24)
+    for reader, load in zip(frozen, loads, strict=True):
+        reader.resume()
+        assert (load.result(PATIENCE).source, load.result().attempts) == ("peer", [])
+        assert holds(reader, 24)
+
+
+@pytest.mark.full
+def test_a_queue_that_moves_is_waited_in_beyond_wait_timeout(spawn):
+    url = spawn().call(roles.serve, 8, max_readers=1, max_rate="8MiB")
+    replicas = [spawn() for _ in range(6)]
+    loads = [replica.start(roles.load, 8, seeds=url, serve=False, wait_timeout=3) for replica in replicas]
+    assert [load.result(PATIENCE).source for load in loads] == ["peer"] * 6
+
+
+@pytest.mark.full
+def test_of_those_that_a_seed_never_admits_one_reads_storage(spawn):
+    seed, hog = spawn(), spawn()
+    url = seed.call(roles.serve, 4, max_readers=1, max_rate=4096)
+    hog.start(roles.fork, 4, seeds=url)
+    eventually(lambda: offer_at(url).readers, PATIENCE)
+    loads = [spawn().start(roles.load, 4, storage_seconds=1, wait_timeout=3) for _ in range(4)]
+    assert sorted(load.result(PATIENCE).source for load in loads) == ["peer"] * 3 + ["storage"]
 
 
 def test_max_rate_holds_for_all_readers_together(spawn, transport):

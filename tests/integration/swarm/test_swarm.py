@@ -20,6 +20,19 @@ def test_a_read_is_striped_over_all_seeds_and_the_slow_one_gives_least(spawn):
     assert holds(replica, 48)
 
 
+@pytest.mark.parametrize("mib", [1, 8])
+def test_a_seed_that_trickles_does_not_hold_up_the_last_chunks(spawn, transport, mib):
+    slow, healthy, replica = spawn(), spawn(), spawn()
+    urls = [slow.call(roles.serve, mib, max_rate=2048), healthy.call(roles.serve, mib)]
+    healthy.freeze()  # So that the slow one is sure to be asked.
+    loading = replica.start(roles.load, mib, stored=2, seeds=urls, stall_timeout=PATIENCE)
+    eventually(lambda: offer_at(urls[0]).readers, PATIENCE)
+    healthy.resume()
+    report = loading.result(PATIENCE)
+    assert (report.seeds, report.attempts) == ({urls[1]: mib * MIB}, [])
+    assert holds(replica, mib)
+
+
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_failover_reads_again_only_what_is_missing(spawn, transport, fault):
     seeds, replica = [spawn(), spawn()], spawn()
@@ -56,10 +69,10 @@ def test_a_forked_replica_seeds_after_its_own_seed_has_gone(spawn, transport):
     assert holds(third, 4)
 
 
-def test_the_only_full_seed_killed_halfway_leads_to_one_storage_read(spawn):
+def test_the_only_full_seed_killed_halfway_leads_to_one_storage_read_with_no_time_out(spawn):
     seed, replicas = spawn(), [spawn() for _ in range(8)]
     url = seed.call(roles.serve, 32, max_readers=8, max_rate="4MiB")
-    loads = [replica.start(roles.load, 32, stall_timeout=3) for replica in replicas]
+    loads = [replica.start(roles.load, 32, stall_timeout=2 * PATIENCE) for replica in replicas]
     eventually(lambda: offer_at(url).readers == 8, PATIENCE)
     replicas[0].call(roles.await_mib, 8)
     seed.kill()

@@ -1,6 +1,7 @@
 """Who reads storage, given what the peers show and what a planner says."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,13 +9,20 @@ from rfork.discovery.base import Verdict
 from rfork.protocol.identity import CONTENT_RULE, Identity
 from rfork.protocol.messages import Status
 from rfork.protocol.planner import keys_of
-from rfork.swarm.election import Election, Step
+from rfork.settings import Settings
+from rfork.swarm import election as electing
+from rfork.swarm import rivals
+from rfork.swarm.election import PLANNER, SUCCESSOR, Step
 
 IDENTITY = Identity(content="weights")
 # Among peers the lowest URL wins.
 LOWEST, LOW, ME, HIGH = (f"http://127.0.0.1:{port}" for port in (1001, 1002, 1003, 1004))
 READ, LOOK_AGAIN = Step(read_storage=True), Step()
 NO_PLANNER = None
+
+
+def election_of(identity, discovery, seeder):
+    return electing.Election(identity, discovery, seeder, Settings(wait_timeout=100))
 
 
 def wait(url):
@@ -39,6 +47,8 @@ class StandInSeeder:
 class StandInDiscovery:
     """With no verdict it is a method that cannot arbitrate, or a planner that is down."""
 
+    is_settling = False
+
     def __init__(self, verdict=NO_PLANNER):
         self.verdict = verdict
         self.candidates = []
@@ -47,6 +57,9 @@ class StandInDiscovery:
     def elect(self, identity, candidate):
         self.candidates.append(candidate)
         return self.verdict
+
+    def unseat(self, identity, holder):
+        self.verdict = Verdict(ME)
 
     def release(self, identity):
         self.released.append(identity)
@@ -94,11 +107,12 @@ ELECTED = ({}, Verdict(ME), LOOK_AGAIN, "claiming")
 TOLD_TO_AWAIT_HIGH = ({HIGH: "reading"}, Verdict(HIGH), wait(HIGH), None)
 WITH_A_PLANNER = {
     "the elected one looks once more, then reads": [ELECTED, ({}, Verdict(ME), READ, "reading")],
-    "the verdict beats the peers' intents": [
+    "the verdict beats the peers' claims": [
         ({LOW: "claiming"}, Verdict(ME), LOOK_AGAIN, "claiming"),
-        ({LOW: "claiming", LOWEST: "reading"}, Verdict(ME), READ, "reading"),
+        ({LOW: "claiming"}, Verdict(ME), READ, "reading"),
     ],
-    "a holder that it has not seen is awaited": [({LOW: "reading"}, Verdict(HIGH), wait(HIGH), None)],
+    "but not a reader": [ELECTED, ({LOW: "reading"}, Verdict(ME), wait(LOW), None)],
+    "a holder that it has not seen is awaited": [({}, Verdict(HIGH), wait(HIGH), None)],
     "a claim yields to a new verdict": [ELECTED, TOLD_TO_AWAIT_HIGH],
     "a holder that shows nothing yet has not finished": [({HIGH: None}, Verdict(HIGH), wait(HIGH), None)] * 3,
     "a holder that died is succeeded by this one": [TOLD_TO_AWAIT_HIGH, ELECTED],
@@ -116,10 +130,10 @@ WITH_A_PLANNER = {
 @pytest.mark.parametrize("case", AMONG_PEERS | WITH_A_PLANNER)
 def test_a_replica_that_can_stand(case):
     seeder, planner = StandInSeeder(), StandInDiscovery()
-    election = Election(IDENTITY, {"local": StandInDiscovery(), "planner": planner}, seeder)
+    election = election_of(IDENTITY, {"local": StandInDiscovery(), "planner": planner}, seeder)
     for intents, planner.verdict, step, shown in (AMONG_PEERS | WITH_A_PLANNER)[case]:
         assert (election.step(showing(intents)), seeder.intents.get(IDENTITY.key)) == (step, shown)
-    assert set(planner.candidates) == {ME}
+    assert set(planner.candidates) <= {ME}
 
 
 @pytest.mark.parametrize(
@@ -136,13 +150,13 @@ def test_a_replica_that_can_stand(case):
 )
 def test_a_replica_that_cannot_stand(intents, verdict, step):
     planner = StandInDiscovery(verdict)
-    assert Election(IDENTITY, {"planner": planner}, None).step(showing(intents)) == step
-    assert planner.candidates == [None]
+    assert election_of(IDENTITY, {"planner": planner}, None).step(showing(intents)) == step
+    assert not any(planner.candidates)
 
 
 def test_a_reader_of_other_weights_is_not_awaited():
     other = showing({LOW: "reading"}, Identity(content="other").key)
-    assert Election(IDENTITY, {}, None).step(other) == READ
+    assert election_of(IDENTITY, {}, None).step(other) == READ
 
 
 def test_fine_tunes_of_one_version_do_not_wait_for_each_other_but_a_replica_with_no_files_does():
@@ -150,9 +164,9 @@ def test_fine_tunes_of_one_version_do_not_wait_for_each_other_but_a_replica_with
         Identity(content=content, weights_version="v1", traits=CONTENT_RULE) for content in ("a", "b", None)
     )
     seeder = StandInSeeder(LOW)
-    election = Election(ours, {}, seeder)
+    election = election_of(ours, {}, seeder)
     assert [election.step({}), election.step({})] == [LOOK_AGAIN, READ]
-    steps = [Election(one, {}, None).step({LOW: seeder.status()}) for one in (ours, theirs, no_files)]
+    steps = [election_of(one, {}, None).step({LOW: seeder.status()}) for one in (ours, theirs, no_files)]
     assert steps == [wait(LOW), READ, wait(LOW)]
 
 
@@ -162,7 +176,7 @@ def test_fine_tunes_of_one_version_do_not_wait_for_each_other_but_a_replica_with
 def test_ending_withdraws_every_intent_and_releases_every_method(traits, count):
     identity = Identity(content="a", weights_version="v1", traits=traits)
     seeder, ways = StandInSeeder(), {"local": StandInDiscovery(), "planner": StandInDiscovery(Verdict(ME))}
-    election = Election(identity, ways, seeder)
+    election = election_of(identity, ways, seeder)
     election.step({})
     assert seeder.intents == dict.fromkeys(keys_of(identity)[-count:], "claiming")
     election.end()
@@ -170,10 +184,82 @@ def test_ending_withdraws_every_intent_and_releases_every_method(traits, count):
     assert [way.released for way in ways.values()] == [[identity]] * 2
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(electing, "time", clock)
+    monkeypatch.setattr(rivals, "time", clock)
+    return clock
+
+
+def reading(url, idle=None, **fields):
+    idle_seconds = {} if idle is None else {IDENTITY.key: idle}
+    return {url: Status(url=url, intents={IDENTITY.key: "reading"}, idle_seconds=idle_seconds, **fields)}
+
+
+@pytest.mark.parametrize("verdict", [NO_PLANNER, Verdict(LOW)])
+@pytest.mark.parametrize(
+    ("idle", "seconds", "step"),
+    [
+        (99, 1000, wait(LOW)),
+        (101, 0, LOOK_AGAIN),
+        (0, 2001, LOOK_AGAIN),
+        (None, 99, wait(LOW)),
+        (None, 101, LOOK_AGAIN),
+    ],
+    ids=["progress", "stalled before we came", "busy for ever", "first release", "first release, too long"],
+)
+def test_a_reader_is_succeeded_when_it_makes_no_progress(clock, verdict, idle, seconds, step):
+    election = election_of(IDENTITY, {"planner": StandInDiscovery(verdict)}, StandInSeeder())
+    election.step(reading(LOW, None if idle is None else 0))
+    clock.now += seconds
+    assert election.step(reading(LOW, idle)) == step
+    assert election.step(reading(LOW, idle)) == (READ if step == LOOK_AGAIN else step)
+
+
+def test_an_instance_makes_progress_while_any_of_its_ranks_does():
+    election, leader = election_of(IDENTITY, {}, StandInSeeder()), reading(LOW, 200, siblings=[LOW, HIGH])
+    assert HIGH in election.step(leader).ask
+    for idle, step in ((1, wait(LOW)), (101, LOOK_AGAIN)):
+        assert election.step(leader | {HIGH: Status(url=HIGH, idle_seconds={"0" * 32: idle})}) == step
+
+
+@pytest.mark.parametrize(
+    ("fields", "proven"), [({"failed": [IDENTITY.key]}, []), ({"draining": True}, []), ({}, [LOW])]
+)
+def test_a_reader_that_failed_left_or_went_bad_has_a_successor(fields, proven):
+    election = election_of(IDENTITY, {}, StandInSeeder())
+    election.step(reading(LOW, 0))
+    after = {LOW: Status(url=LOW, **fields)} | reading(HIGH, 0)
+    assert [election.step(after, proven=proven) for _ in range(2)] == [wait(HIGH)] * 2
+
+
+def test_readers_that_succeed_each_other_for_ever_are_not_awaited_for_ever(clock):
+    election, steps = election_of(IDENTITY, {}, StandInSeeder()), []
+    for number in range(8):
+        steps.append(election.step(reading(f"http://127.0.0.1:{number + 1}", 0)).read_storage)
+        clock.now += 1000
+    assert steps == [False] * 7 + [True]
+
+
+def test_one_that_cannot_stand_gives_a_successor_time_to_appear(clock):
+    election = election_of(IDENTITY, {}, None)
+    assert [election.step(reading(LOW, 0)), election.step({})] == [wait(LOW), wait(SUCCESSOR)]
+    clock.now += 3
+    assert election.step({}) == READ
+
+
+def test_nothing_is_claimed_of_a_planner_that_is_settling():
+    planner = StandInDiscovery(Verdict(ME))
+    planner.is_settling = True
+    assert election_of(IDENTITY, {"planner": planner}, StandInSeeder()).step({}) == wait(PLANNER)
+    assert planner.candidates == []
+
+
 def readers_after(turns):
     """Each replica's turns alternate between a survey and a step, so that others act between the two."""
     seeders = {url: StandInSeeder(url) for url in sorted(set(turns))}
-    elections = {url: Election(IDENTITY, {}, seeder) for url, seeder in seeders.items()}
+    elections = {url: election_of(IDENTITY, {}, seeder) for url, seeder in seeders.items()}
     surveys, readers = {}, []
     for url in turns:
         if url in readers:

@@ -103,6 +103,22 @@ def test_a_slow_seed_gets_less_and_does_not_hold_the_end_up():
     assert seconds <= run(schedule_of(200, "ab"))[1]
 
 
+@pytest.mark.parametrize(
+    ("others_seconds", "has", "seconds", "recalled"),
+    [(0.1, [0, 1], 2, True), (0.1, [0, 1], 0.5, False), (1, [0, 1], 2, False), (0.1, [1], 2, False)],
+    ids=["overdue", "too soon to tell", "the other is hardly faster", "the other lacks it"],
+)
+def test_an_overdue_request_goes_to_an_idle_seed_once_it_has_ended(others_seconds, has, seconds, recalled):
+    schedule = schedule_of(2, partial={"slow": [0], "other": [1]})
+    asked = dict(schedule.assign())
+    schedule.settle("other", asked["other"], NONE, others_seconds)
+    schedule.has("other", has)
+    assert schedule.recalls("slow", asked["slow"], seconds) == recalled
+    assert schedule.assign() == []
+    schedule.settle("slow", asked["slow"], asked["slow"], seconds)
+    assert not recalled or run(schedule)[0] == [("other", 0)]
+
+
 def test_small_storages_travel_many_to_a_request():
     schedule = Schedule(Chunks([64] * 20_000, SIZE), 3, np.random.default_rng(0))
     schedule.want(np.arange(20_000))

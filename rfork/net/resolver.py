@@ -1,0 +1,62 @@
+"""Resolving names within a deadline, which the C library does not have."""
+
+import ipaddress
+import socket
+import threading
+import time
+from concurrent.futures import Future, wait
+from contextlib import suppress
+
+from rfork import threads
+
+DEFAULT_SECONDS = 10
+_ASK_AGAIN_SECONDS = 60
+
+_lock = threading.Lock()
+_unanswered: dict[str, tuple[float, Future[list[str]]]] = {}
+
+
+def begin_resolving(host: str) -> tuple[float, Future[list[str]]]:
+    """When the question was put, and its answer. Callers share one that is still open."""
+    now = time.monotonic()
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        literal: Future[list[str]] = Future()
+        literal.set_result([host])
+        return now, literal
+    with _lock:
+        for name, (asked_at, answer) in list(_unanswered.items()):
+            if answer.done() or now - asked_at > _ASK_AGAIN_SECONDS:
+                del _unanswered[name]
+        if host not in _unanswered:
+            _unanswered[host] = now, threads.start("call", _addresses_of, host, expected=Exception)
+        return _unanswered[host]
+
+
+def resolve(host: str, timeout: float = DEFAULT_SECONDS) -> list[str]:
+    """Its addresses, best first. Raises OSError.
+
+    The time counts from the first asking, so a silent name server costs a load one time-out, not one a step.
+    """
+    asked_at, answer = begin_resolving(host)
+    if not wait([answer], max(asked_at + timeout - time.monotonic(), 0)).done:
+        raise NameTimeout(f"the name server has not answered for {host} within {timeout:g} s")
+    return answer.result()
+
+
+def connect(host: str, port: int, timeout: float) -> socket.socket:
+    """As `socket.create_connection`, whose time-out leaves the name server out."""
+    *others, last = resolve(host, timeout)
+    for address in others:
+        with suppress(OSError):
+            return socket.create_connection((address, port), timeout)
+    return socket.create_connection((last, port), timeout)
+
+
+class NameTimeout(TimeoutError):
+    """A name server is silent."""
+
+
+def _addresses_of(host: str) -> list[str]:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(info[4][0]) for info in found))
