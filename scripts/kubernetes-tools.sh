@@ -11,8 +11,8 @@ flock 9
 key=$(sha256sum scripts/kubernetes-tools.sh requirements/kubernetes.txt)
 [[ -f $prefix/stamp && $(<"$prefix/stamp") == "$key" ]] && exit 0
 
-if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
-    echo "The Helm chart's tests need micromamba, mamba or conda on PATH, and are skipped without." >&2
+if ! conda=$(command -v micromamba || command -v mamba || command -v conda) || ! command -v apt-get >/dev/null; then
+    echo "The Helm chart's tests need apt-get, and micromamba, mamba or conda. They are skipped without." >&2
     # In CI, a skip would hide a broken chart.
     [[ -z ${CI:-} ]]
     exit

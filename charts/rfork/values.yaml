@@ -69,7 +69,7 @@ replicas:
   # topologySpreadConstraints, priorityClassName, runtimeClassName, schedulerName and securityContext.
   pod: {}
 
-# rfork-seed: the model in host memory, on no GPU, before the first replica and after the last.
+# rfork-seed: the model and its compile caches in host memory, on no GPU, before the first replica and after the last.
 warmSeed:
   enabled: false
   count: 1
@@ -83,7 +83,7 @@ warmSeed:
   image: ""
   # Give it the devices and networks of `rdma` too.
   rdma: false
-  # The limit must exceed the size of all that it holds.
+  # The limit must exceed the model's size, and 2 GiB for the replicas' caches that it keeps.
   resources:
     requests: {cpu: "2"}
     limits: {memory: 24Gi}
