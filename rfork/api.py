@@ -1,19 +1,21 @@
 """`serve`, `fork` and `load`, for any nn.Module. `name` is the caller's word for what the weights are."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
+import torch
 from torch import nn
 
-from rfork.errors import SettingsError
+from rfork.errors import SettingsError, printable
 from rfork.loading import load as loading
 from rfork.loading.module import ModuleDestination
 from rfork.protocol.identity import Identity
 from rfork.report import Journal, Report
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
+from rfork.weights.meta import MetaTensors
 
 
 class Seed:
@@ -38,8 +40,9 @@ class Seed:
         self.close()
 
 
-def serve(module: nn.Module, name: str, **settings: Any) -> Seed:
-    """Offer the module's weights until the seed is closed. Raises ForkError if they cannot be offered."""
+def serve(module: nn.Module | Mapping[str, torch.Tensor], name: str, **settings: Any) -> Seed:
+    """Offer a module's weights, or a state dict, until the seed is closed. Raises ForkError if it cannot."""
+    module = _holding(module) if isinstance(module, Mapping) else _checked(module)
     config, identity = _configure(name, settings)
     with ExitStack() as undo:
         node = undo.enter_context(SwarmNode(config, listen=True))
@@ -54,34 +57,77 @@ def fork(
     *,
     allow_unverified: bool = False,
     seed_key: str | None = None,
+    device: torch.device | str | int | None = None,
     **settings: Any,
 ) -> Report:
     """Fill the module in place from peers. After a ForkError its values are undefined.
 
+    Tensors on the meta device get memory on `device`, by default torch's.
     `allow_unverified` also accepts a seed that has only RFork's routes, asked for `seed_key`.
     """
     config, identity = _configure(name, settings)
     keys = [seed_key] if seed_key else [identity.key, name]
-    destination = ModuleDestination(module, identity, unverified_keys=keys if allow_unverified else ())
-    with SwarmNode(config, listen=False) as node:
+    meta = MetaTensors(_checked(module), _device(device))
+    destination = ModuleDestination(module, identity, meta, unverified_keys=keys if allow_unverified else ())
+    with meta, SwarmNode(config, listen=False) as node:
         return loading.load(destination, None, node, Journal(name))
 
 
-def load(module: nn.Module, name: str, from_storage: Callable[[Any], object], **settings: Any) -> Seed:
+def load(
+    module: nn.Module,
+    name: str,
+    from_storage: Callable[[Any], object],
+    *,
+    device: torch.device | str | int | None = None,
+    **settings: Any,
+) -> Seed:
     """Fork, or call `from_storage(module)` if nobody can supply the weights. Then serve them.
 
-    `from_storage` must fill the whole state dict: a fork that failed may have written to it.
+    `from_storage` must fill the whole state dict: a fork that failed may have written to it. Tensors on the
+    meta device have by then been given memory on `device`, by default torch's.
     """
     config, identity = _configure(name, settings)
-    destination = ModuleDestination(module, identity, undoable=True)
-    with ExitStack() as undo:
+    meta = MetaTensors(_checked(module), _device(device))
+    destination = ModuleDestination(module, identity, meta, undoable=True)
+    with meta, ExitStack() as undo:
         node = undo.enter_context(SwarmNode(config, listen=config.serve))
-        report = loading.load(destination, lambda _: from_storage(module), node, Journal(name))
+        report = loading.load(destination, lambda _: meta.fill(from_storage), node, Journal(name))
         if (
             node.seeder
         ):  # Even with nothing on offer: replicas that waited for this one must see that it lives.
             undo.pop_all()
     return Seed(node, identity.key, report, serving=destination.publication is not None)
+
+
+def _checked(module: object) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise SettingsError(f"expected an nn.Module, not a {type(module).__name__}")
+    return module
+
+
+def _holding(state: Mapping[str, torch.Tensor]) -> nn.Module:
+    """A module whose tensors have these names."""
+    holder = nn.Module()
+    for name, tensor in state.items():
+        if not (isinstance(name, str) and isinstance(tensor, torch.Tensor)):
+            raise SettingsError(
+                f"`{printable(str(name), 200)}` is not a named tensor: serve the module itself"
+            )
+        holder._buffers[name] = tensor  # `register_buffer` refuses dots.
+    return holder
+
+
+def _device(given: torch.device | str | int | None) -> torch.device:
+    if given is None:
+        default = torch.get_default_device()
+        return torch.device("cpu") if default.type == "meta" else default
+    try:
+        device = torch.empty(0, device=given).device
+    except (RuntimeError, TypeError, AssertionError) as error:  # The last, from a torch without CUDA.
+        raise SettingsError(f"`device` cannot be used: {printable(str(error), 200)}") from None
+    if device.type not in ("cpu", "cuda"):
+        raise SettingsError(f"`device` must be the CPU or a CUDA device, not {device}")
+    return device
 
 
 def _configure(name: str, given: dict[str, Any]) -> tuple[Settings, Identity]:

@@ -44,6 +44,7 @@ class Reason(StrEnum):
     CANNOT_INSTALL = "cannot_install"
     STORAGE_FAILED = "storage_failed"
     STORAGE_CHANGED = "storage_changed"
+    NOT_FILLED = "not_filled"
 
     @property
     def remedy(self) -> str:
@@ -81,6 +82,7 @@ _REMEDIES = {
     Reason.CANNOT_INSTALL: "Make that folder writable and give it room, or move it, as with VLLM_CACHE_ROOT.",
     Reason.STORAGE_FAILED: "Check the volume, the hub or the object store, and the credentials for it.",
     Reason.STORAGE_CHANGED: "Start again once the checkpoint is whole and nothing writes to it.",
+    Reason.NOT_FILLED: "Fill the whole state dict: a module that was built on the meta device has no values.",
 }
 
 # Field name to (this side's value, the seed's value).

@@ -4,6 +4,7 @@ import argparse
 import logging
 import re
 from contextlib import suppress
+from importlib.metadata import version
 from typing import Any, NoReturn
 
 from rfork.errors import printable
@@ -21,6 +22,19 @@ class DaemonParser(argparse.ArgumentParser):
         # argparse repeats what it does not understand, which may be a URL with a password.
         message = re.sub(r"://.*@", "://***@", message)
         self.exit(2, f"{self.prog}: {printable(message)}\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(parser.prog, version("rfork"))
+        parser.exit()
+
+
+def add_version(parser: argparse.ArgumentParser) -> None:
+    """Give `parser` a `--version`. It is looked up only if asked for, as a checkout has none."""
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print the version"
+    )
 
 
 def seconds(text: str) -> float:

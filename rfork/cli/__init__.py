@@ -9,6 +9,7 @@ import sys
 from rfork.cli import doctor, drain, explain, models, status
 from rfork.cli.terminal import complain
 from rfork.errors import ForkError, SettingsError
+from rfork.flags import add_version
 
 _COMMANDS = {"status": status, "explain": explain, "doctor": doctor, "drain": drain, "models": models}
 
@@ -19,6 +20,7 @@ def _parse() -> argparse.Namespace:
         description="Inspect and operate rfork.",
         epilog="RFORK_* variables apply to every command.",
     )
+    add_version(parser)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         # Abbreviated, `--token SECRET` would pass for `--token-file`, and the error would print it.

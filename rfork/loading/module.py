@@ -13,6 +13,7 @@ from rfork.payload import Payload
 from rfork.protocol.identity import Identity
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import TensorManifest
+from rfork.weights.meta import MetaTensors
 from rfork.weights.module import ModuleWeights
 
 
@@ -22,6 +23,8 @@ class ModuleDestination(Destination[TensorManifest]):
 
     module: nn.Module
     identity: Identity
+    meta: MetaTensors | None = None
+    """Those of its tensors that need memory first."""
     undoable: bool = False
     """Whether to save what reading storage would not fill again."""
     unverified_keys: Sequence[str] = ()
@@ -31,6 +34,8 @@ class ModuleDestination(Destination[TensorManifest]):
 
     def wanted(self) -> Wanted:
         try:
+            if self.meta:
+                self.meta.allocate()
             self._weights = ModuleWeights(self.module)
         except ForkError as error:
             self.undoable, self.unverified_keys = False, ()

@@ -102,7 +102,7 @@ def describe(
 def why_unmovable(tensor: torch.Tensor) -> str | None:
     """Why a tensor's values are not simply the bytes of its storage."""
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        return "has no memory yet (it is on the meta device, or lazy): allocate it, as with module.to_empty"
+        return "has no values yet (it is on the meta device, or lazy): load or compute it first"
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"is on {tensor.device}, and rfork moves only host and CUDA memory"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:

@@ -8,7 +8,7 @@ import socket
 from importlib.util import find_spec
 
 from rfork.errors import SettingsError, printable
-from rfork.flags import DaemonParser, add_settings, log_to_stderr, resolve_settings
+from rfork.flags import DaemonParser, add_settings, add_version, log_to_stderr, resolve_settings
 from rfork.log import logger
 from rfork.net.addresses import clean_host, join_host_port, listen
 from rfork.net.server import HttpServer
@@ -50,6 +50,7 @@ def _parser() -> DaemonParser:
         help="`memory` (the default), or a redis:// or rediss:// URL (or set RFORK_PLANNER_STORE)",
     )
     add_settings(parser, "token_file", "insecure", "tls_cert", "tls_key")
+    add_version(parser)
     return parser
 
 

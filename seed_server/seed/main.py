@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from rfork import threads
 from rfork.errors import RforkError, SettingsError
-from rfork.flags import DaemonParser, add_settings, log_to_stderr, resolve_settings, seconds
+from rfork.flags import DaemonParser, add_settings, add_version, log_to_stderr, resolve_settings, seconds
 from rfork.log import logger
 from rfork.units import parse_bytes
 from seed_server.seed.daemon import Daemon, Options
@@ -67,6 +67,7 @@ def _parser() -> DaemonParser:
             f"--{name.replace('_', '-')}", type=kind, metavar=metavar, default=default, help=meaning
         )
     add_settings(parser, *_SETTINGS.split())
+    add_version(parser)
     return parser
 
 

@@ -1,6 +1,10 @@
 """Settings as command-line flags."""
 
 import argparse
+import re
+import subprocess
+import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -31,3 +35,9 @@ def test_seeds_can_be_repeated_or_separated_by_commas():
 def test_a_bad_value_names_its_setting():
     with pytest.raises(SettingsError, match="max_readers"):
         resolve_settings(parse("--max-readers", "many"))
+
+
+@pytest.mark.parametrize("command", ["rfork.cli", "seed_server.seed.main", "seed_server.planner.main"])
+def test_every_command_gives_its_version(command):
+    printed = subprocess.check_output([sys.executable, "-m", command, "--version"], text=True)
+    assert re.fullmatch(rf"rfork\S* {version('rfork')}\n", printed)

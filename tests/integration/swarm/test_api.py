@@ -135,3 +135,14 @@ def test_the_example_runs():
     command = [sys.executable, EXAMPLES / "python_api.py"]
     output = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, check=True).stdout
     assert output.splitlines() == ["first: from storage", "second: from peer", "same output: True"]
+
+
+def test_a_state_dict_can_be_served():
+    original, replica = (nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval() for _ in range(2))
+    with rfork.serve(original.state_dict(), "m"):
+        rfork.fork(replica, "m")
+        with pytest.raises(rfork.SettingsError, match=r"expected an nn\.Module"):
+            rfork.fork(replica.state_dict(), "m")
+    assert torch.equal(replica(torch.ones(1, 4)), original(torch.ones(1, 4)))
+    with pytest.raises(rfork.SettingsError, match="`step` is not a named tensor"):
+        rfork.serve({"step": 3}, "m")
