@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rfork.api import Seed, fork, load, serve
+    from rfork.api import Seed, fork, load, read_checkpoint, serve
     from rfork.errors import ForkError, Reason, RforkError, SettingsError
     from rfork.report import Report
     from rfork.settings import Settings
@@ -19,6 +19,7 @@ __all__ = [
     "SettingsError",
     "fork",
     "load",
+    "read_checkpoint",
     "serve",
 ]
 

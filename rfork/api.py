@@ -1,5 +1,6 @@
 """`serve`, `fork` and `load`, for any nn.Module. `name` is the caller's word for what the weights are."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -8,8 +9,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from rfork.checkpoint.stored.opening import open_checkpoint
 from rfork.errors import SettingsError, printable
 from rfork.loading import load as loading
+from rfork.loading.checkpoint_tensors import CheckpointTensors
 from rfork.loading.module import ModuleDestination
 from rfork.protocol.identity import Identity
 from rfork.report import Journal, Report
@@ -97,6 +100,18 @@ def load(
         ):  # Even with nothing on offer: replicas that waited for this one must see that it lives.
             undo.pop_all()
     return Seed(node, identity.key, report, serving=destination.publication is not None)
+
+
+def read_checkpoint(model: str | os.PathLike[str], **settings: Any) -> CheckpointTensors:
+    """The named tensors of a safetensors checkpoint: a folder, a hub id, `id@revision` or an object store's URI.
+
+    They come from a checkpoint seed if there is one, else from storage, and processes that read at the same time
+    share the work. Raises RforkError, here or while iterating. All the tensors given until then are of one version.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise SettingsError("`model` must be a folder, a hub id, or the URI of a folder in an object store")
+    config = Settings.resolve(settings)
+    return CheckpointTensors(open_checkpoint(os.fspath(model), config), config)
 
 
 def _checked(module: object) -> nn.Module:

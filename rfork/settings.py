@@ -99,6 +99,10 @@ class Settings(BaseModel):
     fallback: bool = Field(True, description="read storage when no peer can supply the weights")
     storage_format: str = Field("auto", description="vLLM load format used to read storage")
     storage_config: dict[str, Any] = Field({}, description="extra config of that load format")
+    shared_reading: Annotated[Literal["auto", "always", "never"], _AnyCase] = Field(
+        "auto",
+        description="whether cold replicas share the reading of safetensors; `auto`: if storage is slow",
+    )
     serve: bool = Field(True, description="become a seed after loading")
     retain: Annotated[Literal["auto", "never"], _AnyCase] = Field(
         "auto", description="whether seeding may keep a host-memory copy"

@@ -1,18 +1,24 @@
 """A server on loopback that answers as S3, Google Cloud Storage, Azure and the hub's files do, and can fail."""
 
 import base64
+import functools
 import hashlib
 import json
 import re
 import threading
+import time
+from collections import defaultdict
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
+from rfork.net.pacing import Pacer
+
 BUCKET = "models"
 
 
+@functools.lru_cache(64)
 def _etag(body):
     return hashlib.md5(body).hexdigest()
 
@@ -44,6 +50,10 @@ class _Handler(BaseHTTPRequestHandler):
         if start >= len(body):
             return self._answer(416, b"")
         part = body[start : last + 1]
+        reader = re.findall(r"Credential=(\w+)", self.headers.get("Authorization", ""))
+        if status := store.before_answer(*reader or [None], key, start, len(part)):
+            return self._answer(status, b"")
+        store.served.append(len(part))
         headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(body)}"
         self._answer(206, part, headers, cut=fault == "cut")
 
@@ -89,9 +99,13 @@ class Store(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
+        self.url = f"http://{host}:{self.server_port}"
+        self.before_answer = lambda access_key, key, start, nbytes: None
+        """It may take its time, and give an HTTP status to answer with instead."""
+        self.served = []
+        """The size of each range."""
         self.objects = {}
         self.faults = []
         self.requests = []
@@ -99,6 +113,11 @@ class Store(ThreadingHTTPServer):
         self.obeys_conditions = True
         self.redirect_to = None
         self.stopping = threading.Event()
+
+    def limit_each_reader(self, bytes_a_second):
+        """A reader is whoever has one AWS_ACCESS_KEY_ID."""
+        pacers = defaultdict(lambda: Pacer(bytes_a_second))
+        self.before_answer = lambda reader, _key, _start, nbytes: time.sleep(pacers[reader].delay(nbytes))
 
     def upload(self, folder, name="model", scheme="s3"):
         """Returns the model's URI."""
@@ -122,8 +141,8 @@ class Store(ThreadingHTTPServer):
 
 
 @contextmanager
-def running_store():
-    with Store() as store:
+def running_store(host="127.0.0.1"):
+    with Store(host) as store:
         threading.Thread(target=store.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield store

@@ -49,6 +49,16 @@ class Content:
         return sampled or next(iter(self.names.origins), None)
 
     @property
+    def has_files(self) -> bool:
+        """Whether storage could be read. A commit of the hub has a name even if its files cannot be listed."""
+        return bool(self._selection.files)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the files whose size is known."""
+        return sum(file.size or 0 for file in self._selection.files.values())
+
+    @property
     def can_hash(self) -> bool:
         """Whether `hash` would add a name."""
         files = self._selection.files.values()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rfork.checkpoint.hub_cache import CacheEntry
 from rfork.checkpoint.ranges import DiskFile, Outage, RemoteFile, StorageError, first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import take_stamps
@@ -22,6 +23,7 @@ class HubFile(RemoteFile):
 
     def __init__(self, name: str, size: int, timeout: float, url: str, download: Callable[[], Path]) -> None:
         super().__init__(name, size, timeout)
+        self.cache_entry: CacheEntry | None = None
         self._url = url
         self._download = download
         self._redirect: str | None = None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rfork.checkpoint.downloads import SHA256
 from rfork.checkpoint.files import File, Files, describe_local, hub_origin
+from rfork.checkpoint.hub_cache import CacheEntry
 from rfork.checkpoint.hub_file import HubFile
 from rfork.checkpoint.ranges import first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
@@ -72,6 +73,7 @@ class HubCommit(Location):
         self._cache = cache or constants.HF_HUB_CACHE
         folder = repo_folder_name(repo_id=repository, repo_type="model")
         self.snapshot = Path(self._cache, folder, "snapshots", commit)
+        self._blobs = Path(self._cache, folder, "blobs")
 
     def take_listing(self, info: "ModelInfo", timeout: float) -> None:
         """From `model_info` with `files_metadata`. Some mirrors give sizes and hashes only in the tree."""
@@ -92,6 +94,8 @@ class HubCommit(Location):
             remote = (
                 None if size is None else HubFile(f"{self.repository}/{name}", size, timeout, url, download)
             )
+            if remote and sha256:
+                remote.cache_entry = CacheEntry(self._blobs / sha256, self.snapshot / name)
             self.listing[name] = File(size, hub_origin(self.commit, name), sha256, remote=remote)
 
     def cached(self) -> list[str]:
@@ -116,6 +120,10 @@ class HubCommit(Location):
             ) from error
 
     def describe(self, names: Collection[str]) -> Files:
+        for name in names:  # What another commit shares with this one needs only a link.
+            if (sha256 := self.listing.get(name, File()).sha256) and (self._blobs / sha256).is_file():
+                with suppress(CheckpointError):
+                    self.locate(name)
         local = describe_local({name: path for name in names if (path := self.snapshot / name).exists()})
         return {name: local.get(name) or self.listing[name] for name in names}
 

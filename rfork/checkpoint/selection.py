@@ -32,7 +32,7 @@ def choose_files(
             )
         chosen = indexed
     if chosen:
-        return sorted(chosen, key=_natural_order)
+        return sorted(chosen, key=natural_order)
     if pickles := sorted(name for name in names if name.endswith(_OTHER_WEIGHTS)):
         raise CheckpointError(
             f"{where} has {pickles[0]} but no {pattern}: convert the weights to safetensors, "
@@ -95,5 +95,6 @@ def _weight_map(index: Path) -> dict[str, str]:
         raise CheckpointError(f"{index} is damaged ({error!r}): download it again") from None
 
 
-def _natural_order(name: str) -> list[int | str]:
+def natural_order(name: str) -> list[int | str]:
+    """The key by which vLLM sorts a checkpoint's files."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

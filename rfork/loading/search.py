@@ -74,7 +74,8 @@ class Search(Generic[Kind]):
         self._journal = journal
         self._ranks = ranks
         self._stands = stands
-        self._sought = list(filter(None, (None if wanted.obstacle else wanted.identity, wanted.checkpoint)))
+        own = None if wanted.obstacle or wanted.identity == wanted.checkpoint else wanted.identity
+        self._sought = list(filter(None, (own, wanted.checkpoint)))
         standing = node.seeder if stands and wanted.has_origin and ranks.leads else None
         self._election = Election(wanted.identity, self.finder.discovery, standing, node.settings)
         self._step = Step()
@@ -112,10 +113,9 @@ class Search(Generic[Kind]):
                     return True
                 continue
             with self._journal.phase("discover"):
-                found = self.finder.candidates(
-                    self.survey.wait(thorough=not self._step.at_ease), self.wanted.checkpoint
-                )
-                self.found_checkpoint = all(gather("checkpoint seed", any(c.offer.complete for c in found)))
+                self.survey.wait(thorough=not self._step.at_ease)
+                found = self.finder.can_feed(self.survey, self.wanted.checkpoint)
+                self.found_checkpoint = all(gather("checkpoint seed", found))
                 if self.found_checkpoint:
                     break
                 self._step = gather("election", self._elect() if self._ranks.leads else Step())[0]

@@ -1,6 +1,7 @@
 """A manifest with the memory that holds its bytes, or is to."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,10 +13,23 @@ from rfork.payload.manifest import Manifest
 from rfork.payload.names import OfferedNames
 from rfork.payload.regions import Integers
 from rfork.payload.segment import HOST, Segment, Segments
+from rfork.protocol.messages import Position, Sharing
+
+
+@dataclass
+class Notice:
+    """What a reader in a shared reading tells its peers. It replaces the fields as it goes."""
+
+    needs: str
+    sharing: Sharing
+    position: Position
+    fellows: list[str] = field(default_factory=list)
 
 
 class Payload:
     """What a seed offers, and what a fetch or an origin fills. It may cover only some of the segments."""
+
+    notice: Notice | None = None
 
     @collector_paused()
     def __init__(

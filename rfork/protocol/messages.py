@@ -38,6 +38,16 @@ class Message(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Sharing(Message):
+    """Marks the offer of a reader that holds only a window of the payload, and takes turns at its origin."""
+
+    version: Count = 1
+    outline: Key
+    """Readers that share it number their chunks alike."""
+    open: bool
+    """Whether a replica that starts now would do well to join."""
+
+
 class Offer(Message):
     """One publication, as a seed's status lists it."""
 
@@ -59,6 +69,7 @@ class Offer(Message):
     queued: Count = 0
     max_readers: Count
     transports: Annotated[list[Annotated[str, Field(max_length=32)]], Field(max_length=8)]
+    sharing: Sharing | None = None
 
 
 class Status(Message):
@@ -96,6 +107,23 @@ class Placement(Message):
     """CUDA device index of each storage, or -1 for host memory."""
     agents: Annotated[dict[str, str], Field(min_length=1, max_length=8)]
     """Transport name to its agent descriptor."""
+    by_chunk: bool = False
+    """In a shared reading, each chunk has an address and a device of its own."""
+
+
+class Position(Message):
+    """How far one reader of a shared reading has come."""
+
+    chunk: Count
+    """It needs none before this one."""
+    kept_from: Count
+    """It has overwritten those before this one."""
+    reads: bool
+    """Whether it takes turns at the origin."""
+    claims: Annotated[list[Count], Field(max_length=MAX_CHUNKS)] = []
+    """What it is fetching from the origin, or from another host."""
+    refused: Annotated[list[Count], Field(max_length=MAX_CHUNKS)] = []
+    """What the origin did not give it."""
 
 
 class Event(Message):
@@ -122,6 +150,11 @@ class Event(Message):
     hops: Count | None = None
     """From this relay to the nearest replica that can still get chunks. 0 if it can itself."""
     withdrawn: bool = False
+    needs: Annotated[str, Field(pattern="^[0-9a-f]*$")] | None = None
+    """In a shared reading: a bit for each chunk, set if this reader needs it."""
+    fellows: Annotated[list[Key], Field(max_length=1024)] | None = None
+    """The generations of the readers that it takes turns with."""
+    position: Position | None = None
 
 
 class Drained(Message):

@@ -1,7 +1,7 @@
 """Picking out, of what the seeds offer, those offers that a load can use."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -80,8 +80,32 @@ class Finder:
         """Surveys ask this peer, but do not wait for it until it has answered once."""
         self._crawler.silent.add(url)
 
+    def ask(self, urls: Iterable[str]) -> Survey:
+        """Start asking only these seeds."""
+        return self._crawler.survey([], urls)
+
     def candidates(self, survey: Survey, identity: Identity | None) -> list[Candidate]:
         """Complete ones first, and among them the least busy."""
+        return [found for found in self._matching(survey, identity) if found.offer.sharing is None]
+
+    def readers(self, survey: Survey, identity: Identity | None) -> list[Candidate]:
+        """Those in a shared reading. Samples are not enough to mix their ranges with those of our own files."""
+        ours = self.content.names if self.content and self.content.name else None
+        return [
+            found
+            for found in self._matching(survey, identity)
+            if found.offer.sharing and found.offer.sharing.version == 1 and not found.offer.complete
+            if ours is None or ours.proves_equal(found.offer.content_names)
+        ]
+
+    def can_feed(self, survey: Survey, identity: Identity | None) -> bool:
+        """Whether there is a checkpoint seed, or a shared reading that is worth joining."""
+        readers = self.readers(survey, identity) if self.node.settings.shared_reading != "never" else []
+        return any(found.offer.complete for found in self.candidates(survey, identity)) or any(
+            found.offer.sharing and found.offer.sharing.open for found in readers
+        )
+
+    def _matching(self, survey: Survey, identity: Identity | None) -> list[Candidate]:
         found = {
             offer.generation: Candidate(url, offer)  # One seed may answer at two addresses.
             for url, status in survey.statuses.items()

@@ -18,7 +18,7 @@ from rfork.weights.manifest import TensorManifest
 
 
 def load_checkpoint(built: BuiltModel, kept: KeptWeights, feed: CheckpointFeed | None = None) -> None:
-    """Load and post-process a model that has just been built. Without a `feed`, from storage."""
+    """Load and post-process a model that has just been built. Without a `feed`, through vLLM's loader."""
     rehearses = kept.wanted and bool(built.layouts and built.layouts.processed)
     if all(built.ranks.gather("rehearse", rehearses)):
         if _load_and_rehearse(built, kept, feed):
@@ -84,11 +84,12 @@ def _load(
         return built.layouts[layout].describe(built.identity.named(content), checkpoint_dtypes=dtypes)
 
     def fill() -> None:
-        with built.journal.phase("checkpoint" if feed else "storage"):
+        with built.journal.phase("checkpoint" if feed and feed.begins_with_peers else "storage"):
             if feed:
                 feed.load_together(built.builder.model, built.config, built.ranks)
             else:
                 built.storage.load_weights(built.builder.model, built.config)
+                built.journal.took_from_storage(built.inputs.content.nbytes if built.inputs.content else 0)
         when_loaded(describe)
 
     with built.journal.phase("process"):

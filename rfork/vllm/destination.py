@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import cast
 
+from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
 from rfork.loading.destination import Destination
 from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.retention import seeds_need_no_copy
 from rfork.loading.search import Search, Wanted
 from rfork.payload import Payload
+from rfork.protocol.identity import Identity
 from rfork.vllm import headers
 from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.checkpoint_feed import CheckpointFeed, FeedRefused
@@ -76,16 +78,22 @@ class ModelDestination(Destination[TensorManifest]):
         return True
 
     def fill_otherwise(self, search: Search[TensorManifest], failure: ForkError) -> ForkError | None:
-        if not (search.found_checkpoint and search.wanted.checkpoint):
+        self._finder = search.finder
+        if not search.found_checkpoint:
             return failure
         self.reset()
-        self._fed = True
-        try:
-            feed = CheckpointFeed(self._built.storage, search.wanted.checkpoint, search.finder, search.survey)
-            load_checkpoint(self._built, self._kept, feed)
-        except FeedRefused as refusal:
-            return refusal.detached()
-        return None
+        return self._feed(search.survey)
+
+    def read_storage(self) -> None:
+        """The origin: a reading that others can join where that pays, and otherwise vLLM's own loader."""
+        built, inputs = self._built, self._built.inputs
+        can_share = not self._fed and all(built.ranks.gather("can share", inputs.can_share_reading()))
+        if can_share and any(built.ranks.gather("share", inputs.gains_by_sharing())):
+            if (failure := self._feed(None)) is None:
+                return
+            built.journal.passed_over("shared reading", failure)
+            self.reset()
+        load_checkpoint(built, self._kept)
 
     def reset(self) -> None:
         written = self._fed or bool(self._built.layouts and self._built.layouts.placed)
@@ -98,6 +106,17 @@ class ModelDestination(Destination[TensorManifest]):
         except ForkError as error:
             self._kept.snapshot = error.detached()  # And so free its copies.
             raise
+
+    def _feed(self, survey: Survey | None) -> ForkError | None:
+        """Gives the failure, if any."""
+        built, self._fed = self._built, True
+        identity = cast(Identity, built.inputs.checkpoint)
+        try:
+            feed = CheckpointFeed(built.storage, built.vllm_config, identity, self._finder, survey)
+            load_checkpoint(built, self._kept, feed)
+        except FeedRefused as refusal:
+            return refusal.detached()
+        return None
 
     def _rebuild(self) -> None:
         self._kept.snapshot = CHANGED

@@ -11,6 +11,7 @@ from rfork.checkpoint.locations import COMMIT_NAME
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.side_files import check_dense_weights, config_depends_on_weights, side_files_digest
+from rfork.checkpoint.stored.speed import is_slow
 from rfork.errors import ForkError, Reason
 from rfork.payload import OfferedNames
 from rfork.protocol.identity import CONTENT_RULE, Identity, digest_of
@@ -20,6 +21,8 @@ from rfork.vllm.checkpoint_feed import CheckpointFeed
 from rfork.vllm.content import Selector, StorageUnreachable
 from rfork.vllm.storage import weights_location
 from rfork.weights.model_code import opens_its_own_files
+
+_OWN_READERS = ("fastsafetensors", "instanttensor")
 
 
 class Inputs:
@@ -37,6 +40,7 @@ class Inputs:
         self._settings = settings
         self._selector = Selector(storage, model_config, settings)
         self._ignore_patterns = storage.load_config.ignore_patterns
+        self._load_strategy = storage.load_config.safetensors_load_strategy
         self._quantization = vllm_config.quant_config
 
     def note_side_files(self) -> None:
@@ -84,15 +88,36 @@ class Inputs:
             raise ForkError(Reason.NO_IDENTITY, str(error)) from None
         self.content = content
 
+    def can_share_reading(self) -> bool:
+        """Whether ranges of the files can be read in place of vLLM's loader."""
+        if self.checkpoint is None or self.content is None or self._settings.shared_reading == "never":
+            return False
+        try:
+            files = self.content.open()
+        except CheckpointError:
+            return False
+        return bool(files) and all(name.endswith(".safetensors") for name in files)
+
+    def gains_by_sharing(self) -> bool:
+        """Not if storage is fast, or if the user has chosen how vLLM is to read it."""
+        settings, images = self._settings, self._model_config.multimodal_config
+        if settings.shared_reading == "always":
+            return True
+        is_chosen = settings.storage_config or self._load_strategy or settings.storage_format in _OWN_READERS
+        if is_chosen or getattr(images, "mm_encoder_only", False) or self.content is None:
+            return False
+        try:
+            return is_slow(self.content.open().values())
+        except CheckpointError:
+            return False
+
     def offered_as(self, feed: CheckpointFeed | None) -> tuple[str | None, OfferedNames]:
         """The content of the weights that were just loaded, and all their names."""
         if self.content is None:
             raise ForkError(Reason.NO_IDENTITY, "the weight files have not been identified")
-        if feed and feed.names and feed.seeds_identity:
-            if not feed.read_storage:  # Pass the content on, though this replica may have no files.
-                return feed.seeds_identity.content, feed.names
-            if not self.content.names.proves_equal(feed.names.names):
-                raise ForkError(Reason.NO_IDENTITY, "some of the weights came from a seed on samples alone")
+        if feed and (reading := feed.reading) and reading.begun_with:
+            # Pass the content on, though this replica may have no files.
+            return reading.manifest.identity.content, reading.names
         self._check_unchanged(self.content)
         return self.content.name, self.content.offered_names()
 

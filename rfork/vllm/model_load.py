@@ -50,7 +50,6 @@ def load_model(
 
     # Only now is it known that what these import from vLLM exists.
     from rfork.vllm.built_model import BuiltModel
-    from rfork.vllm.checkpoint_load import load_checkpoint
     from rfork.vllm.destination import ModelDestination
     from rfork.vllm.ranks import VllmRanks
     from rfork.vllm.traits import is_draft
@@ -62,7 +61,7 @@ def load_model(
         built = BuiltModel(storage, vllm_config, model_config, prefix, settings, ranks, journal)
         kept = KeptWeights(node, journal, ranks.on_this_host())
         destination, when_ready = ModelDestination(built, kept), seeding.conclusions.append
-        load(destination, lambda _: load_checkpoint(built, kept), node, journal, ranks, when_ready)
+        load(destination, lambda _: destination.read_storage(), node, journal, ranks, when_ready)
         seeding.own(built.builder.model, kept)
     return built.builder.model
 

@@ -78,13 +78,13 @@ class TensorManifest(Manifest):
     """Of a module's weights, or of a checkpoint's tensors. Its segments are extents."""
 
     views: Annotated[list[View], Field(max_length=4 * MAX_STORAGES)]
-    attributes: dict[_Name, str] = Field({})
+    attributes: dict[_Name, str] = Field(default={})
     """Plain Python values that loading set, by path, as JSON."""
-    derived_attributes: dict[_Name, str] = Field({})
+    derived_attributes: dict[_Name, str] = Field(default={})
     """Those that post-processing set."""
-    witnesses: dict[_Name, _Name] = Field({})
+    witnesses: dict[_Name, _Name] = Field(default={})
     """Digests of values that are not moved, but must come out equal on the replica."""
-    checkpoint_dtypes: dict[_Name, _Name] = Field({})
+    checkpoint_dtypes: dict[_Name, _Name] = Field(default={})
     """What vLLM learns from the checkpoint's headers, for a replica that has no files."""
     extra_state: ExtraState | None = None
 

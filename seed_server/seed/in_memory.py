@@ -1,28 +1,33 @@
 """One checkpoint in host memory: from a peer if one has it, else from storage."""
 
 import math
-from collections.abc import Callable
+from itertools import pairwise
 
+from rfork import threads
 from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed
 from rfork.checkpoint.stored.checkpoint import Checkpoint
-from rfork.checkpoint.stored.shards import StoredTensor
+from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason, printable
+from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
-from rfork.loading.search import Wanted
+from rfork.loading.search import Search, Wanted
+from rfork.loading.stored_chunks import views_of
 from rfork.payload import Payload
+from rfork.payload.chunks import as_hex
+from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
+from rfork.swarm.sharing.pack import MAX_FELLOWS
+from rfork.swarm.sharing.reading import SharedReading
 from rfork.weights.extent import Extent
-from rfork.weights.inventory import describe
-from rfork.weights.manifest import TensorManifest, View
+from rfork.weights.manifest import TensorManifest
 from seed_server.seed.arena import Arena
-from seed_server.seed.reading import read_tensors
 
 
 def hold(checkpoint: Checkpoint, identity: Identity, arena: Arena, node: SwarmNode) -> Publication | None:
@@ -34,12 +39,17 @@ def hold(checkpoint: Checkpoint, identity: Identity, arena: Arena, node: SwarmNo
         not node.settings.fallback and "`fallback` is off, so storage is not read"
     )
     try:
-        load(held, None if why_not else held.read_storage, node, Journal(printable(checkpoint.name)))
+        load(held, None if why_not else lambda _: held.read(), node, Journal(printable(checkpoint.name)))
     except ForkError as error:
         if not why_not:
             raise
         detail = str(error).rstrip(".")
         raise CheckpointError(f"no peer supplied {checkpoint.name} ({detail}), and {why_not}") from None
+    finally:
+        held.leave()
+    if held.publication and "max_readers" not in node.settings.model_fields_set:
+        # There is no inference to protect, and readers that take turns draw one copy between them.
+        held.publication.readers.limit = MAX_FELLOWS
     return held.publication
 
 
@@ -52,45 +62,64 @@ class _InMemory(Destination[TensorManifest]):
         self._identity = identity
         self._arena = arena
         self._settings = settings
+        self._reading: SharedReading | None = None
 
     def wanted(self) -> Wanted:
-        return Wanted(self._identity, self._checkpoint.content)
+        return Wanted(self._identity, self._checkpoint.content, checkpoint=self._identity)
 
     def place(self, manifest: TensorManifest) -> list[Extent]:
         ours = self._checkpoint
         if manifest.layout != "checkpoint" or manifest.nbytes > (ours.nbytes or math.inf):
             raise ForkError(Reason.BAD_MANIFEST, f"the manifest is not that of {ours.name}, or is larger")
-        if ours.tensors is not None and manifest.views != _views(ours.tensors):
+        if ours.tensors is not None and manifest.views != views_of(ours.tensors):
             raise ForkError(Reason.TENSOR_MISMATCH, f"the seed's tensors are not those of {ours.name}")
         return self._arena.allocate([storage.nbytes for storage in manifest.storages])
 
     def reset(self) -> None:
         self._arena.release()
 
-    def read_storage(self, relay: Callable[[Payload], None]) -> None:
-        ours = self._checkpoint
-        self._tensors = ours.fetch()
-        stored = [tensor for tensor in self._tensors if tensor.nbytes]
-        self._extents = self._arena.allocate([tensor.nbytes for tensor in stored])
-        read_tensors(printable(ours.name), stored, self._extents, self._settings.wait_timeout)
-        ours.content.check_unchanged()
-        identity = checkpoint_identity(ours.content.name, ours.location, self._settings)
-        if identity.traits != self._identity.traits:
-            raise changed(f"the configuration of {ours.name}")
-        self._identity = identity
+    def fill_otherwise(self, search: Search[TensorManifest], failure: ForkError) -> ForkError | None:
+        self._finder = search.finder
+        if not search.found_checkpoint:
+            return failure
+        try:
+            self.read(search.survey)
+        except ForkError as error:
+            self.leave()
+            return error.detached()
+        return None
+
+    def read(self, survey: Survey | None = None) -> None:
+        """Read storage together with whoever else does, and serve the chunks as they come."""
+        ours, checkpoint = self._checkpoint, CheckpointReading(self._identity, self._finder, survey)
+        extents = self.place(found := checkpoint.manifest)
+        self._reading = checkpoint.start(whole=extents)
+        self._reading.finish()
+        identity, names = found.identity, checkpoint.names
+        if checkpoint.begun_with is None:
+            ours.content.check_unchanged()
+            identity = checkpoint_identity(ours.content.name, ours.location, self._settings)
+            if identity.traits != self._identity.traits:
+                raise changed(f"the configuration of {ours.name}")
+            names = ours.content.offered_names()
+        digests, first = as_hex(self._reading.window.manifest.digests.values), 16 * found.chunks.first
+        storages = [
+            Storage(extent.nbytes, False, digests[start:end])
+            for extent, (start, end) in zip(extents, pairwise(first.tolist()), strict=True)
+        ]
+        fields = {"layout", "algorithm", "chunk_size", "views"}
+        manifest = TensorManifest(
+            identity=identity, storages=storages, **{f: getattr(found, f) for f in fields}
+        )
+        self._payload = Payload(manifest, extents, names)
 
     def describe(self) -> Payload:
-        manifest = describe(self._extents, _views(self._tensors), self._identity, "checkpoint")
-        return Payload(manifest, self._extents, self._checkpoint.content.offered_names())
+        return self._payload
 
-
-def _views(tensors: list[StoredTensor]) -> list[View]:
-    views, storages = [], 0
-    for tensor in tensors:
-        shape = tensor.shape
-        stride = tuple(math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
-        views.append(
-            View(tensor.name, "tensor", tensor.dtype, shape, stride, storages if tensor.nbytes else None, 0)
-        )
-        storages += tensor.nbytes > 0
-    return views
+    def leave(self) -> None:
+        """End the shared reading, once the whole checkpoint is on offer or never will be."""
+        reading, self._reading = self._reading, None
+        if reading and self.publication:
+            threads.start("linger", reading.close)
+        elif reading:
+            reading.close()

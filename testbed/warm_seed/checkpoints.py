@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 from safetensors import safe_open
@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 
 from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.stored.folder import Folder
-from rfork.loading.checkpoint_stream import CheckpointStream
+from rfork.loading.checkpoint_reading import CheckpointReading
+from rfork.loading.checkpoint_stream import stream_tensors
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
-from rfork.weights.manifest import TensorManifest
 
 MIB = 1 << 20
 INDEX = "model.safetensors.index.json"
@@ -112,10 +112,8 @@ def streaming(identity, **settings):
     with SwarmNode(resolved, listen=False) as node:
         finder = Finder(node, journal)
         survey = finder.survey(identity).wait(lambda survey: bool(finder.candidates(survey, identity)))
-        if not (candidates := finder.candidates(survey, identity)):
-            raise journal.main_failure()
-        manifest = finder.manifest_of(candidates[0], identity, TensorManifest)
-        yield CheckpointStream(manifest, manifest.views, finder, survey), journal.report
+        with closing(stream_tensors(CheckpointReading(identity, finder, survey))) as stream:
+            yield stream, journal.report
 
 
 def served(identity, **settings):

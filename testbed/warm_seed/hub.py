@@ -43,6 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             start, end = int(wanted[1]), min(int(wanted[2] or len(body)), len(body) - 1)
             hub.ranges.append((name, start, end + 1))
+            if start > 8:  # Past the header.
+                hub.lets_weights_through.wait(60)
             headers["Content-Range"] = f"bytes {start}-{end}/{len(body)}"
             return self._answer(206, body[start : end + 1], headers)
         if self.command == "GET" and name.endswith(".safetensors"):

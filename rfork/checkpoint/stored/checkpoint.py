@@ -1,13 +1,11 @@
 """What a reader needs to know of a checkpoint, wherever it is stored."""
 
-from abc import ABC, abstractmethod
-
 from rfork.checkpoint.content import Content
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.stored.shards import StoredTensor
 
 
-class Checkpoint(ABC):
+class Checkpoint:
     """Making one checks all that can be checked quickly. Failures are CheckpointErrors."""
 
     def __init__(self, name: str) -> None:
@@ -20,7 +18,3 @@ class Checkpoint(ABC):
         """Known if the files are at hand."""
         self.unreadable: str | None = None
         """Why only a peer can supply the weights."""
-
-    @abstractmethod
-    def fetch(self) -> list[StoredTensor]:
-        """Bring the files to hand."""

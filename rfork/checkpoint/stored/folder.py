@@ -9,7 +9,7 @@ from rfork.checkpoint.selection import alike_formats, choose_files, has_weights
 from rfork.checkpoint.side_files import config_digest
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.checkpoint.stored.checkpoint import Checkpoint
-from rfork.checkpoint.stored.shards import StoredTensor, list_tensors
+from rfork.checkpoint.stored.shards import list_local_tensors
 from rfork.settings import Settings
 
 
@@ -22,17 +22,13 @@ class Folder(Checkpoint):
         self._format = settings.storage_format
         with unreadable_named(path):
             try:
-                self.tensors = self.fetch()
+                self.tensors = list_local_tensors([path / file for file in self._choose()])
                 self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
             except CheckpointError as error:
                 if settings.weights_version is None or not config_digest(self.location) or has_weights(path):
                     raise
                 self.unreadable = str(error)
         self.content = Content(self._select, settings)
-
-    def fetch(self) -> list[StoredTensor]:
-        with unreadable_named(self.name):
-            return list_tensors([self.location.locate(file) for file in self._choose()])
 
     def _choose(self) -> list[str]:
         return choose_files(self.name, self.location.names(), self._format, self.location.locate)

@@ -13,7 +13,6 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from rfork import threads
 from rfork.checkpoint.content import Content, Selection
 from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.files import File
@@ -22,11 +21,9 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats, choose_files
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.checkpoint.stored.checkpoint import Checkpoint
-from rfork.checkpoint.stored.shards import StoredTensor, list_tensors
-from rfork.log import format_bytes, logger
+from rfork.checkpoint.stored.shards import list_local_tensors
+from rfork.log import logger
 from rfork.settings import Settings
-
-_DOWNLOADS = 8
 
 
 class _HubUnavailable(CheckpointError):
@@ -54,23 +51,6 @@ class HubModel(Checkpoint):
             else:
                 self._choose()
         self.content = Content(self._select, settings)
-
-    def fetch(self) -> list[StoredTensor]:
-        if absent := set(self._files).difference(self.location.cached()):
-            logger.info(
-                "rfork: downloading %d of the %d files of %s (%s in all)",
-                len(absent),
-                len(self._files),
-                self.name,
-                format_bytes(self.nbytes or 0),
-            )
-        with unreadable_named(self._cache), threads.pool("download", _DOWNLOADS) as pool:
-            paths = []
-            for path in pool.map(self.location.locate, self._files):
-                paths.append(path)
-                if path.name in absent:
-                    logger.info("rfork: downloaded %s", path.name)
-            return list_tensors(paths)
 
     def _ask_hub(self, timeout: float) -> None:
         with self._failures_named():
@@ -105,7 +85,7 @@ class HubModel(Checkpoint):
         hub = self.location
         self._files = choose_files(self.name, hub.names(), self._format, hub.locate)
         if set(self._files) <= set(hub.cached()):
-            self.tensors = list_tensors([hub.snapshot / file for file in self._files])
+            self.tensors = list_local_tensors([hub.snapshot / file for file in self._files])
             self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
         elif all(sizes := [hub.listing.get(file, File()).size or 0 for file in self._files]):
             self.nbytes = sum(sizes)

@@ -5,8 +5,10 @@ from importlib.util import find_spec
 from os.path import expanduser
 from pathlib import Path
 
+from rfork.checkpoint.object_stores import OBJECT_STORE_SCHEMES, is_object_uri
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import unreadable_named
+from rfork.checkpoint.stored.bucket import BucketModel
 from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.checkpoint.stored.folder import Folder
 from rfork.checkpoint.stored.shards import check_storage_format
@@ -18,6 +20,8 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
     """Checks all that can be checked quickly. Raises RforkError."""
     check_storage_format(settings.storage_format)
+    if is_object_uri(name):
+        return BucketModel(name, settings)
     path = Path(expanduser(name))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
     with unreadable_named(name):
         if name and path.is_dir():
@@ -26,8 +30,7 @@ def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
             raise CheckpointError(f"{name} is a file: name the folder that holds it")
     if "://" in name:
         raise CheckpointError(
-            "a MODEL is a folder or a hub id, not a URL: copy it to a folder, "
-            "or start one replica and keep its weights with `rfork-seed --mirror`"
+            f"a MODEL is a folder, a hub id, or a URI that begins with {', '.join(OBJECT_STORE_SCHEMES)}"
         )
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(f"there is no folder {name}: check the path, and that its volume is mounted")

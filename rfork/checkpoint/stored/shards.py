@@ -1,10 +1,17 @@
 """The tensors in a checkpoint's files, in the order of vLLM's default loader."""
 
 import math
+import posixpath
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rfork.checkpoint.safetensors_file import CheckpointError, Entry, read_entries
+from rfork import threads
+from rfork.checkpoint.files import READERS
+from rfork.checkpoint.ranges import DiskFile, StoredFile
+from rfork.checkpoint.safetensors_file import CheckpointError, Entry, parse_header
+from rfork.checkpoint.selection import natural_order
+from rfork.checkpoint.stamps import Stamp
 from rfork.errors import SettingsError
 from rfork.protocol.messages import MAX_STORAGES
 
@@ -34,7 +41,7 @@ class StoredTensor:
     dtype: str
     """As torch spells it."""
     shape: tuple[int, ...]
-    path: Path
+    file: StoredFile
     start: int
     nbytes: int
 
@@ -47,27 +54,40 @@ def check_storage_format(storage_format: str) -> None:
         )
 
 
-def list_tensors(paths: list[Path]) -> list[StoredTensor]:
-    """File by file, and by name within a file."""
+def list_tensors(files: Mapping[str, StoredFile]) -> list[StoredTensor]:
+    """File by file, and by name within a file. Only the headers are read."""
+    ordered = [files[name] for name in sorted(files, key=natural_order)]
     tensors: dict[str, StoredTensor] = {}
-    for path in paths:
-        for entry in sorted(_entries(path), key=lambda entry: entry.name):
+    for file, entries in zip(
+        ordered, threads.map_parallel("header", _entries, ordered, READERS), strict=True
+    ):
+        for entry in sorted(entries, key=lambda entry: entry.name):
             tensors.pop(entry.name, None)  # vLLM would load both, the later over the earlier.
-            tensors[entry.name] = _checked(entry, path)
+            tensors[entry.name] = _checked(entry, file)
     if not 0 < sum(tensor.nbytes > 0 for tensor in tensors.values()) <= MAX_STORAGES:
+        where = posixpath.dirname(ordered[0].name)
         raise CheckpointError(
-            f"{paths[0].parent} has {len(tensors)} tensors, and a seed holds 1 to {MAX_STORAGES} that are not empty"
+            f"{where} has {len(tensors)} tensors, and a seed holds 1 to {MAX_STORAGES} that are not empty"
         )
     return list(tensors.values())
 
 
-def _entries(path: Path) -> list[Entry]:
-    if path.is_symlink() and not path.exists():
-        raise CheckpointError(
-            f"{path} is a link to {path.readlink()}, which is missing: mount that too, or download it again"
-        )
-    with path.open("rb", buffering=0) as file:
-        entries = read_entries(file, path)
+def list_local_tensors(paths: list[Path]) -> list[StoredTensor]:
+    """Of files that are at hand, as they are now."""
+    files = {}
+    for path in paths:
+        if path.is_symlink() and not path.exists():
+            raise CheckpointError(
+                f"{path} is a link to {path.readlink()}, which is missing: mount that too, or download it again"
+            )
+        with path.open("rb", buffering=0) as file:
+            files[path.name] = DiskFile(path, Stamp.of(file))
+    return list_tensors(files)
+
+
+def _entries(file: StoredFile) -> list[Entry]:
+    path = file.name
+    entries = parse_header(file.read, file.size, path)
     end = 0
     for entry in entries:
         if entry.nbytes and entry.start < end:
@@ -76,7 +96,8 @@ def _entries(path: Path) -> list[Entry]:
     return entries
 
 
-def _checked(entry: Entry, path: Path) -> StoredTensor:
+def _checked(entry: Entry, file: StoredFile) -> StoredTensor:
+    path = file.name
     if entry.dtype not in _DTYPES:
         raise CheckpointError(
             f"{path}: {entry.name} has the unknown dtype {entry.dtype}: upgrade rfork, or download it again"
@@ -93,4 +114,4 @@ def _checked(entry: Entry, path: Path) -> StoredTensor:
         raise CheckpointError(f"{path} has a damaged name or shape at {entry.name[:80]}: download it again")
     if bits == 4:
         shape = (*shape[:-1], shape[-1] // 2)  # Torch counts pairs.
-    return StoredTensor(entry.name, dtype, shape, path, entry.start, entry.nbytes)
+    return StoredTensor(entry.name, dtype, shape, file, entry.start, entry.nbytes)

@@ -4,10 +4,12 @@ import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
-from rfork.payload import Integers, Payload
+from rfork.payload import Chunks, Integers, Payload
+from rfork.protocol.messages import Placement
 from rfork.swarm.fetching.source import Source
 from rfork.swarm.transports import Transports
 from rfork.transfer import (
@@ -149,10 +151,9 @@ class ReaderAgents:
     def _requests(self, source: Source, payload: Payload, ids: Integers) -> list[TransferRequest]:
         """One for each pair of memory types."""
         chunks = payload.manifest.chunks
-        if source.name not in self._remote and source.placement:
-            devices = np.asarray(source.placement.devices, np.int64)[chunks.storage]
-            self._remote[source.name] = (chunks.addresses(source.placement.addresses), devices)
-        sides = [payload.locations, self._remote[source.name]]
+        if (theirs := self._remote.get(source.name)) is None:
+            theirs = self._remote[source.name] = _locations(cast(Placement, source.placement), chunks)
+        sides = [payload.locations, theirs]
         pairing = 2 * (sides[0][1][ids] < 0) + (sides[1][1][ids] < 0)
         requests = []
         for pair in set(pairing.tolist()):
@@ -171,3 +172,11 @@ class ReaderAgents:
             )
             requests.append(TransferRequest(TransferOp.READ, local, remote, source.name))
         return requests
+
+
+def _locations(placement: Placement, chunks: Chunks) -> tuple[Integers, Integers]:
+    """Each chunk's address at a seed, and its device."""
+    addresses, devices = np.asarray(placement.addresses, np.int64), np.asarray(placement.devices, np.int64)
+    return (
+        (addresses, devices) if placement.by_chunk else (chunks.addresses(addresses), devices[chunks.storage])
+    )

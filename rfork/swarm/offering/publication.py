@@ -23,6 +23,7 @@ class Publication:
     ) -> None:
         self.manifest, self.names, self.arrived = payload.manifest, payload.names, payload.arrived
         self.holds_files = payload.manifest.layout == FILES
+        self.notice = payload.notice
         self.generation = uuid.uuid4().hex
         self.model = model
         self.readers = readers
@@ -52,6 +53,7 @@ class Publication:
                 addresses=[address for address, _, _ in self._ranges],
                 devices=[device for _, _, device in self._ranges],
                 agents={a.backend: a.get_local_agent_desc().backend_agent_desc.decode() for a in agents},
+                by_chunk=self.notice is not None,
             )
             self._undo = undo.pop_all()
 
@@ -72,6 +74,7 @@ class Publication:
             queued=len(self.readers.queued),
             max_readers=self.readers.limit,
             transports=list(self.placement.agents),
+            sharing=self.notice.sharing if self.notice else None,
         )
 
     def stop_admitting(self) -> None:

@@ -105,7 +105,7 @@ def test_models_that_only_together_exceed_max_memory(refusal, folder, tmp_path):
         (["--mirror", "--max-memory", "lots"], "--max-memory"),
         (["--mirror", "--transport", "pigeon"], "transport"),
         (["--mirror", "--host", "192.0.2.1"], "without a token"),
-        (["s3://bucket/model"], "not a URL"),
+        (["file:///model"], "a URI that begins with s3://"),
         ([__file__], "is a file"),
         (["/m", "--storage-format", "gguf"], "cannot read `storage_format` gguf"),
     ],
@@ -126,4 +126,4 @@ def test_a_bad_command_line(refusal, arguments, words):
 def test_a_hub_id_is_checked_before_any_download(refusal, folder, tmp_path, arguments, words):
     with running_hub(folder) as hub:
         assert words in refusal(*arguments, env=hub.env(tmp_path / "home"))
-    assert hub.downloads == []
+    assert hub.downloads == hub.ranges == []

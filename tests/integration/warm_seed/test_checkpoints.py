@@ -131,12 +131,13 @@ def test_a_hub_model_is_downloaded_only_if_no_peer_has_it_and_is_ready_only_then
         first = seed(local, MODEL, env=hub.env(tmp_path / "first"), ready=False)
         second = seed(f"{MODEL}@v2", env=hub.env(tmp_path / "second"), ready=False)
         first.wait_for("seeding .*local")
-        eventually(lambda: hub.downloads, 60)
+        eventually(lambda: hub.ranges, 60)
         assert (first.get("/healthz").status, first.get("/readyz").status) == (200, 503)
         hub.lets_weights_through.set()
         assert first.wait_until_ready().get("/readyz").status == 200
         second.wait_until_ready()
-    assert sorted(hub.downloads) == ["model-1.safetensors", "model-2.safetensors"]
+    weights = [end - start for _, start, end in hub.ranges if start > 8]
+    assert (sum(weights), hub.downloads) == (4 * MIB, [])
 
     # With the hub gone and nothing cached, a commit still finds the peers.
     third = seed(f"{MODEL}@{COMMIT}", env=hub.env(tmp_path / "third") | {"HF_HUB_OFFLINE": "1"})
@@ -148,7 +149,7 @@ def test_a_signal_ends_a_load_that_is_stuck_in_storage(seed, folder, tmp_path):
     with running_hub(folder) as hub:
         hub.lets_weights_through.clear()
         daemon = seed(MODEL, env=hub.env(tmp_path / "home"), ready=False)
-        eventually(lambda: hub.downloads, 60)
+        eventually(lambda: hub.ranges, 60)
         assert daemon.stop(seconds=8) == 0
     assert "Traceback" not in daemon.log
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rfork.swarm.sharing.window import window_bytes
 from testbed.warm_seed import checkpoints
 from testbed.warm_seed.checkpoints import MIB
 from testbed.warm_seed.staging import staging_of
@@ -20,7 +21,7 @@ def test_a_seed_needs_little_more_than_the_weights_and_a_reader_stages_a_bounded
 
     staged = staging_of([checkpoints.identity_of(folder) for folder in folders.values()])
     assert 8 * MIB < staged[0] <= 512 * MIB
-    # Threads and buffers come on top of the tensors themselves.
-    assert 300 * MIB < staged[1] <= 2 * 300 * MIB + 16 * MIB
+    # The window, the tensor that the loop holds, and the next. Threads and buffers come on top.
+    assert 300 * MIB < staged[1] <= window_bytes(900 * MIB) + 2 * 300 * MIB + 16 * MIB
     for daemon in (first, second):
         assert total < daemon.memory("VmHWM") <= total + 400 * MIB

@@ -7,6 +7,7 @@ import pytest
 
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import Reason
+from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.payload import Payload
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
@@ -57,13 +58,13 @@ def overwrite_keeping_size_and_time(path):
     ids=["overwritten", "truncated", "replaced"],
 )
 def test_a_file_that_changes_during_the_load_is_not_offered(node, folder, monkeypatch, change):
-    read_tensors = in_memory.read_tensors
+    start = CheckpointReading.start
 
-    def change_then_read(*arguments):
+    def change_then_read(*arguments, **keywords):
         change(folder / "model-2.safetensors")
-        read_tensors(*arguments)
+        return start(*arguments, **keywords)
 
-    monkeypatch.setattr(in_memory, "read_tensors", change_then_read)
+    monkeypatch.setattr(CheckpointReading, "start", change_then_read)
     ours = node()
     with pytest.raises(CheckpointError, match=r"model-2\.safetensors changed while"):
         load(folder, ours)

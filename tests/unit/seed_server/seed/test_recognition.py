@@ -9,6 +9,7 @@ import pytest
 
 from rfork.checkpoint import hashing
 from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.loading.stored_chunks import StoredChunks
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from seed_server.seed import in_memory
@@ -76,15 +77,16 @@ def test_cold_seeds_elect_one_reader_for_each_folder(node, discovery, folder, tm
 def test_a_fine_tune_does_not_wait_for_the_reader_of_its_base(
     node, discovery, folder, tmp_path, monkeypatch, label
 ):
-    reading, go_on, read_tensors = threading.Event(), threading.Event(), in_memory.read_tensors
+    reading, go_on, read = threading.Event(), threading.Event(), StoredChunks.read
+    first = {}
 
-    def slowly(name, *arguments):
-        if name == str(folder):
+    def slowly(storage, *arguments):
+        if storage is first.setdefault("storage", storage):
             reading.set()
             go_on.wait(60)
-        read_tensors(name, *arguments)
+        read(storage, *arguments)
 
-    monkeypatch.setattr(in_memory, "read_tensors", slowly)
+    monkeypatch.setattr(StoredChunks, "read", slowly)
     with ThreadPoolExecutor() as pool:
         pool.submit(load, folder, node(**discovery, **label))
         assert reading.wait(30)
@@ -156,4 +158,4 @@ def test_a_hub_id_takes_a_copy_of_its_files_for_itself(seed, folder, tmp_path):
     seed(folder)
     with running_hub(folder) as hub:
         by_id = seed(MODEL, env=hub.env(tmp_path / "home"))
-    assert ([report.source for report in by_id.reports()], hub.downloads) == (["peer"], [])
+    assert ([report.source for report in by_id.reports()], hub.downloads + hub.ranges) == (["peer"], [])

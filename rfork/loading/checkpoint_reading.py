@@ -1,0 +1,112 @@
+"""One process's reading of a checkpoint: whose bytes it takes, and under which names it passes them on."""
+
+import uuid
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from rfork.discovery.crawler import Survey
+from rfork.errors import ForkError, Reason, printable
+from rfork.loading.stored_chunks import StoredChunks
+from rfork.log import logger
+from rfork.payload import Integers, OfferedNames, Segment
+from rfork.payload.chunks import Mask, as_hex
+from rfork.payload.manifest import Storage
+from rfork.progress import Progress
+from rfork.protocol.identity import Identity
+from rfork.swarm.finder import Candidate, Finder
+from rfork.swarm.sharing.reading import SharedReading
+from rfork.swarm.sharing.window import Window
+from rfork.weights.manifest import TensorManifest
+
+
+class CheckpointReading:
+    """Begins with a checkpoint seed's manifest, else another reader's, else the files' own headers.
+
+    From then on it takes only bytes that are shown to be the same: by that seed's digests, or by an exact name.
+    """
+
+    def __init__(self, identity: Identity, finder: Finder, survey: Survey | None) -> None:
+        """Without a survey it begins with storage. Raises ForkError or CheckpointError."""
+        self.finder = finder
+        self.begun_with: Candidate | None = None
+        self.names: OfferedNames
+        """Of the bytes, to offer them under once they are all here."""
+        self._identity = identity
+        content, settings = finder.content, finder.node.settings
+        self._storage = None
+        if content and content.has_files and settings.fallback:
+            self._storage = StoredChunks(content, settings.wait_timeout)
+        if found := survey and self._from_peers(survey):
+            self.begun_with, self.manifest = found
+            self.names = finder.names_after(self.begun_with)
+        elif content and self._storage:
+            if survey:
+                finder.journal.read_storage(finder.journal.main_failure())
+            self.manifest, self.names = self._storage.manifest(identity), content.offered_names()
+        else:
+            raise finder.journal.main_failure()
+        self._expects_seeds = bool(self.begun_with and self.begun_with.offer.complete)
+
+    def start(self, needs: Mask | None = None, whole: Sequence[Segment] | None = None) -> SharedReading:
+        """Fetch the chunks that it `needs`, by default all, into a window or into `whole`. Close the result."""
+        manifest, journal = self._for_relaying(), self.finder.journal
+        needs = np.ones(len(manifest.chunks), bool) if needs is None else needs
+        window = Window(manifest, needs, OfferedNames(self.names.names), whole)
+        if self.begun_with:
+            journal.loaded("checkpoint", window.nbytes)
+            if not self._expects_seeds:
+                logger.info("rfork: joining %s in reading %s", self.begun_with.url, printable(journal.model))
+        elif self._storage:
+            journal.offered("checkpoint", window.nbytes, 0)
+            if needs.all():  # As vLLM's loader would, for the next start on this host.
+                self._storage.begin_caching()
+                window.on_verified = partial(self._storage.keep, manifest)
+                window.on_close = self._storage.end_caching
+        progress = Progress(f"{'forking' if self.begun_with else 'reading'} {journal.model}", window.nbytes)
+        origin = partial(self._read_storage, self._storage, manifest) if self._storage else None
+        reading = SharedReading(window, self._identity, self.finder, origin, progress)
+        if self.begun_with and self._expects_seeds:
+            reading.pack.known_seeds.add(self.begun_with.offer.fingerprint)
+        reading.start()
+        return reading
+
+    def _from_peers(self, survey: Survey) -> tuple[Candidate, TensorManifest] | None:
+        finder, identity = self.finder, self._identity
+        seeds = [seed for seed in finder.candidates(survey, identity) if seed.offer.complete]
+        for candidate in (*seeds, *finder.readers(survey, identity)):
+            try:
+                manifest = finder.manifest_of(candidate, identity, TensorManifest)
+                if any(len(sharing) != 1 or sharing[0].offset for sharing in manifest.views_by_storage):
+                    detail = "a checkpoint's tensors must each have a storage of their own"
+                    raise ForkError(Reason.BAD_MANIFEST, detail)
+                return candidate, manifest
+            except ForkError as error:
+                finder.give_up_on(candidate.url, candidate.offer.generation, error, 0)
+        return None
+
+    def _for_relaying(self) -> TensorManifest:
+        """The same tensors, with digests that follow, and a fingerprint that no other reading has."""
+        found = self.manifest
+        manifest = TensorManifest.model_construct(
+            version=2,
+            identity=found.identity,
+            layout=found.layout,
+            algorithm=found.algorithm,
+            chunk_size=found.chunk_size,
+            storages=[Storage(storage.nbytes, False, "") for storage in found.storages],
+            views=found.views,
+            witnesses={"reading": uuid.uuid4().hex},
+        )
+        known = np.flatnonzero(found.digests.known)
+        manifest.digests.learn(known, as_hex(found.digests.values[known]))
+        return manifest
+
+    def _read_storage(
+        self, storage: StoredChunks, manifest: TensorManifest, ids: Integers, addresses: Integers
+    ) -> None:
+        if self._expects_seeds:
+            self._expects_seeds = False
+            self.finder.journal.read_storage(self.finder.journal.main_failure())
+        storage.read(manifest, ids, addresses)
