@@ -1,7 +1,7 @@
 """The real Schedule in each of up to 1,024 replicas, on a simulated network.
 
-ReaderAgents are those of benchmarks.swarm, shared fairly among their flows. News of a chunk takes as long as a seed's
-watch stream may. Whom a replica connects to is modelled here: the seed, and relays picked at random.
+Links are those of benchmarks.swarm, shared fairly among their flows. News of a chunk takes as long as a seed's
+watch stream may. Each replica queues at the seed, and reads from the relays that the real Rings give it.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +13,8 @@ from benchmarks.weights import print_table
 from rfork.payload import Chunks
 from rfork.payload.chunks import chunk_size_for
 from rfork.settings import Settings
-from rfork.swarm.fetching.schedule import MAX_PARTIAL_SOURCES, Schedule
+from rfork.swarm.fetching.schedule import Schedule
+from rfork.swarm.rings import Rings
 
 LINK = 25e6
 SEED = "seed"
@@ -47,12 +48,12 @@ def fair_rates(senders, receivers, hosts):
 
 def connect(count, chunks, random):
     replicas = [Replica(Schedule(chunks, 3, random), len(chunks)) for _ in range(count)]
+    rings = Rings([str(number) for number in range(count)])
     for number, replica in enumerate(replicas):
         replica.schedule.want(np.arange(len(chunks)))
-        for other in random.choice(count - 1, min(count - 1, MAX_PARTIAL_SOURCES), replace=False):
-            source = int(other + (other >= number))
-            replica.schedule.add(str(source))
-            replicas[source].readers.append(number)
+        for source in rings.suppliers_of(str(number)):
+            replica.schedule.add(source)
+            replicas[int(source)].readers.append(number)
     return replicas
 
 

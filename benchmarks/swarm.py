@@ -16,6 +16,8 @@ from benchmarks.swarm_roles import NBYTES
 from benchmarks.weights import print_machine, print_table, processes, verdict
 
 LINK = 25e6
+SLOW_LINK = LINK / 4
+"""At which two cores can play 17 hosts and their network."""
 STORAGE_SECONDS = 2
 _PATIENCE = 600
 
@@ -76,7 +78,7 @@ def scale_out(counts, transports, plot):
         runs = {count: run([LINK], [LINK] * count, **settings) for count in sizes}
         curve = curves[title] = {count: result.seconds / runs[1].seconds for count, result in runs.items()}
         for count, result in runs.items():
-            most = None if title == "single source" else {8: 1.5, 16: 1.25}.get(count)
+            most = None if title == "single source" else {8: 1.5}.get(count)
             target = f"at most {most}: {verdict(curve[count] <= most)}" if most else ""
             figures = f"{result.seconds:.1f}", f"{curve[count]:.2f}", f"{result.cpu_percent:.0f}%"
             rows.append([title, count, *figures, target])
@@ -93,6 +95,19 @@ def scale_out(counts, transports, plot):
     )
     if plot:
         plot_swarm(curves, simulation.print_curve(), plot)
+
+
+def crowd():
+    one, many = (run([SLOW_LINK], [SLOW_LINK] * count, transport="stream") for count in (1, 16))
+    ratio = many.seconds / one.seconds
+    print_table(
+        ["one seed, 256 MiB, 50 Mbit/s", "seconds until the last", "CPU busy"],
+        [
+            [title, f"{r.seconds:.1f}", f"{r.cpu_percent:.0f}%"]
+            for title, r in (("1 replica", one), ("16", many))
+        ],
+    )
+    print(f"16 replicas take {ratio:.2f} times as long as one, at most 1.25: {verdict(ratio <= 1.25)}\n")
 
 
 def striping():
@@ -149,7 +164,7 @@ def failures(transports):
 
 
 def main():
-    parts = ["scale", "striping", "failures"]
+    parts = ["scale", "crowd", "striping", "failures"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--replicas", nargs="+", type=int, default=[2, 4, 8, 16])
@@ -162,6 +177,8 @@ def main():
     try:
         if "scale" in arguments.parts:
             scale_out(arguments.replicas, arguments.transports, arguments.plot and Path(arguments.plot))
+        if "crowd" in arguments.parts:
+            crowd()
         if "striping" in arguments.parts:
             striping()
         if "failures" in arguments.parts:

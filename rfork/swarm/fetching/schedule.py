@@ -8,8 +8,6 @@ import numpy as np
 from rfork.payload import Chunks, Integers
 from rfork.payload.chunks import Mask
 
-MAX_COMPLETE_SOURCES = 8
-MAX_PARTIAL_SOURCES = 7
 _REQUEST_SECONDS = 0.05
 _MAX_CHUNK_SIZES_A_REQUEST = 32
 _MAX_CHUNKS_A_REQUEST = 1024

@@ -1,9 +1,9 @@
 """The seeds that a fetch is connected to: recruiting them, hearing from them and dropping them."""
 
 import time
-from collections import Counter, defaultdict
+import uuid
+from collections import Counter
 from collections.abc import Callable
-from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from rfork.errors import ForkError, Reason
 from rfork.payload import Manifest
 from rfork.protocol.messages import FILES, Event
 from rfork.swarm.fetching.agents import ReaderAgents
-from rfork.swarm.fetching.schedule import MAX_COMPLETE_SOURCES, MAX_PARTIAL_SOURCES, Schedule
+from rfork.swarm.fetching.schedule import Schedule
 from rfork.swarm.fetching.source import PlaceLost, Source
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.offering.readers import MAX_READERS_AND_QUEUED
+from rfork.swarm.rings import MAX_MESH, Rings
 
+_MAX_COMPLETE_SOURCES = 8
 _RECRUIT_SECONDS = 0.05
 _SURVEY_SECONDS = 5
 _SURVEY_SECONDS_WHEN_IDLE = 0.5
@@ -49,8 +51,10 @@ class Sources:
         self._agents = agents
         self._relay_url = relay_url
         self._tell = tell
-        self._introduced: list[str] = []
-        self._lots: defaultdict[str, float] = defaultdict(SystemRandom().random)
+        self._place_in_rings = relay_url or uuid.uuid4().hex
+        self._relays: dict[str, str | None] = {}
+        """Those that are known and have not failed, each with its generation if that is known too."""
+        self._suppliers: list[str] | None = None
         self._places_lost: Counter[str] = Counter()
         self._met = {finder.own_url}
         self.advanced_at = 0.0
@@ -61,7 +65,7 @@ class Sources:
     @property
     def exhausted(self) -> bool:
         """Whether no seed is left to try."""
-        return not self.live and not self._introduced and not self._candidates()
+        return not self.live and not self._relays and not self._candidates()
 
     @property
     def hops(self) -> int:
@@ -75,8 +79,12 @@ class Sources:
         if self.live and now - self._recruited_at < _RECRUIT_SECONDS:
             return
         self._recruited_at = now
-        for candidate in self._candidates():
-            self._connect(candidate.url, candidate.offer.generation, candidate.offer.complete)
+        candidates = self._candidates()
+        for candidate in candidates:
+            if not candidate.offer.complete:
+                self._learn_of(candidate.url, candidate.offer.generation)
+            elif self._complete_count < _MAX_COMPLETE_SOURCES:
+                self._connect(candidate.url, candidate.offer.generation, True)
         self._recruit_relays()
         if self._survey.finished and now - self._surveyed_at > (
             _SURVEY_SECONDS_WHEN_IDLE if idle else _SURVEY_SECONDS
@@ -88,6 +96,7 @@ class Sources:
         if event.generation:
             twin = any(s.generation == event.generation for s in self.live.values() if s is not source)
             if twin or event.generation in self._finder.failed_generations:
+                self._forget(source.url)
                 return self.release(source)
             source.generation = event.generation
         if event.withdrawn:
@@ -95,7 +104,7 @@ class Sources:
         for url in set(event.peers) - self._met:
             if len(self._met) < _MAX_ACQUAINTANCES:
                 self._met.add(url)
-                self._introduced.append(url)
+                self._learn_of(url, None)
                 self._finder.acquaintances.add(url)
         source.complete = source.complete or bool(event.complete)
         source.hops = source.hops if event.hops is None else event.hops
@@ -142,6 +151,7 @@ class Sources:
         else:
             self._finder.give_up_on(source.url, source.generation, error, time.monotonic() - source.useful_at)
             self.last_error = error
+        self._forget(source.url)
         self.release(source)
 
     def release(self, source: Source) -> None:
@@ -161,18 +171,23 @@ class Sources:
             return self._places_lost[source.url] <= _MAX_PLACES_LOST
         return error.reason is not Reason.DIGEST_MISMATCH and self._finder.pauses.since(source.connected_at)
 
+    def _learn_of(self, relay: str, generation: str | None) -> None:
+        if relay not in self._relays and not self._is_live(relay, generation):
+            self._relays[relay], self._suppliers = generation, None
+
+    def _forget(self, relay: str) -> None:
+        self._relays.pop(relay, None)
+        self._suppliers = None
+
     def _recruit_relays(self) -> None:
-        """Keep a random few. If everyone kept those that came first, the rest would never send."""
-        self._introduced.sort(key=self._lots.__getitem__, reverse=True)
-        while self._introduced:
-            if not self._has_room(complete=False):
-                relays = (source for source in self.live.values() if not source.complete)
-                last = max(relays, key=lambda source: self._lots[source.url])
-                if self._lots[last.url] <= self._lots[self._introduced[-1]]:
-                    return
-                self.release(last)
-                self._introduced.insert(0, last.url)
-            self._connect(self._introduced.pop(), None, False)
+        """With no complete seed a few more are kept: any of them may be the one that has an origin."""
+        if self._suppliers is None:
+            self._suppliers = Rings(self._relays).suppliers_of(self._place_in_rings)
+        for url in self._suppliers:
+            self._connect(url, self._relays[url], False)
+        spare = [s for s in self.live.values() if not s.complete and s.url not in self._suppliers]
+        for source in spare if self._complete_count else spare[MAX_MESH:]:
+            self.release(source)
 
     def _candidates(self) -> list[Candidate]:
         return [
@@ -181,13 +196,15 @@ class Sources:
             if candidate.offer.fingerprint == self._manifest.fingerprint
         ]
 
-    def _has_room(self, complete: bool) -> bool:
-        alike = sum(source.complete == complete for source in self.live.values())
-        return alike < (MAX_COMPLETE_SOURCES if complete else MAX_PARTIAL_SOURCES)
+    @property
+    def _complete_count(self) -> int:
+        return sum(source.complete for source in self.live.values())
+
+    def _is_live(self, url: str, generation: str | None) -> bool:
+        return any(s.url == url or (generation and s.generation == generation) for s in self.live.values())
 
     def _connect(self, url: str, generation: str | None, complete: bool) -> None:
-        known = any(s.url == url or (generation and s.generation == generation) for s in self.live.values())
-        if not known and self._has_room(complete):
+        if not self._is_live(url, generation):
             fingerprint, client = self._manifest.fingerprint, self._finder.client
             source = Source(url, generation, complete, fingerprint, self._relay_url, client, self._tell)
             self.live[source.name] = source

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rfork.swarm.rings import Rings
+
 MAX_READERS_AND_QUEUED = 1024
 
 
@@ -28,6 +30,7 @@ class Readers:
         self.revision = 0
         self.changed_at = 0.0
         """When a reader last came or went."""
+        self._rings = -1, Rings(())
         self._on_change = on_change
         self._changed = threading.Condition()
 
@@ -52,6 +55,16 @@ class Readers:
         for reader in found:
             reader.renewed_at = time.monotonic()
         return bool(found)
+
+    def relays(self) -> set[str]:
+        """The URLs of the readers that pass on what they have."""
+        return {reader.relay_url for reader in self.admitted + self.queued if reader.relay_url}
+
+    def rings(self) -> Rings:
+        """Of those relays."""
+        if self._rings[0] != (revision := self.revision):
+            self._rings = revision, Rings(self.relays())
+        return self._rings[1]
 
     def wait_until_gone(self, timeout: float) -> bool:
         """Whether all admitted readers left in time."""

@@ -87,10 +87,11 @@ class Watch:
         return {"ahead": next((place for place, other in enumerate(queued) if other is self._reader), 0)}
 
     def _introductions(self) -> list[str]:
-        if len(self._introduced) > _MAX_INTRODUCTIONS:
-            return []
-        readers = self._publication.readers
-        strangers = {r.relay_url for r in readers.admitted + readers.queued if r.relay_url} - self._introduced
-        chosen = SystemRandom().sample(sorted(strangers), min(len(strangers), MAX_PEERS))
+        """Those that it is to read from, and some others in case they fail."""
+        readers, url = self._publication.readers, self._reader.relay_url
+        chosen = set(readers.rings().suppliers_of(url) if url else ()) - self._introduced
+        if len(self._introduced) <= _MAX_INTRODUCTIONS:
+            strangers = sorted(readers.relays() - self._introduced - chosen)
+            chosen.update(SystemRandom().sample(strangers, min(len(strangers), MAX_PEERS - len(chosen))))
         self._introduced.update(chosen)
-        return chosen
+        return list(chosen)
