@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rfork.checkpoint.hub_cache import CacheEntry
+from rfork.checkpoint.hub_cache.writer import CacheEntry
 from rfork.checkpoint.ranges import DiskFile, Outage, RemoteFile, StorageError, first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import take_stamps

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rfork.checkpoint.downloads import SHA256
 from rfork.checkpoint.files import File, Files, describe_local, hub_origin
-from rfork.checkpoint.hub_cache import CacheEntry
+from rfork.checkpoint.hub_cache.writer import CacheEntry
 from rfork.checkpoint.hub_file import HubFile
 from rfork.checkpoint.ranges import first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
@@ -69,7 +69,8 @@ class HubCommit(Location):
         self.repository = repository
         self.commit = commit
         self.listing: Files = {}
-        """Empty unless the hub has answered."""
+        """Empty unless the hub has answered, or a record stands in for it."""
+        self.is_listed_in_full = True
         self._cache = cache or constants.HF_HUB_CACHE
         folder = repo_folder_name(repo_id=repository, repo_type="model")
         self.snapshot = Path(self._cache, folder, "snapshots", commit)
@@ -128,7 +129,7 @@ class HubCommit(Location):
         return {name: local.get(name) or self.listing[name] for name in names}
 
     def commit_name(self, files: Files) -> str | None:
-        if not self.listing:
+        if not (self.listing and self.is_listed_in_full):
             return None if files else COMMIT_NAME + self.commit
         with suppress(CheckpointError):
             usual = {name: self.listing[name] for name in choose_files("", self.listing, "auto", self.locate)}

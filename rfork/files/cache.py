@@ -36,3 +36,13 @@ class Cache:
     def adopt(self, staged: Path) -> bool:
         """Finish an entry that was written aside, once those before it are in place. False leaves it out."""
         return True
+
+
+@dataclass
+class NamedFiles(Cache):
+    """Only these entries of the folder."""
+
+    names: list[str]
+
+    def entries(self) -> list[Path]:
+        return [self.folder / name for name in self.names]

@@ -1,6 +1,6 @@
 """A signed set of files as the destination of a load. Not having it costs only time."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -27,13 +27,17 @@ class FilesDestination(Destination[FileManifest]):
     """Gives the set once the origin has made it. Without it, the load waits for no peer's origin."""
     also_ask: Collection[str] = ()
     """Seeds that discovery may not name."""
+    only_from: Sequence[str] = ()
+    """The seeds to ask, in place of discovery."""
     files: FileSet | None = field(default=None, init=False)
     """Once they have been forked, and checked against their signature."""
     kind = FileManifest
     obeys_fallback = False
 
     def wanted(self) -> Wanted:
-        return Wanted(self.identity, waits=self.pack is not None, also_ask=self.also_ask)
+        return Wanted(
+            self.identity, waits=self.pack is not None, also_ask=self.also_ask, only_from=self.only_from
+        )
 
     def place(self, manifest: FileManifest) -> list[HostBuffer]:
         self._arriving = FileSet(manifest, self.key)

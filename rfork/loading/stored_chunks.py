@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rfork.checkpoint.content import Content
-from rfork.checkpoint.hub_cache import CacheWriter
+from rfork.checkpoint.hub_cache.writer import CacheWriter
 from rfork.checkpoint.hub_file import HubFile
 from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError

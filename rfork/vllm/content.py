@@ -20,11 +20,12 @@ from vllm.transformers_utils.repo_utils import resolve_revision
 from rfork.checkpoint.content import Selection
 from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.files import Files
+from rfork.checkpoint.hub_cache.record import recall_listing
+from rfork.checkpoint.hub_cache.snapshots import Snapshot, commit_at
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
 from rfork.checkpoint.object_stores import ObjectFolder, is_object_uri
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats, has_weights, is_real
-from rfork.checkpoint.snapshots import Snapshot, commit_at
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.settings import Settings
 from rfork.vllm.dry_download import dry_download
@@ -160,4 +161,5 @@ class Selector:
                 info = HfApi().model_info(where, revision=commit, files_metadata=True, timeout=timeout)
                 hub.take_listing(info, timeout)
         hub.listing = self._listings.setdefault((where, commit), hub.listing)
+        recall_listing(hub)
         return hub

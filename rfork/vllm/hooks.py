@@ -14,6 +14,7 @@ from rfork.vllm import LOAD_FORMAT, versions
 from rfork.vllm.patching import patch_functions
 from rfork.vllm.start import front_end, precompiled_header, spare_engine
 from rfork.vllm.start.worker import WorkerStart
+from rfork.vllm.small_files import patches as small_files
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -43,6 +44,21 @@ _COMPILER_PATCHES = (
     ("torch._inductor.codecache", "_precompile_header", precompiled_header.defer),
     ("torch._inductor.cpp_builder", "CppBuilder.build", precompiled_header.build_first),
 )
+
+# For small files from peers: a module, a function in it, and what is called in its place, with the original as
+# its first argument. Without one of them, vLLM asks the hub or inspects the model as usual.
+_SMALL_FILE_PATCHES = (
+    ("vllm.engine.arg_utils", "get_model_path", small_files.snapshot_path),
+    ("vllm.engine.arg_utils", "EngineArgs.create_engine_config", small_files.configure),
+    ("vllm.config.model", "ModelConfig.__post_init__", small_files.configure_model),
+    (
+        "vllm.model_executor.models.registry",
+        "_LazyRegisteredModel._load_modelinfo_from_cache",
+        small_files.cached_model_info,
+    ),
+)
+# And the client that vLLM keeps for the hub becomes a `RecordedHub`.
+_HUB_CLIENT = ("vllm.transformers_utils.repo_utils", "_hf_api")
 
 # Patches to each worker that loads through rfork: its method, and the method of `WorkerGuard` that runs
 # around it. Every tested version has all of them.
@@ -90,11 +106,17 @@ def install() -> None:
     from vllm.model_executor.model_loader import register_model_loader
 
     from rfork.vllm.loader import RforkModelLoader
+    from rfork.vllm.small_files.recorded_hub import RecordedHub
 
     register_model_loader(LOAD_FORMAT)(RforkModelLoader)
     _patch_class(*_VERIFY_CONFIG, _verify_config)  # `versions.unsupported` checks this one,
     _patch_class(*_INIT_DEVICE, _init_device)  # and `unwrapped_worker` this one.
-    patch_functions(tuple(patch for patch in _FRONT_END_PATCHES if patch[0] in sys.modules))
+    # The timers go on last, so they count the fetching of small files too.
+    for patches in (_SMALL_FILE_PATCHES, _FRONT_END_PATCHES):
+        patch_functions(tuple(patch for patch in patches if patch[0] in sys.modules))
+    if versions.find(_HUB_CLIENT[0], "hf_api"):
+        client = RecordedHub(library_name="vllm", library_version=versions.vllm_version())
+        setattr(sys.modules[_HUB_CLIENT[0]], _HUB_CLIENT[1], client)
 
 
 def unwrapped_worker() -> ForkError | None:
@@ -193,7 +215,9 @@ def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> A
         start = WorkerStart()
         from rfork.loading.seeding import Seeding
         from rfork.loading.worker_guard import WorkerGuard
+        from rfork.vllm.small_files.worker import follow_front_end
 
+        follow_front_end(wrapper.vllm_config)
         seeding = Seeding(unguarded_methods(type(wrapper.worker)))
         guard = WorkerGuard(seeding, _SHUTDOWN_DRAIN_SECONDS)
         for name, around in WORKER_PATCHES.items():

@@ -52,6 +52,8 @@ def load_model(
     from rfork.vllm.built_model import BuiltModel
     from rfork.vllm.destination import ModelDestination
     from rfork.vllm.ranks import VllmRanks
+    from rfork.vllm.small_files.summary import Summary
+    from rfork.vllm.small_files.worker import offer_files
     from rfork.vllm.traits import is_draft
 
     ranks = VllmRanks(is_draft(vllm_config, model_config))
@@ -63,6 +65,11 @@ def load_model(
         destination, when_ready = ModelDestination(built, kept), seeding.conclusions.append
         load(destination, lambda _: destination.read_storage(), node, journal, ranks, when_ready)
         seeding.own(built.builder.model, kept)
+        if not built.is_draft:
+            summary = Summary.of(vllm_config.load_config)
+            journal.report.caches |= summary.outcomes
+            if node.seeder and ranks.leads:
+                offer_files(summary, node.seeder, model_config.hf_token)
     return built.builder.model
 
 

@@ -9,6 +9,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from rfork.checkpoint.object_stores import is_object_uri
 from rfork.errors import SettingsError
 from rfork.settings import Settings
+from rfork.vllm.small_files.summary import SUMMARY_KEY
 
 
 def settings_of(load_config: LoadConfig) -> Settings:
@@ -16,7 +17,7 @@ def settings_of(load_config: LoadConfig) -> Settings:
     given = load_config.model_loader_extra_config or {}
     if not isinstance(given, dict):
         raise SettingsError("--model-loader-extra-config must be a JSON object of rfork's settings")
-    return Settings.resolve(given)
+    return Settings.resolve({key: value for key, value in given.items() if key != SUMMARY_KEY})
 
 
 def weights_location(model_config: ModelConfig) -> str:

@@ -16,6 +16,7 @@ from seed_server.seed.budget import Budget
 from seed_server.seed.in_memory import hold
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.models import among_copies, explain
+from seed_server.seed.small_files import offer_small_files
 
 
 class NotHeld(RforkError):
@@ -35,6 +36,7 @@ class _Weights:
     arena: Arena
     state: State = "queued"
     publication: Publication | None = None
+    small_files: list[Publication] = field(default_factory=list)
     error: str | None = None
     required: bool = False
 
@@ -159,6 +161,9 @@ class Store:
                 raise
             name, is_a_bug = printable(weights.checkpoint.name), not isinstance(error, RforkError)
             logger.error("rfork: cannot hold %s: %s", name, weights.error, exc_info=is_a_bug)
+        else:
+            if node.seeder:
+                weights.small_files = offer_small_files(weights.checkpoint, node.seeder)
         finally:
             with self._lock:
                 dropped = [e for e in self._entries if e.weights is weights and e.drain_seconds is not None]
@@ -170,6 +175,8 @@ class Store:
     def _free(self, entry: _Entry) -> Dropped:
         weights, model = entry.weights, entry.described("dropped")
         finished = weights.publication is None or weights.publication.withdraw(entry.drain_seconds or 0)
+        for publication in weights.small_files:
+            publication.withdraw(0)
         with self._lock:
             weights.arena.release()
             self._entries.remove(entry)

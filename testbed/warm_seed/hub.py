@@ -58,7 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
         files, folder = [], self.server.folders[commit]
         for file in sorted(path for path in folder.rglob("*") if path.is_file()):
             body, name = file.read_bytes(), str(file.relative_to(folder))
-            entry = {"type": "file", "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
+            blob = hashlib.sha1(b"blob %d\0%b" % (len(body), body)).hexdigest()
+            entry = {"type": "file", "size": len(body), "oid": blob, "blobId": blob}
             if file.suffix == ".safetensors":
                 sha256 = hashlib.sha256(body).hexdigest()
                 entry["lfs"] = {"size": len(body), "sha256": sha256, "oid": sha256, "pointerSize": 130}

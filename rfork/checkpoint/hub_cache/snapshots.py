@@ -2,10 +2,14 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.files import File, Files, hub_origin
 from rfork.checkpoint.locations import HubCommit, LocalFolder
+
+if TYPE_CHECKING:
+    from huggingface_hub import RepoFile
 
 _MODEL_PREFIX = "models--"
 
@@ -24,14 +28,13 @@ def commit_at(folder: Path) -> HubCommit | None:
     return HubCommit(name, folder.name, str(repository.parent))
 
 
-def cached_listing(hub: HubCommit) -> Files:
+def cached_tree(hub: HubCommit) -> "list[RepoFile]":
     """The listing that a download has left in the cache, if any."""
     from huggingface_hub import get_cached_repo_tree
 
     with suppress(Exception):  # Its errors differ from release to release.
-        tree = get_cached_repo_tree(hub.repository, revision=hub.commit, cache_dir=hub.snapshot.parents[2])
-        return {file.path: File(file.size, hub_origin(hub.commit, file.path)) for file in tree}
-    return {}
+        return get_cached_repo_tree(hub.repository, revision=hub.commit, cache_dir=hub.snapshot.parents[2])
+    return []
 
 
 class Snapshot(LocalFolder):
@@ -46,8 +49,9 @@ class Snapshot(LocalFolder):
     def commit_name(self, files: Files) -> str | None:
         if not files:
             return self._hub.commit_name(files) if self._stands_for_weights else None
-        listing = cached_listing(self._hub)
+        hub = self._hub
+        listing = {file.path: File(file.size, hub_origin(hub.commit, file.path)) for file in cached_tree(hub)}
         if any(name.endswith(".index.json") and not self.locate(name).exists() for name in listing):
             return None  # It would have to be downloaded.
-        self._hub.listing = listing
-        return self._hub.commit_name(files)
+        hub.listing = listing
+        return hub.commit_name(files)

@@ -1,0 +1,66 @@
+"""What the hub would say of a commit, kept beside its snapshot: its files, and the headers of its weights."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from rfork.checkpoint.files import File, hub_origin
+from rfork.checkpoint.hub_cache.revisions import write_whole
+from rfork.checkpoint.locations import HubCommit
+
+_LISTING = "listing.json"
+
+
+class Listed(BaseModel):
+    """One file of a commit."""
+
+    size: int | None
+    sha256: str | None
+
+
+class Record(BaseModel):
+    """Written last, so that its small files and its headers are there whenever it is."""
+
+    version: Literal[1] = 1
+    is_complete: bool
+    """False if it lists only what an offline cache held."""
+    files: dict[str, Listed]
+    small_files: dict[str, str]
+    """The SHA-256 of each."""
+
+    @classmethod
+    def read(cls, hub: HubCommit) -> Self | None:
+        """None if the cache has none that can be used."""
+        with suppress(OSError, ValueError):
+            return cls.model_validate_json((record_folder(hub) / _LISTING).read_bytes())
+        return None
+
+    def write(self, hub: HubCommit) -> None:
+        """Raises OSError."""
+        write_whole(record_folder(hub) / _LISTING, self.model_dump_json().encode())
+
+    def is_at_hand(self, hub: HubCommit) -> bool:
+        """Whether that cache has all the small files."""
+        return all((hub.snapshot / name).exists() for name in self.small_files)
+
+
+def record_folder(hub: HubCommit) -> Path:
+    """Outside the snapshot, every file of which counts as the model's."""
+    return hub.snapshot.parents[1] / "rfork" / f"{hub.commit}-v1"
+
+
+def header_path(hub: HubCommit, name: str) -> Path:
+    """Where the JSON header of a safetensors file is kept."""
+    return record_folder(hub) / "headers" / f"{name}.json"
+
+
+def recall_listing(hub: HubCommit) -> None:
+    """Give a commit that the hub has not listed the listing of its record, if there is one."""
+    if not hub.listing and (record := Record.read(HubCommit(hub.repository, hub.commit))):
+        hub.is_listed_in_full = record.is_complete
+        hub.listing = {
+            name: File(file.size, hub_origin(hub.commit, name), file.sha256)
+            for name, file in record.files.items()
+        }

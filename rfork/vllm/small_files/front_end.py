@@ -1,0 +1,142 @@
+"""One configuration of an engine, for which peers stand in for the hub and for vLLM's inspection."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from huggingface_hub import constants
+from vllm.config import ModelConfig
+
+from rfork.checkpoint.hub_cache.record import Record
+from rfork.checkpoint.hub_cache.revisions import Revision
+from rfork.checkpoint.hub_cache.small_files import has_cached_weights
+from rfork.checkpoint.locations import HubCommit
+from rfork.errors import ForkError, Reason
+from rfork.files.install import install
+from rfork.loading.model_files import ModelFiles
+from rfork.report import CacheOutcome
+from rfork.vllm.small_files.model_info import model_info_cache, model_info_identity
+from rfork.vllm.small_files.patches import is_hub_id
+from rfork.vllm.small_files.summary import Summary, combined
+from rfork.vllm.storage import settings_of
+
+if TYPE_CHECKING:
+    from rfork.loading.file_search import FileSearch
+
+_NAME_REMOTE_CODE = (
+    "config.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+
+_Info = TypeVar("_Info")
+
+
+class FrontEnd:
+    """It joins the swarm only for what it lacks, and offers nothing: its workers do."""
+
+    def __init__(self, engine_args: Any) -> None:
+        self._settings = settings = settings_of(engine_args)
+        self._files = ModelFiles(
+            self._peers, engine_args.hf_token, settings.stall_timeout, engine_args.download_dir
+        )
+        self._search: FileSearch | None = None
+        self._model_infos: dict[str, str] = {}
+        self._info_outcomes: list[CacheOutcome] = []
+
+    def prepare_arguments(self, args: Any) -> None:
+        """Offline, vLLM takes a hub id for its snapshot folder. With peers to stand in for the hub, the id stays.
+
+        So the model is configured as online, and vLLM's keys for compiled code are those of online replicas.
+        """
+        was_offline = constants.HF_HUB_OFFLINE
+        for field, revision in (("model", args.revision), ("tokenizer", args.tokenizer_revision)):
+            if not is_hub_id(name := getattr(args, field)):
+                continue
+            if field == "tokenizer":
+                if not was_offline or args.skip_tokenizer_init:
+                    continue
+                revision = revision or (None if _revision(name, None).cached() else args.revision)
+            hub = self._files.obtain(_revision(name, revision))
+            if was_offline and hub and (has_cached_weights(hub) or not Record.read(hub)):
+                setattr(args, field, str(hub.snapshot))
+            self._obtain_code(name, hub, args)
+
+    def prepare_model(self, config: ModelConfig) -> None:
+        """Have the files of each repository that it names."""
+        tokenizer = None if config.skip_tokenizer_init else config.tokenizer or config.model
+        for name, revision in (
+            (config.model, config.revision),
+            (config.hf_config_path, config.revision),
+            (tokenizer, config.tokenizer_revision or config.revision),
+        ):
+            if is_hub_id(name):
+                self._obtain_code(str(name), self._files.obtain(_revision(str(name), revision)), config)
+
+    def model_info(self, name: str, module_hash: str, read: Callable[[], _Info | None]) -> _Info | None:
+        """What `read` gives, after a peer's file has been installed if there is none."""
+        self._model_infos[name] = module_hash
+        started, cache, outcome = time.monotonic(), model_info_cache(name), CacheOutcome(source="local")
+        if (info := read()) is None:
+            try:
+                peers = self._peers()
+                files, seeds = peers.fetch(model_info_identity(name, module_hash, peers.key), is_needed=False)
+                entries = install(files, [cache])
+                if (info := read()) is None:
+                    raise ForkError(Reason.CANNOT_INSTALL, f"{cache.folder / name} is of another vLLM")
+                outcome = CacheOutcome(
+                    source="peer", bytes=files.manifest.nbytes, seeds=seeds, entries=entries
+                )
+            except ForkError as error:
+                outcome = CacheOutcome(source="origin", reason=error.reason.value, detail=error.detail)
+        self._info_outcomes.append(outcome.model_copy(update={"seconds": time.monotonic() - started}))
+        return info
+
+    def summary(self) -> Summary:
+        """For the workers."""
+        each = {"model_files": self._files.outcomes, "model_info": self._info_outcomes}
+        is_off = self._settings.caches == "off"
+        return Summary(
+            commits=[(r.repository, r.name, hub.commit) for r, hub in self._files.commits.items() if hub],
+            model_infos=self._model_infos,
+            outcomes={n: CacheOutcome(source="off") if is_off else combined(o) for n, o in each.items() if o},
+            is_offline=bool(constants.HF_HUB_OFFLINE),
+        )
+
+    def close(self) -> None:
+        """Leave the swarm."""
+        if self._search:
+            self._search.close()
+
+    def _peers(self) -> "FileSearch":
+        if self._settings.caches == "off":
+            raise ForkError(Reason.NO_SEED, "`caches` is off")
+        if self._search is None:
+            from rfork.loading.file_search import FileSearch
+
+            self._search = FileSearch(self._settings)
+        return self._search
+
+    def _obtain_code(self, name: str, hub: HubCommit | None, options: Any) -> None:
+        """Remote code may lie at another revision, or in another repository. The model may not need it."""
+        if hub and options.trust_remote_code:
+            for repository in filter(is_hub_id, _code_repositories(hub) | {options.code_revision and name}):
+                with suppress(ForkError):
+                    self._files.obtain(_revision(repository, options.code_revision))
+
+
+def _revision(repository: str, name: str | None) -> Revision:
+    return Revision(repository, str(name or constants.DEFAULT_REVISION))
+
+
+def _code_repositories(hub: HubCommit) -> set[str]:
+    """An `auto_map` names a class elsewhere as `org/repository--module.Class`."""
+    classes = []
+    for name in _NAME_REMOTE_CODE:
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            for value in json.loads((hub.snapshot / name).read_bytes())["auto_map"].values():
+                classes += value if isinstance(value, list) else [value]
+    return {name.partition("--")[0] for name in map(str, classes) if "--" in name}

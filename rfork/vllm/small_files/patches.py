@@ -1,0 +1,86 @@
+"""What `hooks.py` puts in place of vLLM's functions. Each gets the original first.
+
+Every vLLM process imports this file, so the rest of rfork is imported on use.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import closing
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rfork.vllm import LOAD_FORMAT
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+    from rfork.vllm.small_files.front_end import FrontEnd
+
+_front_end: ContextVar["FrontEnd | None"] = ContextVar("rfork_front_end", default=None)
+_put_off: set[str] = set()
+
+
+def is_hub_id(name: object) -> bool:
+    """Whether vLLM would ask the Hugging Face Hub for it."""
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils._validators import validate_repo_id
+    from vllm import envs
+    from vllm.transformers_utils.utils import maybe_model_redirect
+
+    try:
+        validate_repo_id(name)  # type: ignore[arg-type]
+    except HFValidationError:
+        return False
+    return isinstance(name, str) and not (
+        envs.VLLM_USE_MODELSCOPE or Path(name).exists() or maybe_model_redirect(name) != name
+    )
+
+
+def snapshot_path(original: Callable[..., str], name: str, *args: Any) -> str:
+    """Offline, `EngineArgs` looks a hub id up in the cache at once. `configure` does so, after asking peers.
+
+    `EngineArgs` may be loading this plugin at that very moment, so its own method cannot be patched. To log
+    the arguments, `vllm.LLM` then makes a second one that has only the model.
+    """
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) and frame.f_code.co_name != "__post_init__":
+        continue
+    engine_args = frame.f_locals.get("self") if frame else None
+    if getattr(engine_args, "load_format", None) == LOAD_FORMAT and is_hub_id(name):
+        _put_off.add(name)
+    return name if name in _put_off else original(name, *args)
+
+
+def configure(original: Callable[..., "VllmConfig"], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around `EngineArgs.create_engine_config`."""
+    _put_off.clear()
+    if engine_args.load_format != LOAD_FORMAT:
+        return original(engine_args, *args, **kwargs)
+    from rfork.vllm.small_files.front_end import FrontEnd
+
+    with closing(FrontEnd(engine_args)) as front_end:
+        token = _front_end.set(front_end)
+        try:
+            front_end.prepare_arguments(engine_args)
+            config = original(engine_args, *args, **kwargs)
+        finally:
+            _front_end.reset(token)
+        front_end.summary().attach(config.load_config)
+    return config
+
+
+def configure_model(original: Callable[..., None], config: "ModelConfig", *args: Any, **kwargs: Any) -> None:
+    """Around the making of each `ModelConfig`: only then is it known what a draft needs."""
+    if front_end := _front_end.get():
+        front_end.prepare_model(config)
+    original(config, *args, **kwargs)
+
+
+def cached_model_info(original: Callable[..., Any], model: Any, module_hash: str) -> Any:
+    """In place of vLLM's look into `modelinfos`."""
+    if front_end := _front_end.get():
+        return front_end.model_info(
+            model._get_cache_filename(), module_hash, lambda: original(model, module_hash)
+        )
+    return original(model, module_hash)
