@@ -12,9 +12,9 @@ from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.vllm import LOAD_FORMAT, versions
 from rfork.vllm.patching import patch_functions
+from rfork.vllm.small_files import patches as small_files
 from rfork.vllm.start import front_end, precompiled_header, spare_engine
 from rfork.vllm.start.worker import WorkerStart
-from rfork.vllm.small_files import patches as small_files
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
