@@ -99,6 +99,8 @@ class WorkerCaches:
             return original(model, path)
         if stamp != self._compiled_for:
             logger.info("rfork: compiling again: %s was made for another model or platform", artifact)
+            # Or vLLM would trace anew, and then take the pieces that it compiled beside that artifact.
+            self._config.compilation_config.cache_dir = str(self._graphs.folder / self._compiled_for)
             return None
         with patch.object(torch.compiler, "load_compiled_function", _finalizable):
             return original(model, path)

@@ -32,6 +32,22 @@ def piecewise():
     FixFunctionalizationPass.__call__ = lambda *_: None  # It names CUDA ops.
 
 
+def piecewise_with_a_scale(scale):
+    """A `prepare` hook: as `piecewise`, and each MLP has a number that a trace turns into a constant."""
+    from vllm.model_executor.models.llama import LlamaMLP
+
+    def __init__(self, *args, original=LlamaMLP.__init__, **kwargs):
+        original(self, *args, **kwargs)
+        self.scale = scale
+
+    LlamaMLP.__init__, LlamaMLP.forward = __init__, _scaled_mlp
+    piecewise()
+
+
+def _scaled_mlp(self, hidden):
+    return self.down_proj(self.act_fn(self.gate_up_proj(hidden)[0]))[0] * self.scale
+
+
 def compilations(worker):
     """How many graphs it has compiled, and how many it has loaded."""
     from vllm.compilation.counter import compilation_counter

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from functools import partial
 
 import pytest
 
@@ -86,16 +87,6 @@ def test_without_the_key_weights_fork_and_one_line_says_how_to_get_caches(warm, 
     assert stranger.answers() == answers
 
 
-def with_a_scale_from_the_checkpoint():
-    from vllm.model_executor.models.llama import LlamaMLP
-
-    def __init__(self, *args, original=LlamaMLP.__init__, **kwargs):
-        original(self, *args, **kwargs)
-        self.scale = 0.5
-
-    LlamaMLP.__init__ = __init__
-
-
 def on_another_cpu():
     from rfork.vllm import cache_identity
 
@@ -115,7 +106,6 @@ def with_a_full_disk():
 @pytest.mark.parametrize(
     ("prepare", "reason", "own_artifact"),
     [
-        (with_a_scale_from_the_checkpoint, "identity_mismatch", False),
         (on_another_cpu, "identity_mismatch", True),
         (with_a_full_disk, "cannot_install", False),
     ],
@@ -141,9 +131,8 @@ def test_a_replica_compiles_once_the_peer_that_it_waits_for_has_died(cold_start,
     assert second.answers() == answers[0]
 
 
-@pytest.mark.parametrize("options", [{"prepare": workers.piecewise}, TP2], ids=["piecewise", "tp2"])
-def test_each_rank_takes_its_own_caches(checkpoint, pods, options):
-    model, ranks = checkpoint("llama"), options.get("tensor_parallel_size", 1)
+def fork_after_the_first_home_is_gone(pods, model, **options):
+    ranks = options.get("tensor_parallel_size", 1)
     first = pods(model, **options)
     assert outcomes(first) == [("origin", "no_seed", COMPILED)] * ranks
     answers = first.answers()
@@ -152,3 +141,17 @@ def test_each_rank_takes_its_own_caches(checkpoint, pods, options):
     assert outcomes(second) == [("peer", None, LOADED)] * ranks
     assert second.answers() == answers
     assert not first.home.exists()
+    return second
+
+
+def test_each_rank_takes_its_own_caches(checkpoint, pods):
+    fork_after_the_first_home_is_gone(pods, checkpoint("llama"), **TP2)
+
+
+def test_piecewise_graphs_fork_but_never_with_another_checkpoints_constants(checkpoint, pods):
+    model, scaled = checkpoint("llama"), partial(partial, workers.piecewise_with_a_scale)
+    replica = fork_after_the_first_home_is_gone(pods, model, prepare=scaled(0.5))
+    # vLLM's key is the same, and both a peer and its own disk have the graph.
+    other = pods(model, home=replica.home, prepare=scaled(8.0))
+    assert outcomes(other) == [("origin", "identity_mismatch", COMPILED)]
+    assert other.answers() != replica.answers()
