@@ -15,7 +15,7 @@ from testbed.planner.processes import Server
 
 COMMAND = [sys.executable, "-m", "rfork.cli"]
 TOKEN = "a-token-that-nothing-may-show"
-HOSTILE_NAME = 'm\x1b[2J\x1b]0;title\x07\r\nforged line "}\\ \x9b\u202e 模型 é'
+HOSTILE_NAME = 'm\x1b[2J\x1b]0;title\x07\r\nforged line "}\\ \x9b\u202e 模型 é [/b][link=x]:x:'
 MODEL_BYTES = 4 * 256 * 256
 
 _SEED_SCRIPT = """

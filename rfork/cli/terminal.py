@@ -1,14 +1,26 @@
-"""All that the commands print. Peers and reports supply much of it, so every line is made printable here."""
+"""All that the commands print. Peers and reports supply much of it, so every text is made printable here."""
 
 import sys
 import time
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
 
 from rfork.errors import printable
 
+GOOD, BUSY, BAD = "green", "yellow", "red"
+
 _MAX_LINE = 4000
 _MAX_CELL = 120
+_BAR_WIDTH = 20
+# As in kubectl, a row is never cut or folded, so that a URL can be copied and grep finds a whole row.
+_ANY_WIDTH = 100_000
 
 
 def say(line: str = "") -> None:
@@ -21,13 +33,57 @@ def complain(line: str) -> None:
     print(f"rfork: {printable(line, _MAX_LINE)}", file=sys.stderr)
 
 
+def styled(text: object, style: str = "", limit: int = _MAX_CELL) -> Text:
+    """A cell. Neither the terminal nor rich finds a command in it."""
+    return Text(printable(str(text), limit), style)
+
+
+def sentence(text: str = "", style: str = "") -> Text:
+    """A line between tables."""
+    return styled(text, style, _MAX_LINE)
+
+
+def bar(done: float, total: float) -> ProgressBar:
+    """A cell that shows progress."""
+    return ProgressBar(max(total, 1), done, _BAR_WIDTH, complete_style=BUSY, finished_style=GOOD)
+
+
+def grid(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A table for `show` or `live`. A cell is a `bar`, `styled`, or any value. A row may be short."""
+    columns = (Column(styled(title), no_wrap=True) for title in heading)
+    drawn = Table(*columns, box=None, pad_edge=False, header_style="bold")
+    for row in rows:
+        drawn.add_row(*(cell if isinstance(cell, Text | ProgressBar) else styled(cell) for cell in row))
+    return drawn
+
+
+def show(*parts: RenderableType) -> None:
+    """Print grids and sentences, in colour on a terminal."""
+    console = _console(_ANY_WIDTH)
+    with console.capture() as captured:
+        console.print(*parts, sep="\n")
+    for line in captured.get().splitlines():
+        print(line.rstrip())
+
+
 def table(heading: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    """A row may be shorter than the heading."""
-    lines = [[printable(str(cell), _MAX_CELL) for cell in row] for row in (heading, *rows)]
-    widths = [max(_width(line[i]) for line in lines if i < len(line)) for i in range(len(heading))]
-    for line in lines:
-        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=False))
-        say(indent + "  ".join(padded).rstrip())
+    """Print a `grid`."""
+    show(Padding.indent(grid(heading, rows), len(indent)))
+
+
+def can_redraw() -> bool:
+    """Whether standard output is a terminal on which `live` shows anything."""
+    return _console().is_interactive
+
+
+@contextmanager
+def live() -> Iterator[Callable[[RenderableType], None]]:
+    """Gives a function that draws in place of what it drew before. The last stays. A pipe gets nothing."""
+    if not can_redraw():
+        yield lambda _: None
+        return
+    with Live(console=_console(), auto_refresh=False) as display:
+        yield lambda drawing: display.update(drawing, refresh=True)
 
 
 def format_time(seconds: float) -> str:
@@ -38,5 +94,6 @@ def format_time(seconds: float) -> str:
         return "an unknown time"
 
 
-def _width(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
+def _console(width: int | None = None) -> Console:
+    # With a height too, or rich takes a dumb terminal to be 80 wide whatever it is told.
+    return Console(width=width, height=width, markup=False, emoji=False, highlight=False)

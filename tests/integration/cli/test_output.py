@@ -56,7 +56,7 @@ def test_a_hostile_model_name_stays_text(keep):
     seed = keep(load(HOSTILE_NAME))
     keep(load("plain"))  # Its report has the hostile name as a differing field.
     for done in (run("status"), run("explain")):
-        assert is_plain_text(done.output) and lines_with(done, r"m\x1b[2J", "模型 é")
+        assert is_plain_text(done.output) and lines_with(done, r"m\x1b[2J", "模型 é [/b][link=x]:x:")
     as_json = run("status", "--json", "--seeds", seed.url).stdout
     assert is_plain_text(as_json) and json.loads(as_json)["seeds"][0]["offers"][0]["model"] == HOSTILE_NAME
     assert lines_with(run("status", env={"PYTHONIOENCODING": "ascii"}), r"\u6a21\u578b \xe9")
