@@ -21,6 +21,7 @@ _HELLO = struct.Struct("!8s32s16s")
 _LENGTH = struct.Struct("!I")
 _MAX_BUFFERS_A_CALL = 1024
 _TICK_SECONDS = 0.25
+_READ_AHEAD_BYTES = 1 << 15
 
 
 class Code(IntEnum):
@@ -66,6 +67,7 @@ class Channel:
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         self._socket = connection
         self._timeout = timeout
+        self._ahead = memoryview(b"")
         self._encrypted = isinstance(connection, ssl.SSLSocket)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._encrypted:
@@ -109,9 +111,9 @@ class Channel:
 
     def expect_ok(self) -> None:
         """Read an answer's code, and raise if it is a refusal."""
-        code = self.read(1)[0]
-        if code != Code.OK:
-            raise TransferError(*_REFUSALS.get(code, ("the peer is not an rfork agent", Reason.BAD_RESPONSE)))
+        self.receive_into([code := memoryview(bytearray(1))])  # Not `read`: the weights may follow.
+        if code[0] != Code.OK:
+            raise TransferError(*_REFUSALS.get(code[0], ("the peer is not an rfork agent", Reason.BAD_RESPONSE)))
 
     def read_blob(self, limit: int) -> bytes:
         """The next blob, if it has at most `limit` bytes."""
@@ -123,15 +125,26 @@ class Channel:
     def read(self, count: int) -> bytes:
         """Exactly `count` bytes."""
         buffer = bytearray(count)
-        self.receive_into([memoryview(buffer)])
+        self._pump([memoryview(buffer)], self._receive_ahead)
         return bytes(buffer)
 
     def receive_into(self, buffers: list[memoryview]) -> None:
         """Fill all of `buffers`, in order."""
+        self._pump(buffers, self._receive)
+
+    def _receive_ahead(self, batch: list[memoryview]) -> int:
+        """All the fields of a request arrive in one call, since each call costs a wait for the GIL."""
+        if not self._ahead:
+            self._ahead = memoryview(self._socket.recv(_READ_AHEAD_BYTES))
+        return self._receive(batch) if self._ahead else 0
+
+    def _receive(self, batch: list[memoryview]) -> int:
+        if count := min(len(self._ahead), len(batch[0])):
+            batch[0][:count], self._ahead = self._ahead[:count], self._ahead[count:]
+            return count
         if self._encrypted:
-            self._pump(buffers, lambda batch: self._socket.recv_into(batch[0][: 1 << 20]))
-        else:
-            self._pump(buffers, lambda batch: self._socket.recvmsg_into(batch, 0, socket.MSG_WAITALL)[0])
+            return self._socket.recv_into(batch[0][: 1 << 20])
+        return self._socket.recvmsg_into(batch, 0, socket.MSG_WAITALL)[0]
 
     def send(self, buffers: list[memoryview] | list[bytes]) -> None:
         """Send all of `buffers`, in order."""

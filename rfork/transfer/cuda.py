@@ -6,20 +6,18 @@ stream, through pinned buffers made beforehand, and allocates nothing.
 
 import ctypes
 import functools
-import queue
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from rfork.errors import Reason
 from rfork.transfer.types import TransferError
 
-BUFFER_BYTES = 1 << 20
-_BUFFERS = 64
 _CAPTURE_MODE_RELAXED = 2
 _STREAM_NON_BLOCKING = 1
 _HOST_ALLOC_PORTABLE = 1
+_EVENT_BLOCKING_SYNC = 1
+_EVENT_DISABLE_TIMING = 2
 
 _SIGNATURES = {
     "cuInit": (c_uint,),
@@ -30,18 +28,33 @@ _SIGNATURES = {
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuStreamCreate": (POINTER(c_void_p), c_uint),
-    "cuStreamSynchronize": (c_void_p,),
+    "cuEventCreate": (POINTER(c_void_p), c_uint),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventQuery": (c_void_p,),
+    "cuEventSynchronize": (c_void_p,),
     "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
     "cuMemGetAddressRange_v2": (POINTER(c_uint64), POINTER(c_size_t), c_uint64),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
 }
+# These do not wait for the device, so they keep the GIL: a busy thread gives it back only after 5 ms.
+_QUICK_CALLS = frozenset(
+    {
+        "cuCtxPushCurrent_v2",
+        "cuCtxPopCurrent_v2",
+        "cuThreadExchangeStreamCaptureMode",
+        "cuEventRecord",
+        "cuEventQuery",
+        "cuMemcpyDtoHAsync_v2",
+        "cuMemcpyHtoDAsync_v2",
+    }
+)
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def _driver(keeps_gil: bool = False) -> ctypes.CDLL:
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)("libcuda.so.1")
     except OSError as error:
         raise TransferError(f"VRAM needs the CUDA driver: {error}", Reason.TRANSPORT_UNAVAILABLE) from error
     for name, arguments in _SIGNATURES.items():
@@ -50,7 +63,7 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
-    if code := getattr(_driver(), name)(*arguments):
+    if code := getattr(_driver(name in _QUICK_CALLS), name)(*arguments):
         text = c_char_p()
         _driver().cuGetErrorName(code, byref(text))
         raise TransferError(f"{name} failed: {(text.value or b'').decode() or code}")
@@ -87,59 +100,45 @@ def allocation_base(address: int, device: int) -> int:
     return base.value
 
 
-class Staging:
-    """One device's pinned buffers. They last as long as the process: freeing them would stall the device."""
+def allocate_pinned(nbytes: int, device: int) -> int:
+    """The address of page-locked host memory. It lasts as long as the process: freeing it stalls the device."""
+    block = c_void_p()
+    with on_device(device):
+        _call("cuMemHostAlloc", byref(block), nbytes, _HOST_ALLOC_PORTABLE)
+    return block.value or 0
+
+
+class Event:
+    """Marks the end of some copies."""
 
     def __init__(self, device: int) -> None:
         self._device = device
-        self._stream = c_void_p()
-        block = c_void_p()
+        self.handle = c_void_p()
         with on_device(device):
-            _call("cuStreamCreate", byref(self._stream), _STREAM_NON_BLOCKING)
-            _call("cuMemHostAlloc", byref(block), _BUFFERS * BUFFER_BYTES, _HOST_ALLOC_PORTABLE)
-        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for index in range(_BUFFERS):
-            self._free.put((block.value or 0) + index * BUFFER_BYTES)
+            _call("cuEventCreate", byref(self.handle), _EVENT_BLOCKING_SYNC | _EVENT_DISABLE_TIMING)
 
-    @contextmanager
-    def buffer(self, timeout: float) -> Iterator[int]:
-        """Borrow the address of BUFFER_BYTES of pinned memory."""
-        try:
-            address = self._free.get(timeout=timeout)
-        except queue.Empty:
-            raise TransferError(f"no pinned buffer came free within {timeout:g} s", Reason.STALLED) from None
-        try:
-            yield address
-        finally:
-            self._free.put(address)
-
-    def download(self, host_address: int, device_address: int, length: int) -> None:
-        """Copy from the device into a pinned buffer."""
-        self._copy("cuMemcpyDtoHAsync_v2", host_address, device_address, length)
-
-    def upload(self, device_address: int, host_address: int, length: int) -> None:
-        """Copy from a pinned buffer to the device."""
-        self._copy("cuMemcpyHtoDAsync_v2", device_address, host_address, length)
-
-    def _copy(self, function: str, target: int, source: int, length: int) -> None:
+    def wait(self) -> None:
+        """Sleep until they have ended. If they have already, this thread keeps the GIL."""
         with on_device(self._device):
-            _call(function, target, source, length, self._stream)
-            _call("cuStreamSynchronize", self._stream)
+            if _driver(True).cuEventQuery(self.handle):
+                _call("cuEventSynchronize", self.handle)
 
 
-_stagings: dict[int, Staging] = {}
-_stagings_lock = threading.Lock()
+class CopyStream:
+    """A queue of copies in one direction between a device and pinned memory."""
 
+    def __init__(self, device: int, *, to_device: bool) -> None:
+        self._device = device
+        self._function = "cuMemcpyHtoDAsync_v2" if to_device else "cuMemcpyDtoHAsync_v2"
+        self._handle = c_void_p()
+        with on_device(device):
+            _call("cuStreamCreate", byref(self._handle), _STREAM_NON_BLOCKING)
 
-def prepare_staging(device: int) -> None:
-    """Allocate the device's pinned buffers, unless it has them."""
-    with _stagings_lock:
-        if device not in _stagings:
-            _stagings[device] = Staging(device)
-
-
-def staging(device: int) -> Staging:
-    """The pinned buffers that `prepare_staging` made for the device."""
-    if device not in _stagings:
-        raise TransferError(f"no memory is registered on CUDA device {device}")
-    return _stagings[device]
+    def enqueue(self, copies: Iterable[tuple[int, int, int]], done: Event) -> None:
+        """Start each (target, source, length). Wait for `done` even if this raises: some may have begun."""
+        with on_device(self._device):
+            try:
+                for target, source, length in copies:
+                    _call(self._function, target, source, length, self._handle)
+            finally:
+                _call("cuEventRecord", done.handle, self._handle)

@@ -1,8 +1,9 @@
 """Scenarios for test_staging.py, which runs each in a process whose CUDA driver is stand_in_cuda.c."""
 
-import ctypes
 import itertools
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -18,12 +19,14 @@ from rfork.transfer import (
     create_agent,
 )
 from rfork.transfer.ranges import engine_regions
+from rfork.transfer.stream import staging
+from testbed.processes import PATIENCE
+from testbed.transfer import stand_in_cuda
 from testbed.transfer.buffers import MIB, pattern
 
 DRAM, VRAM = MemoryType.DRAM, MemoryType.VRAM
 
-driver = ctypes.CDLL("libcuda.so.1")
-driver.allocate.argtypes, driver.allocate.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_uint64
+driver = stand_in_cuda.load()
 
 
 def place(kind, array):
@@ -42,7 +45,7 @@ def start_read(reader, local, remote):
 
 def every_pair_of_memory_types():
     seed, reader = pair()
-    source = pattern(70 * MIB + 5, 1)  # More than all the pinned buffers.
+    source = pattern(70 * MIB + 5, 1)  # More than two of the largest buffers.
     reads = []
     for here, there in itertools.product((DRAM, VRAM), repeat=2):
         target = np.zeros_like(source)
@@ -57,6 +60,94 @@ def every_pair_of_memory_types():
     assert driver.count_pinned_allocations() == 1
 
 
+def every_pair_with_copies_in_the_background():
+    driver.start_copy_engines()
+    every_pair_of_memory_types()
+
+
+def scattered_ranges_share_buffers():
+    seed, reader = pair()
+    source, target = pattern(40 * MIB, 1), np.zeros(40 * MIB, np.uint8)
+    remote, local = place(VRAM, source), place(VRAM, target)
+    seed.register_memory(remote)
+    reader.register_memory(local)
+    reader.load_remote_agent("seed", seed.get_local_agent_desc())
+    stride, length = 10 << 10, 10_001  # The last range in a buffer is cut in two.
+    order = np.random.default_rng(0).permutation(len(source) // stride).tolist()
+    here, there = (
+        MemoryDescs(VRAM, [(0, 0, 5), *((side.descs[0].addr + slot * stride, length, 0) for slot in slots)])
+        for side, slots in ((local, sorted(order)), (remote, order))
+    )
+    assert start_read(reader, here, there).wait() is TransferState.SUCCESS
+    expected = source.reshape(-1, stride)[order]
+    expected[:, length:] = 0
+    assert np.array_equal(target, expected.ravel())
+
+
+def a_copy_is_under_way_while_the_socket_works():
+    descs = place(VRAM, memory := np.zeros(104 * MIB, np.uint8))
+    staging.prepare(0)
+    for move, overlapping in (
+        (lambda use: staging.download(descs, use, 5, len(memory)), [1, 1, 1, 0]),
+        (lambda use: staging.upload(descs, use, 5), [0, 1, 1, 1]),
+    ):
+        seen, before = [], driver.count_calls_without_gil()
+        move(lambda view, seen=seen: seen.append((len(view) // MIB, driver.count_queued_copies())))
+        assert seen == list(zip([32, 32, 32, 8], overlapping, strict=True))
+        assert driver.count_queued_copies() == 0
+        # This driver makes each buffer wait. No other call gives the GIL away.
+        assert driver.count_calls_without_gil() - before == len(seen)
+
+
+def no_copy_outlives_a_failed_transfer():
+    descs = place(VRAM, memory := np.zeros(100 * MIB, np.uint8))
+    staging.prepare(0)
+    for move in (lambda use: staging.download(descs, use, 5, len(memory)), lambda use: staging.upload(descs, use, 5)):
+        queued = []
+
+        def fail_once_a_copy_is_queued(_, queued=queued):
+            queued.append(driver.count_queued_copies())
+            if queued[-1]:
+                raise ConnectionError
+
+        with suppress(ConnectionError):
+            move(fail_once_a_copy_is_queued)
+        assert (queued[-1], driver.count_queued_copies()) == (1, 0)
+
+
+def frozen_readers_leave_buffers_for_the_others():
+    descs = place(VRAM, source := pattern(24 * MIB, 1))
+    staging.prepare(0)
+    frozen, thaw, count, received = threading.Semaphore(0), threading.Event(), 56, bytearray()
+
+    def freeze(_):
+        frozen.release()
+        thaw.wait(PATIENCE)
+
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            for _ in range(count):
+                pool.submit(staging.download, descs, freeze, 5, 8 * MIB)
+                assert frozen.acquire(timeout=PATIENCE)
+            staging.download(descs, received.extend, 0, len(source))
+        finally:
+            thaw.set()
+    assert received == source.tobytes()
+
+
+def a_paced_seed_sends_small_steps():
+    seed = create_agent("stream", AgentConfig("seed", use_listen_thread=True, max_rate=4 * MIB))
+    reader = create_agent("stream", AgentConfig("reader"))
+    source, target = pattern(MIB, 1), np.zeros(MIB, np.uint8)
+    seed.register_memory(remote := place(VRAM, source))
+    reader.register_memory(local := place(DRAM, target))
+    reader.load_remote_agent("seed", seed.get_local_agent_desc())
+    before = driver.count_calls_without_gil()
+    assert start_read(reader, local, remote).wait() is TransferState.SUCCESS
+    assert driver.count_calls_without_gil() - before >= 25
+    assert np.array_equal(target, source)
+
+
 def failed_copies_return_their_buffers():
     seed, reader = pair()
     source, target = pattern(1000, 1), np.zeros(1000, np.uint8)
@@ -65,7 +156,7 @@ def failed_copies_return_their_buffers():
     for agent, descs in itertools.product((seed, reader), (remote, local, nowhere)):
         agent.register_memory(descs)
     reader.load_remote_agent("seed", seed.get_local_agent_desc())
-    for _ in range(70):
+    for _ in range(90):
         assert start_read(reader, local, nowhere).wait() is TransferState.FAILURE
         assert (status := start_read(reader, nowhere, remote)).wait() is TransferState.FAILURE
         assert "CUDA_ERROR_INVALID_VALUE" in status.error.detail

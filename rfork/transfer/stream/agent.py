@@ -1,6 +1,7 @@
 """The `stream` back end: ranged reads over sockets. Read-only, authenticated and cancellable."""
 
 import struct
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -9,11 +10,11 @@ from concurrent.futures import Future, wait
 from rfork import threads
 from rfork.memory import host_view
 from rfork.net.pacing import Pacer
-from rfork.transfer import cuda
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.channel import Channel, Code, socket_failures_named
 from rfork.transfer.descriptor import Descriptor
 from rfork.transfer.status import TransferStatus
+from rfork.transfer.stream import staging
 from rfork.transfer.types import (
     AgentConfig,
     AgentDesc,
@@ -27,6 +28,7 @@ from rfork.transfer.types import (
 
 _RANGE = struct.Struct("!QQi")
 _MAX_RANGES = 4096
+_PACED_STEP_SECONDS = 0.01
 
 
 class _Status(TransferStatus):
@@ -64,7 +66,7 @@ class StreamAgent(TransferAgent):
     def _register(self, descs: MemoryDescs) -> None:
         if descs.type is MemoryType.VRAM:
             for device in {desc.device_id for desc in descs.descs}:
-                cuda.prepare_staging(device)
+                staging.prepare(device)
 
     def _deregister(self, descs: MemoryDescs) -> None:
         """Cut off readers of this memory, so that it may be freed."""
@@ -151,12 +153,8 @@ class StreamAgent(TransferAgent):
     def _receive(self, channel: Channel, local: MemoryDescs) -> None:
         if local.type is MemoryType.DRAM:
             channel.receive_into([host_view(address, length) for address, length, _ in local.descs])
-            return
-        for address, length, device in local.slices(cuda.BUFFER_BYTES):
-            staging = cuda.staging(device)
-            with staging.buffer(self.config.timeout) as pinned:
-                channel.receive_into([host_view(pinned, length)])
-                staging.upload(address, pinned, length)
+        else:
+            staging.upload(local, lambda view: channel.receive_into([view]), self.config.timeout)
 
     def _answer(self, code: int, channel: Channel) -> None:
         if code != Code.READ:
@@ -169,29 +167,33 @@ class StreamAgent(TransferAgent):
             if allowed := self._registered.covers(wanted):
                 self._sending[channel] = wanted
         try:
-            channel.send_code(Code.OK if allowed else Code.REFUSED)
-            if allowed:
-                self._send(channel, wanted)
-                with self._changed:
-                    self.sent_bytes += sum(desc.len for desc in wanted.descs)
+            if not allowed:
+                return channel.send_code(Code.REFUSED)
+            self._send(channel, wanted)
+            with self._changed:
+                self.sent_bytes += sum(desc.len for desc in wanted.descs)
         finally:
             with self._changed:
                 self._sending.pop(channel, None)
                 self._changed.notify_all()
 
     def _send(self, channel: Channel, wanted: MemoryDescs) -> None:
-        rate = self._pacer.rate
-        if wanted.type is MemoryType.DRAM and rate is None:
-            channel.send([host_view(address, length) for address, length, _ in wanted.descs if length])
-            return
+        """In few calls, the first of which carries the answer's code: each costs a wait for the GIL."""
+        unsent = [memoryview(bytes([Code.OK]))]
+
+        def send(view: memoryview) -> None:
+            if delay := self._pacer.delay(len(view)):
+                time.sleep(delay)
+            channel.send([*unsent, view])
+            unsent.clear()
+
         # Small steps under a low rate, or readers would take the pauses for a stall.
-        step = min(cuda.BUFFER_BYTES, max(1, int((rate or 1e12) / 100)))
-        for address, length, device in wanted.slices(step):
-            time.sleep(self._pacer.delay(length))
-            if wanted.type is MemoryType.DRAM:
-                channel.send([host_view(address, length)])
-                continue
-            staging = cuda.staging(device)
-            with staging.buffer(self.config.timeout) as pinned:
-                staging.download(pinned, address, length)
-                channel.send([host_view(pinned, length)])
+        step = max(1, int(self._pacer.rate * _PACED_STEP_SECONDS)) if self._pacer.rate else sys.maxsize
+        if wanted.type is MemoryType.VRAM:
+            staging.download(wanted, send, self.config.timeout, step)
+        elif self._pacer.rate:
+            for address, length, _ in wanted.slices(step):
+                send(host_view(address, length))
+        else:
+            unsent += [host_view(address, length) for address, length, _ in wanted.descs]
+        channel.send(unsent)

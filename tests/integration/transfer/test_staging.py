@@ -9,32 +9,35 @@ import pytest
 
 from testbed import ROOT
 from testbed.processes import PATIENCE
+from testbed.transfer import stand_in_cuda
 
 
 @pytest.fixture(scope="module")
-def driver_folder(tmp_path_factory):
+def environment(tmp_path_factory):
     if not shutil.which("gcc"):
         pytest.skip("the stand-in CUDA driver needs gcc")
-    folder = tmp_path_factory.mktemp("driver")
-    source = ROOT / "testbed/transfer/stand_in_cuda.c"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True)
-    return folder
+    return stand_in_cuda.build(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.mark.parametrize(
     "scenario",
     [
         "every_pair_of_memory_types",
+        "every_pair_with_copies_in_the_background",
+        "scattered_ranges_share_buffers",
+        "a_copy_is_under_way_while_the_socket_works",
+        "no_copy_outlives_a_failed_transfer",
+        "frozen_readers_leave_buffers_for_the_others",
+        "a_paced_seed_sends_small_steps",
         "failed_copies_return_their_buffers",
         "regions_stay_inside_their_allocations",
     ],
 )
-def test_on_a_stand_in_driver(driver_folder, scenario):
-    libraries = os.pathsep.join(filter(None, (str(driver_folder), os.getenv("LD_LIBRARY_PATH"))))
+def test_on_a_stand_in_driver(environment, scenario):
     result = subprocess.run(
         [sys.executable, "-m", "testbed.transfer.on_stand_in_cuda", scenario],
         cwd=ROOT,
-        env={**os.environ, "LD_LIBRARY_PATH": libraries},
+        env=os.environ | environment,
         capture_output=True,
         text=True,
         timeout=PATIENCE,
