@@ -8,9 +8,10 @@ sums: what earlier releases use on a device. It misses some pairs of changes, so
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
@@ -23,10 +24,12 @@ from rfork.weights.extent import Extent
 from rfork.weights.inspecting import inspecting
 
 Extents = Sequence[Extent] | Mapping[int, Extent]
+_Piece = tuple[Extent, int, int]
 
 _COLUMNS = 512
 _CHUNKS_A_BATCH = 128
 _PIECE_BYTES = 16 << 20
+_BYTES_A_WAIT = 64 << 20
 
 
 def algorithm_for(extents: Sequence[Extent]) -> Algorithm:
@@ -37,12 +40,11 @@ def algorithm_for(extents: Sequence[Extent]) -> Algorithm:
 @inspecting("taking digests")
 def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
     """The digests of the chunks `ids`. Like the other two functions, it raises only LocalError."""
-    pieces = chunks.pieces(extents, ids)
     if algorithm == "xxh3":
-        return np.array([_xxh3(*piece) for piece in pieces], np.uint64)
+        return np.fromiter(_xxh3(chunks.pieces(extents, ids)), np.uint64, len(ids))
     reduce = _prime_sums if algorithm == "prime_sums" else _sums
-    sums = [reduce(extent.as_tensor(torch.uint8, start, (length,), (1,))) for extent, start, length in pieces]
-    return np.array([xxh3_64_intdigest(summed.numpy().data) for summed in _to_host(sums)], np.uint64)
+    sums = _to_host([reduce(run) for run in _runs(chunks.pieces(extents, ids))])
+    return np.array([xxh3_64_intdigest(row.data) for table in sums for row in table], np.uint64)
 
 
 @inspecting("taking digests")
@@ -62,7 +64,7 @@ def digest_tensor(tensor: torch.Tensor) -> str:
         values = piece.contiguous()
         start = int(values.storage_offset()) * values.element_size()
         chunk = Extent(values.untyped_storage(), start, values.nbytes).as_bytes()
-        digest.update(_prime_sums(chunk).cpu().numpy().data)
+        digest.update(_prime_sums(chunk[None]).cpu().numpy().data)
     return f"{tensor.dtype}{list(tensor.shape)}:{digest.hexdigest()}"
 
 
@@ -77,31 +79,57 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             yield from _pieces(row)
 
 
-def _xxh3(extent: Extent, start: int, length: int) -> int:
-    if extent.device_index == HOST:
-        return digest_on_host(extent, start, length)
-    # A host seed chose this algorithm, so a device replica has to bring the bytes back.
-    return xxh3_64_intdigest(extent.as_bytes()[start : start + length].cpu().numpy().data)
+def _xxh3(pieces: Iterable[_Piece]) -> Iterator[int]:
+    for on_host, group in itertools.groupby(pieces, lambda piece: piece[0].device_index == HOST):
+        alike = list(group)
+        yield from itertools.starmap(digest_on_host, alike) if on_host else _xxh3_from_device(alike)
 
 
-def _prime_sums(chunk: torch.Tensor) -> torch.Tensor:
+def _xxh3_from_device(pieces: list[_Piece]) -> Iterator[int]:
+    """A host seed chose this algorithm, so a device replica has to bring the bytes back, a batch at a time."""
+    count = max(1, _BYTES_A_WAIT // max(length for _, _, length in pieces))
+    for first in range(0, len(pieces), count):
+        tables = [_table(*piece, 1) for piece in pieces[first : first + count]]
+        copies = [table.to("cpu", non_blocking=True) for table in tables]
+        for device in {table.device for table in tables}:
+            torch.cuda.current_stream(device).synchronize()
+        yield from (xxh3_64_intdigest(copy.numpy().data) for copy in copies)
+
+
+def _runs(pieces: Iterable[_Piece]) -> Iterator[torch.Tensor]:
+    """Tables with a chunk in each row. Equal chunks that follow each other share one, and so share kernels."""
+    run: tuple[Extent, int, int] | None = None
+    count = 0
+    for extent, start, length in pieces:
+        follows = run is not None and run[0] is extent and run[1:] == (start - count * length, length)
+        # One that is not aligned will be copied, so it stays small.
+        if follows and (extent.offset + start) % 8 == (extent.address + start) % 8 == length % 8 == 0:
+            count += 1
+            continue
+        if run:
+            yield _table(*run, count)
+        run, count = (extent, start, length), 1
+    if run:
+        yield _table(*run, count)
+
+
+def _table(extent: Extent, start: int, length: int, count: int) -> torch.Tensor:
+    return extent.as_tensor(torch.uint8, start, (count, length), (length, 1))
+
+
+def _prime_sums(chunks: torch.Tensor) -> torch.Tensor:
     """Each word is added into three sums, and no two words share more than one.
 
     A change hides only if every changed word is cancelled in all three, which takes at least six words,
     spaced by multiples of both primes. No tensor's rows, columns or blocks are. Weighting the words would
     not do instead: modulo 2**64, any two flips of the top bit cancel under odd weights.
     """
-    count = len(chunk) // 8
+    count = chunks.shape[1] // 8
     row, first, second = _widths(max(math.isqrt(count), _COLUMNS))
     if count < second:
-        return chunk
-    chunk = _aligned(chunk)
-    words = chunk[: 8 * count].view(torch.int64)
-    sums = [
-        words.as_strided((count // width, width), (width, 1)).sum(dim).view(torch.uint8)
-        for width, dim in ((row, 1), (first, 0), (second, 0))
-    ]
-    return torch.cat([*sums, chunk[8 * (count - max(count % row, count % first, count % second)) :]])
+        return chunks
+    sums = _sum_words(chunks, ((row, 2), (first, 1), (second, 1)))
+    return torch.cat([*sums, chunks[:, 8 * (count - max(count % row, count % first, count % second)) :]], 1)
 
 
 @functools.cache
@@ -111,20 +139,31 @@ def _widths(least: int) -> tuple[int, int, int]:
     return 1 << (least.bit_length() - 1), next(primes), next(primes)
 
 
-def _sums(chunk: torch.Tensor) -> torch.Tensor:
-    whole = len(chunk) - len(chunk) % (8 * _COLUMNS)
+def _sums(chunks: torch.Tensor) -> torch.Tensor:
+    whole = chunks.shape[1] - chunks.shape[1] % (8 * _COLUMNS)
     if whole == 0:
-        return chunk
-    table = _aligned(chunk)[:whole].view(torch.int64).view(-1, _COLUMNS)
-    return torch.cat([table.sum(1).view(torch.uint8), table.sum(0).view(torch.uint8), chunk[whole:]])
+        return chunks
+    return torch.cat([*_sum_words(chunks, ((_COLUMNS, 2), (_COLUMNS, 1))), chunks[:, whole:]], 1)
 
 
-def _aligned(chunk: torch.Tensor) -> torch.Tensor:
-    return chunk.clone() if chunk.storage_offset() % 8 or chunk.data_ptr() % 8 else chunk
+def _sum_words(chunks: torch.Tensor, ways: Iterable[tuple[int, int]]) -> list[torch.Tensor]:
+    """Each way is a width at which to cut a chunk's int64 words, and 2 to sum its rows or 1 its columns."""
+    data, count = chunks.view(-1), chunks.shape[1] // 8
+    if data.storage_offset() % 8 or data.data_ptr() % 8:
+        data = data.clone()
+    words = data[: 8 * count * len(chunks)].view(torch.int64)
+    return [
+        words.as_strided((len(chunks), count // width, width), (count, width, 1)).sum(dim).view(torch.uint8)
+        for width, dim in ways
+    ]
 
 
-def _to_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """With one wait for the device, where they all lie on one."""
-    if len({tensor.device for tensor in tensors}) == 1:
-        return list(torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors]))
-    return [tensor.cpu() for tensor in tensors]
+def _to_host(tables: list[torch.Tensor]) -> list[npt.NDArray[np.uint8]]:
+    """With one wait for each device."""
+    on_host: dict[int, npt.NDArray[np.uint8]] = {}
+    for device in {table.device for table in tables}:
+        own = {index: table for index, table in enumerate(tables) if table.device == device}
+        data, start = torch.cat([table.view(-1) for table in own.values()]).cpu().numpy(), 0
+        for index, table in own.items():
+            on_host[index] = data[start : (start := start + table.numel())].reshape(table.shape)
+    return [on_host[index] for index in range(len(tables))]

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import rfork
 from rfork.payload import Chunks
@@ -54,6 +55,32 @@ def test_swapped_pieces_change_the_digest(algorithm, width):
 def test_alignment_does_not_change_the_digest(algorithm):
     data = noise(5 * ROW + 3)
     assert digests(data[3:], algorithm).tolist() == digests(data[3:].clone(), algorithm).tolist()
+
+
+@algorithms
+@pytest.mark.parametrize(("offset", "chunk_size"), [(0, 4 * ROW), (3, 4 * ROW), (0, 4 * ROW + 4), (8, ROW)])
+def test_chunks_have_the_same_digests_together_as_alone(algorithm, offset, chunk_size):
+    sizes = [5 * chunk_size + 13, 2 * chunk_size, 100, 3 * chunk_size]
+    extents = [Extent(noise(offset + size + 1).flip(0).untyped_storage(), offset, size) for size in sizes]
+    chunks = Chunks(sizes, chunk_size)
+    alone = [digest_chunks(extents, chunks, np.array([chunk]), algorithm)[0] for chunk in range(len(chunks))]
+    for ids in (range(len(chunks)), [0, 2, 3, 7, 9, 11], [4, 3, 3], []):
+        together = digest_chunks(extents, chunks, np.array(ids, np.int64), algorithm)
+        assert together.tolist() == [alone[chunk] for chunk in ids]
+
+
+def test_a_request_costs_one_wait_for_the_device_and_kernels_by_the_tensor():
+    calls = []
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    extents = [Extent(noise(64 * ROW).untyped_storage(), 0, 64 * ROW) for _ in range(2)]
+    with Recording():
+        digest_chunks(extents, Chunks([64 * ROW] * 2, 4 * ROW), np.arange(32), ON_A_DEVICE)
+    assert (calls.count("cpu"), calls.count("sum")) == (1, 6)
 
 
 def test_a_tensors_digest_goes_by_values_shape_and_dtype():
@@ -191,7 +218,9 @@ def test_failing_to_take_a_digest_falls_back_with_the_reason(serve, monkeypatch,
     def fail(*_):
         raise error
 
-    url, replica = serve().url, models.weights(variant=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(inventory, "algorithm_for", lambda _: ON_A_DEVICE)
+        url, replica = serve().url, models.weights(variant=0)
     monkeypatch.setattr(module, "_xxh3", fail)
     monkeypatch.setattr(torch.Tensor, "sum", fail)
     with rfork.load(replica, "m", lambda blank: models.fill(blank, 2), seeds=url) as seed:
