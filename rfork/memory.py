@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import re
 import socket
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,6 +21,8 @@ _CLAIM = re.compile(rb"@rfork-memory-1/([0-9a-f]{32})/(\d+)$", re.MULTILINE)
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_mincore = ctypes.PyDLL(None).mincore
+_mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -29,6 +32,12 @@ def host_view(address: int, length: int) -> memoryview:
     """The bytes at an address. The caller keeps their owner alive."""
     view: memoryview = _view_of(address, length, _BUFFER_WRITABLE)
     return view
+
+
+def host_views(ranges: Iterable[tuple[int, int, int]]) -> list[memoryview]:
+    """`host_view` of each (address, length, device). Slicing one view is several times as fast as making many."""
+    everything = host_view(1, sys.maxsize)
+    return [everything[address - 1 : address - 1 + length] for address, length, _ in ranges]
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:
@@ -58,6 +67,12 @@ def fault_in(spans: Iterable[Span]) -> None:
     """Back the spans with pages in one call each, without changing a byte. Only a hint."""
     for start, end in _whole_pages(spans):
         _madvise(start, end - start, _MADV_POPULATE_WRITE)
+
+
+def is_resident(address: int) -> bool:
+    """Whether a page backs this address already."""
+    state = ctypes.create_string_buffer(1)
+    return _mincore(address & -mmap.PAGESIZE, 1, state) == 0 and bool(state.raw[0] & 1)
 
 
 def writable_mappings() -> list[Span]:

@@ -34,15 +34,15 @@ class ModuleDestination(Destination[TensorManifest]):
 
     def wanted(self) -> Wanted:
         try:
-            if self.meta:
-                self.meta.allocate()
-            self._weights = ModuleWeights(self.module)
+            self._weights = ModuleWeights(self.module, self.meta)
         except ForkError as error:
             self.undoable, self.unverified_keys = False, ()
             return Wanted(self.identity, obstacle=error)
         # torch counts the writes to each tensor, but for those made in inference mode.
-        tensors = [t for t in (*self.module.parameters(), *self.module.buffers()) if not t.is_inference()]
-        return Wanted(self.identity, milestone=lambda: sum(tensor._version for tensor in tensors))
+        tensors = self._weights.inventory.tensors.values()
+        return Wanted(
+            self.identity, milestone=lambda: sum(t._version for t in tensors if not t.is_inference())
+        )
 
     def place(self, manifest: TensorManifest) -> list[Extent]:
         return (self._weights.place_undoably if self.undoable else self._weights.place)(manifest)

@@ -7,13 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from rfork.collector import collector_paused
-from rfork.memory import fault_in, prefer_huge_pages
-from rfork.payload.chunks import as_hex
+from rfork.memory import fault_in, is_resident, prefer_huge_pages
+from rfork.payload.chunks import Digests, as_hex
 from rfork.payload.manifest import Manifest
 from rfork.payload.names import OfferedNames
 from rfork.payload.regions import Integers
-from rfork.payload.segment import HOST, Segment, Segments
+from rfork.payload.segment import HOST, Segment, Segments, digests_on_host
 from rfork.protocol.messages import Position, Sharing
+
+_RESIDENCE_SAMPLES = 64
 
 
 @dataclass
@@ -50,10 +52,16 @@ class Payload:
         self.arrived: list[int] = []
         """The chunks that have been verified here, in order."""
         self.missing = np.zeros(len(manifest.chunks), bool)
+        self._resident = False
         if not filled:
             self.missing[manifest.chunks.of_storages(list(self.segments))] = True
-            prefer_huge_pages((start, start + size) for start, size, device in self.ranges if device == HOST)
-            manifest.wait_for_device(self.segments)
+            on_host = [(start, start + size) for start, size, device in self.ranges if device == HOST]
+            samples = on_host[:: len(on_host) // _RESIDENCE_SAMPLES + 1]
+            self._resident = all(is_resident((start + end) // 2) for start, end in samples)
+            if not self._resident:
+                prefer_huge_pages(on_host)
+            if len(on_host) < len(self.ranges):
+                manifest.wait_for_device(self.segments)
 
     @cached_property
     def locations(self) -> tuple[Integers, Integers]:
@@ -64,17 +72,27 @@ class Payload:
         return self.manifest.chunks.addresses(bases), devices[self.manifest.chunks.storage]
 
     def fault_in(self, ids: Integers) -> None:
-        """Back those of the chunks that lie on the host with pages."""
+        """Back those of the chunks that lie on the host with pages, unless samples have found them backed."""
+        if self._resident:
+            return
         addresses, devices = self.locations
         ids = ids[devices[ids] == HOST]
         ends = addresses[ids] + self.manifest.chunks.length[ids]
         fault_in(zip(addresses[ids].tolist(), ends.tolist(), strict=True))
 
+    def digests_by_address(self, ids: Integers) -> bool:
+        """Whether these chunks' digests are the `xxh3` of host memory."""
+        return self.manifest.algorithm == "xxh3" and bool((self.locations[1][ids] == HOST).all())
+
+    def digests_of(self, ids: Integers) -> Digests:
+        """Of these chunks, as they are now."""
+        if self.digests_by_address(ids):
+            return digests_on_host(self.locations[0][ids], self.manifest.chunks.length[ids])
+        return self.manifest.take_digests(self.segments, ids)
+
     def wrong_among(self, ids: Integers) -> Integers:
         """Those of the chunks whose bytes do not match their digests."""
-        wrong: Integers = ids[
-            self.manifest.take_digests(self.segments, ids) != self.manifest.digests.values[ids]
-        ]
+        wrong: Integers = ids[self.digests_of(ids) != self.manifest.digests.values[ids]]
         return wrong
 
     def accept(self, ids: Integers) -> None:
@@ -84,5 +102,5 @@ class Payload:
 
     def vouch_for(self, ids: Integers) -> None:
         """For an origin that has just filled these chunks: their bytes decide their digests."""
-        self.manifest.digests.learn(ids, as_hex(self.manifest.take_digests(self.segments, ids)))
+        self.manifest.digests.learn(ids, as_hex(self.digests_of(ids)))
         self.accept(ids)

@@ -1,11 +1,15 @@
 """A run of bytes in host or device memory, and the digests that need nothing but its address."""
 
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Protocol
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from rfork.memory import host_view
+from rfork.memory import host_view, host_views
+from rfork.payload.chunks import Digests
+from rfork.payload.regions import Integers
 
 HOST = -1
 
@@ -31,3 +35,9 @@ Segments = Mapping[int, Segment]
 def digest_on_host(segment: Segment, start: int, length: int) -> int:
     """The `xxh3` digest of a part of a segment in host memory."""
     return xxh3_64_intdigest(host_view(segment.address + start, length))
+
+
+def digests_on_host(addresses: Integers, lengths: Integers) -> Digests:
+    """The `xxh3` digests of many ranges of host memory."""
+    views = host_views(zip(addresses.tolist(), lengths.tolist(), repeat(HOST)))
+    return np.fromiter(map(xxh3_64_intdigest, views), np.uint64, len(views))

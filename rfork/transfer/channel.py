@@ -113,7 +113,9 @@ class Channel:
         """Read an answer's code, and raise if it is a refusal."""
         self.receive_into([code := memoryview(bytearray(1))])  # Not `read`: the weights may follow.
         if code[0] != Code.OK:
-            raise TransferError(*_REFUSALS.get(code[0], ("the peer is not an rfork agent", Reason.BAD_RESPONSE)))
+            raise TransferError(
+                *_REFUSALS.get(code[0], ("the peer is not an rfork agent", Reason.BAD_RESPONSE))
+            )
 
     def read_blob(self, limit: int) -> bytes:
         """The next blob, if it has at most `limit` bytes."""
@@ -148,16 +150,16 @@ class Channel:
 
     def send(self, buffers: list[memoryview] | list[bytes]) -> None:
         """Send all of `buffers`, in order."""
-        views = [memoryview(buffer) for buffer in buffers]
+        views = list(map(memoryview, buffers))
         if self._encrypted:
             self._pump(views, lambda batch: self._socket.send(batch[0][: 1 << 16]))
         else:
             self._pump(views, lambda batch: self._socket.sendmsg(batch, (), socket.MSG_NOSIGNAL))
 
     def _pump(self, buffers: list[memoryview], move: Callable[[list[memoryview]], int]) -> None:
-        buffers = [buffer for buffer in buffers if buffer]
-        first, progressed_at = 0, time.monotonic()
-        while first < len(buffers):
+        buffers = list(filter(None, buffers))
+        first, left, progressed_at = 0, sum(map(len, buffers)), time.monotonic()
+        while left:
             try:
                 moved = move(buffers[first : first + _MAX_BUFFERS_A_CALL])
             except BlockingIOError:
@@ -166,8 +168,10 @@ class Channel:
                 continue
             if moved == 0:
                 raise ConnectionError("closed by the peer")
+            if not (left := left - moved):
+                return
             progressed_at = time.monotonic()
-            while moved and moved >= len(buffers[first]):
+            while moved >= len(buffers[first]):
                 moved -= len(buffers[first])
                 first += 1
             if moved:

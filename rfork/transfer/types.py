@@ -1,6 +1,6 @@
 """The vocabulary of transfers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -122,3 +122,5 @@ class TransferRequest:
     remote_name: str
     sync_message: str | bytes | None = None
     """Delivered to the remote agent once the transfer has succeeded."""
+    on_filled: Callable[[slice], None] | None = None
+    """A back end may call it during a READ, with each part of `src_descs` that it has just filled, or filled again."""

@@ -35,8 +35,14 @@ class Binding:
 
     @collector_paused()
     def __init__(self, manifest: TensorManifest, inventory: Inventory) -> None:
-        self._manifest = manifest
         self._tensors = inventory.tensors
+        self.extents: list[Extent] = []
+        self._moved: list[View] = []
+        self._copied: list[View] = []
+        self._empty: list[View] = []
+        if manifest.views == inventory.views and not any(inventory.has_holes):
+            self.extents += inventory.extents
+            return
         self._ours = {view.name: view for view in inventory.views}
         theirs = {view.name: view for view in manifest.views}
         check_same_names(self._ours, theirs)
@@ -57,9 +63,9 @@ class Binding:
                 raise ForkError(
                     Reason.TENSOR_MISMATCH, f"{name} shares memory with {namesake.name} only here"
                 )
-        self.extents: list[Extent] = []
-        self._moved: list[View] = []
-        self._copied: list[View] = []
+        self._empty += (
+            v for v in manifest.views if v.storage is None and v.shape != self._ours[v.name].shape
+        )
         for storage, views in zip(manifest.storages, manifest.views_by_storage, strict=True):
             self._place(storage.nbytes, views, inventory)
 
@@ -96,11 +102,10 @@ class Binding:
         for view in self._moved:
             with torch.inference_mode(self._tensors[view.name].is_inference()):
                 self._tensors[view.name].data = self._seeds_tensor(view)
-        for view in self._manifest.views:
-            if view.storage is None and view.shape != self._ours[view.name].shape:
-                tensor = self._tensors[view.name]
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data = tensor.data.new_empty(view.shape)
+        for view in self._empty:
+            tensor = self._tensors[view.name]
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.data.new_empty(view.shape)
 
     def _seeds_tensor(self, view: View) -> torch.Tensor:
         return self.extents[view.storage or 0].as_tensor(

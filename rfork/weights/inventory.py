@@ -49,6 +49,12 @@ class Inventory:
             raise ForkError(Reason.UNSUPPORTED_MODEL, f"the model has more than {MAX_STORAGES} storages")
 
     def _add_extents(self, storage: torch.UntypedStorage, uses: list[tuple[int, int, bool, View]]) -> None:
+        if len(uses) == 1:
+            start, end, dense, view = uses[0]
+            view.storage = len(self.extents)
+            self.extents.append(Extent(storage, start, end - start))
+            self.has_holes.append(not dense)
+            return
         extent, covered = None, 0
         for start, end, dense, view in sorted(uses, key=lambda use: use[0]):
             if extent is None or start >= extent.offset + extent.nbytes:

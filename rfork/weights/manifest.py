@@ -74,6 +74,15 @@ def is_contiguous(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
     return True
 
 
+def _checked_span(view: View) -> int:
+    """Bytes from a peer's tensor's first to just past its last. Raises ValueError if it can be no tensor."""
+    if view.dtype not in DTYPES or len(view.shape) != len(view.stride):
+        raise ValueError(f"{view.name} has an unknown dtype, or strides that do not fit its shape")
+    if math.prod(size or 1 for size in view.shape) >= 1 << 56:
+        raise ValueError(f"{view.name} has too many elements")
+    return 0 if 0 in view.shape else reach(view.shape, view.stride) * DTYPES[view.dtype].itemsize
+
+
 class TensorManifest(Manifest):
     """Of a module's weights, or of a checkpoint's tensors. Its segments are extents."""
 
@@ -92,20 +101,20 @@ class TensorManifest(Manifest):
     def _check_views(self) -> Self:
         if len({view.name for view in self.views}) != len(self.views):
             raise ValueError("a tensor is listed twice")
-        ends = [0] * len(self.storages)
+        ends, sizes = [0] * len(self.storages), [storage.nbytes for storage in self.storages]
+        spans: dict[tuple[object, ...], int] = {}  # Most tensors have the form of an earlier one.
         for view in self.views:
-            if view.dtype not in DTYPES or len(view.shape) != len(view.stride):
-                raise ValueError(f"{view.name} has an unknown dtype, or strides that do not fit its shape")
-            if (view.storage is None) != (0 in view.shape) or (view.storage or 0) >= max(len(ends), 1):
+            form, storage = (view.dtype, view.shape, view.stride), view.storage
+            if (span := spans.get(form)) is None:
+                span = spans[form] = _checked_span(view)
+            if (storage is None) != (span == 0):
                 raise ValueError(f"{view.name} has no storage to match its shape")
-            if math.prod(size or 1 for size in view.shape) >= 1 << 56:
-                raise ValueError(f"{view.name} has too many elements")
-            if view.storage is not None:
-                end = view.offset + reach(view.shape, view.stride) * DTYPES[view.dtype].itemsize
-                if not ends or end > self.storages[view.storage].nbytes:
+            if storage is not None:
+                if storage >= len(sizes) or (end := view.offset + span) > sizes[storage]:
                     raise ValueError(f"{view.name} reaches outside its storage")
-                ends[view.storage] = max(ends[view.storage], end)
-        if ends != [storage.nbytes for storage in self.storages]:
+                if end > ends[storage]:
+                    ends[storage] = end
+        if ends != sizes:
             raise ValueError("a storage is longer than the tensors on it")
         return self
 

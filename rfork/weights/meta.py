@@ -34,13 +34,12 @@ class MetaTensors:
         self._versions: dict[torch.Tensor, int | None] = {}
         self._ties: list[list[str]] = []
 
-    def allocate(self) -> None:
+    def allocate(self, contents: Contents) -> None:
         """Tensors that share a storage go on sharing one. Raises ForkError, and then changes nothing."""
-        contents = walk(self._module)
         storages: dict[int, torch.UntypedStorage] = {}
         names: dict[torch.Tensor, list[str]] = defaultdict(list)
         for name, tensor in contents.tensors.items():
-            if _can_allocate(tensor):
+            if tensor.is_meta and _can_allocate(tensor):
                 names[tensor].append(name)
                 if (old := tensor.untyped_storage())._cdata not in storages:
                     storages[old._cdata] = Extent.allocate(old.nbytes(), self._device).storage
@@ -138,7 +137,7 @@ class MetaTensors:
 def _can_allocate(tensor: torch.Tensor) -> bool:
     """The others are refused by name when the module's inventory is taken."""
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return tensor.is_meta and is_plain and not nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided
+    return is_plain and not nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided
 
 
 def _first_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from rfork.weights.extra_state import StateDict, customises_loading
 from rfork.weights.inspecting import inspecting
 from rfork.weights.inventory import Inventory
 from rfork.weights.manifest import TensorManifest
+from rfork.weights.meta import MetaTensors
 from rfork.weights.walk import walk
 
 
@@ -21,9 +22,12 @@ class ModuleWeights:
     """A module as it is when this is made."""
 
     @collector_paused()
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, meta: MetaTensors | None = None) -> None:
+        """With `meta`, its tensors are given memory first."""
         self._module = module
         self._contents = walk(module)
+        if meta:
+            meta.allocate(self._contents)
         self.inventory = Inventory(self._contents.tensors, self._contents.kinds)
         self._steps: list[Callable[[], None]] = []
         self._backups: dict[int, torch.Tensor] = {}

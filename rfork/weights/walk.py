@@ -4,7 +4,7 @@ import functools
 import logging
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -78,7 +78,7 @@ def walk(root: nn.Module, skip_packages: tuple[str, ...] = ()) -> Contents:
             raise ForkError(
                 Reason.UNSUPPORTED_MODEL, f"the model refers to too many objects, such as {prefix}"
             )
-        for name, holder, key, value in children(owner):
+        for name, holder, key, value in children(owner, registered):
             path = f"{prefix}.{name}" if prefix else name
             if plain.is_plain(value):
                 contents.plain[path] = Slot(holder, key, value)
@@ -120,8 +120,8 @@ def _registered(module: nn.Module) -> Iterator[tuple[str, Kind, torch.Tensor]]:
             yield name, "transient_buffer" if name in module._non_persistent_buffers_set else "buffer", buffer
 
 
-def children(owner: Any) -> Iterator[tuple[str, Any, Any, Any]]:
-    """Name, holder, key and value of each thing that `owner` refers to."""
+def children(owner: Any, known: Container[int] = ()) -> Iterator[tuple[str, Any, Any, Any]]:
+    """Name, holder, key and value of each thing that `owner` refers to, but a module's tensors of `known` id."""
     if isinstance(owner, dict | types.MappingProxyType):
         yield from _items(owner)
     elif isinstance(owner, list | tuple | deque | set | frozenset):
@@ -146,8 +146,11 @@ def children(owner: Any) -> Iterator[tuple[str, Any, Any, Any]]:
         if not (is_module and name in _MODULE_INTERNALS):
             yield str(name), owner, name, value
     if is_module:
-        # For a registered module the walk has all these already. Hooks go by position: their keys are counters.
-        yield from _items(owner._parameters | owner._buffers | owner._modules, skip_none=True)
+        members = owner._parameters | owner._buffers | owner._modules
+        yield from _items(
+            {key: value for key, value in members.items() if id(value) not in known}, members, True
+        )
+        # Hooks go by position: their keys are counters.
         hooks = [hook for table in _HOOKS for hook in state[table].values()]
         yield from ((f"<hook {index}>", None, None, hook) for index, hook in enumerate(hooks))
     else:

@@ -85,7 +85,7 @@ def scattered_ranges_share_buffers():
 
 
 def a_copy_is_under_way_while_the_socket_works():
-    descs = place(VRAM, memory := np.zeros(104 * MIB, np.uint8))
+    descs = place(VRAM, memory := np.zeros(104 * MIB, np.uint8)).descs
     staging.prepare(0)
     for move, overlapping in (
         (lambda use: staging.download(descs, use, 5, len(memory)), [1, 1, 1, 0]),
@@ -95,14 +95,17 @@ def a_copy_is_under_way_while_the_socket_works():
         move(lambda view, seen=seen: seen.append((len(view) // MIB, driver.count_queued_copies())))
         assert seen == list(zip([32, 32, 32, 8], overlapping, strict=True))
         assert driver.count_queued_copies() == 0
-        # This driver makes each buffer wait. No other call gives the GIL away.
-        assert driver.count_calls_without_gil() - before == len(seen)
+        # Only a wait for a buffer gives the GIL away.
+        assert 0 < driver.count_calls_without_gil() - before <= len(seen)
 
 
 def no_copy_outlives_a_failed_transfer():
-    descs = place(VRAM, memory := np.zeros(100 * MIB, np.uint8))
+    descs = place(VRAM, memory := np.zeros(100 * MIB, np.uint8)).descs
     staging.prepare(0)
-    for move in (lambda use: staging.download(descs, use, 5, len(memory)), lambda use: staging.upload(descs, use, 5)):
+    for move in (
+        lambda use: staging.download(descs, use, 5, len(memory)),
+        lambda use: staging.upload(descs, use, 5),
+    ):
         queued = []
 
         def fail_once_a_copy_is_queued(_, queued=queued):
@@ -116,7 +119,7 @@ def no_copy_outlives_a_failed_transfer():
 
 
 def frozen_readers_leave_buffers_for_the_others():
-    descs = place(VRAM, source := pattern(24 * MIB, 1))
+    descs = place(VRAM, source := pattern(24 * MIB, 1)).descs
     staging.prepare(0)
     frozen, thaw, count, received = threading.Semaphore(0), threading.Event(), 56, bytearray()
 

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
@@ -62,8 +63,18 @@ class ReaderAgents:
                 for descs in self._memory:
                     running.agent.register_memory(descs)
 
-    def read(self, source: Source, transport: str, payload: Payload, ids: Integers) -> None:
-        """Read chunks from a seed. However this ends, nothing lands in these chunks afterwards."""
+    def read(
+        self,
+        source: Source,
+        transport: str,
+        payload: Payload,
+        ids: Integers,
+        on_filled: Callable[[slice], None] | None = None,
+    ) -> None:
+        """Read chunks from a seed. However this ends, nothing lands in these chunks afterwards.
+
+        `on_filled` may hear of parts of `ids` as they arrive.
+        """
         lengths = payload.manifest.chunks.length[ids]
         # A seed cannot see an engine's reads, so the reader keeps to its share of `max_rate`.
         if transport != "stream":
@@ -72,7 +83,8 @@ class ReaderAgents:
         self._in_flight.append(reading := (source.name, transport))
         try:
             self._load(running, source)
-            for request in self._requests(source, payload, ids):
+            requests = self._requests(source, payload, ids)
+            for request in requests if len(requests) > 1 else [replace(requests[0], on_filled=on_filled)]:
                 status = running.agent.submit_transfer_requests(request)
                 if status.wait() is not TransferState.SUCCESS:
                     raise status.error or TransferError("the transfer failed")

@@ -18,6 +18,7 @@ from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, LocalError, Reason
 from rfork.log import logger
 from rfork.payload import Integers, Manifest, Payload
+from rfork.payload.verification import Verification
 from rfork.progress import Progress
 from rfork.protocol.messages import Event
 from rfork.swarm.fetching.agents import Interrupted, ReaderAgents
@@ -166,9 +167,10 @@ class Fetcher:
 
     def _read(self, request: _Request, payload: Payload) -> Integers:
         payload.fault_in(request.ids)
-        self._agents.read(request.source, request.transport, payload, request.ids)
+        verification = Verification(payload, request.ids)
+        self._agents.read(request.source, request.transport, payload, request.ids, verification.on_filled)
         self._finder.proven.add(request.source.url)
-        return payload.wrong_among(request.ids)
+        return verification.wrong()
 
     def _on_done(self, request: _Request, payload: Payload, future: Future[Integers]) -> None:
         source, transport, ids, started = request.source, request.transport, request.ids, request.started

@@ -1,14 +1,16 @@
 """The `stream` back end: ranged reads over sockets. Read-only, authenticated and cancellable."""
 
+import itertools
 import struct
 import sys
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 
 from rfork import threads
-from rfork.memory import host_view
+from rfork.memory import host_view, host_views
 from rfork.net.pacing import Pacer
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.channel import Channel, Code, socket_failures_named
@@ -29,6 +31,8 @@ from rfork.transfer.types import (
 _RANGE = struct.Struct("!QQi")
 _MAX_RANGES = 4096
 _PACED_STEP_SECONDS = 0.01
+# About what a core's own cache keeps of the bytes that it has just received.
+_CACHED_BYTES = 512 << 10
 
 
 class _Status(TransferStatus):
@@ -108,18 +112,13 @@ class StreamAgent(TransferAgent):
             raise TransferError(f"the agent cannot start a transfer: {error}") from error
 
     def _transfer(self, request: TransferRequest, peer: Descriptor) -> None:
-        local, remote = request.src_descs, request.dst_descs
         with socket_failures_named(self.config.timeout):
-            for start in range(0, len(local), _MAX_RANGES):
-                part = slice(start, start + _MAX_RANGES)
-                self._read(
-                    peer,
-                    MemoryDescs(local.type, local.descs[part]),
-                    MemoryDescs(remote.type, remote.descs[part]),
-                )
+            for start in range(0, len(request.src_descs), _MAX_RANGES):
+                self._read(peer, request, slice(start, start + _MAX_RANGES))
         self._confirm(request)
 
-    def _read(self, peer: Descriptor, local: MemoryDescs, remote: MemoryDescs) -> None:
+    def _read(self, peer: Descriptor, request: TransferRequest, part: slice) -> None:
+        remote = request.dst_descs
         with self._changed:
             idle = self._idle.get(peer.agent_id)
             reused = idle.pop() if idle else None
@@ -132,10 +131,10 @@ class StreamAgent(TransferAgent):
                 self._receiving[channel] = peer.agent_id
             if not reused:
                 channel.greet(self.config.security, bytes.fromhex(peer.agent_id))
-            ranges = b"".join(_RANGE.pack(*desc) for desc in remote.descs)
+            ranges = b"".join(itertools.starmap(_RANGE.pack, remote.descs[part]))
             channel.send_code(Code.READ, remote.type.value.encode(), ranges)
             channel.expect_ok()
-            self._receive(channel, local)
+            self._receive(channel, request, part)
             succeeded = True
         except OSError as error:
             if not reused or isinstance(error, TimeoutError):
@@ -148,13 +147,21 @@ class StreamAgent(TransferAgent):
                 else:
                     channel.close()
         if not succeeded:
-            self._read(peer, local, remote)  # The peer closes channels that idle.
+            self._read(peer, request, part)  # The peer closes channels that idle.
 
-    def _receive(self, channel: Channel, local: MemoryDescs) -> None:
-        if local.type is MemoryType.DRAM:
-            channel.receive_into([host_view(address, length) for address, length, _ in local.descs])
-        else:
-            staging.upload(local, lambda view: channel.receive_into([view]), self.config.timeout)
+    def _receive(self, channel: Channel, request: TransferRequest, part: slice) -> None:
+        local = request.src_descs.descs[part]
+        if request.src_descs.type is MemoryType.VRAM:
+            return staging.upload(local, lambda view: channel.receive_into([view]), self.config.timeout)
+        views = host_views(local)
+        if request.on_filled is None:
+            return channel.receive_into(views)
+        offsets, first = list(itertools.accumulate(map(len, views), initial=0)), 0
+        while first < len(views):
+            end = min(bisect_left(offsets, offsets[first] + _CACHED_BYTES), len(views))
+            channel.receive_into(views[first:end])
+            request.on_filled(slice(part.start + first, part.start + end))
+            first = end
 
     def _answer(self, code: int, channel: Channel) -> None:
         if code != Code.READ:
@@ -190,10 +197,10 @@ class StreamAgent(TransferAgent):
         # Small steps under a low rate, or readers would take the pauses for a stall.
         step = max(1, int(self._pacer.rate * _PACED_STEP_SECONDS)) if self._pacer.rate else sys.maxsize
         if wanted.type is MemoryType.VRAM:
-            staging.download(wanted, send, self.config.timeout, step)
+            staging.download(wanted.descs, send, self.config.timeout, step)
         elif self._pacer.rate:
             for address, length, _ in wanted.slices(step):
                 send(host_view(address, length))
         else:
-            unsent += [host_view(address, length) for address, length, _ in wanted.descs]
+            unsent += host_views(wanted.descs)
         channel.send(unsent)

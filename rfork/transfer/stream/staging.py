@@ -16,7 +16,7 @@ from typing import Self
 from rfork.errors import Reason
 from rfork.memory import host_view
 from rfork.transfer import cuda
-from rfork.transfer.types import MemoryDesc, MemoryDescs, TransferError
+from rfork.transfer.types import MemoryDesc, TransferError
 
 # The small ones serve small requests, and everybody while slow or frozen peers hold the large ones.
 _BUFFER_SIZES = [32 << 20] * 4 + [8 << 20] * 12 + [512 << 10] * 64
@@ -44,7 +44,8 @@ class _Pool:
         self.uploads = cuda.CopyStream(device, to_device=True)
         starts = itertools.accumulate(_BUFFER_SIZES, initial=cuda.allocate_pinned(sum(_BUFFER_SIZES), device))
         self._free = [
-            _Buffer(start, size, cuda.Event(device)) for start, size in zip(starts, _BUFFER_SIZES, strict=False)
+            _Buffer(start, size, cuda.Event(device))
+            for start, size in zip(starts, _BUFFER_SIZES, strict=False)
         ]
         self._returned = threading.Condition()
 
@@ -125,7 +126,9 @@ def prepare(device: int) -> None:
             _pools[device] = _Pool(device)
 
 
-def download(descs: MemoryDescs, send: Callable[[memoryview], None], timeout: float, most: int) -> None:
+def download(
+    descs: Iterable[MemoryDesc], send: Callable[[memoryview], None], timeout: float, most: int
+) -> None:
     """Pass the bytes of device memory to `send`, in order, and at `most` so many at a time."""
     for buffers in _for_each_device(descs, timeout):
         with buffers:
@@ -139,7 +142,7 @@ def download(descs: MemoryDescs, send: Callable[[memoryview], None], timeout: fl
                 buffers.give_back_oldest()
 
 
-def upload(descs: MemoryDescs, receive: Callable[[memoryview], None], timeout: float) -> None:
+def upload(descs: Iterable[MemoryDesc], receive: Callable[[memoryview], None], timeout: float) -> None:
     """Fill device memory, in order, with the bytes that `receive` puts into each view that it is given."""
     for buffers in _for_each_device(descs, timeout):
         with buffers:
@@ -151,8 +154,8 @@ def upload(descs: MemoryDescs, receive: Callable[[memoryview], None], timeout: f
                 buffers.pool.uploads.enqueue(pieces, buffer.copied)
 
 
-def _for_each_device(descs: MemoryDescs, timeout: float) -> Iterator[_DoubleBuffer]:
-    for device, ranges in itertools.groupby((d for d in descs.descs if d.len), attrgetter("device_id")):
+def _for_each_device(descs: Iterable[MemoryDesc], timeout: float) -> Iterator[_DoubleBuffer]:
+    for device, ranges in itertools.groupby((d for d in descs if d.len), attrgetter("device_id")):
         if device not in _pools:
             raise TransferError(f"no memory is registered on CUDA device {device}")
         yield _DoubleBuffer(_pools[device], ranges, timeout)
