@@ -1,9 +1,9 @@
-# Every target but test-gpu sets up what it needs, which takes a moment when nothing has changed.
+# Every target but test-gpu and bench-gpu sets up what it needs, which takes a moment when nothing has changed.
 BIN := .venv/bin
-# test-gpu runs wherever there is torch and a card, so it never builds .venv.
+# Those two run wherever there is torch and a card, so they never build .venv.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
-.PHONY: setup setup-official-vllm test test-full test-quick test-gpu lint demo
+.PHONY: setup setup-official-vllm test test-full test-quick test-gpu bench-gpu lint demo
 .PHONY: setup-kubernetes test-chart kustomize
 .PHONY: bench bench-swarm bench-planner bench-seed chaos
 # Side by side, the benchmarks would measure each other.
@@ -31,7 +31,7 @@ test-chart: setup-official-vllm setup-kubernetes
 	$(BIN)/python -m pytest tests/project/kubernetes
 
 test-gpu:
-	scripts/test-gpu.sh $(PYTHON)
+	scripts/with-torch.sh $(PYTHON) -m pytest tests/gpu -rs
 
 lint: setup
 	$(BIN)/ruff check .
@@ -50,7 +50,13 @@ bench: setup
 	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.vllm_load
 	$(BIN)/python -m benchmarks.digests
+	$(BIN)/python -m benchmarks.busy_seed
 	$(BIN)/python -m benchmarks.recognition
+
+bench-gpu:
+	scripts/with-torch.sh $(PYTHON) -m benchmarks.gpu
+	scripts/with-torch.sh $(PYTHON) -m benchmarks.busy_seed
+	scripts/with-torch.sh $(PYTHON) -m benchmarks.digests
 
 bench-swarm: setup
 	$(BIN)/python -m benchmarks.swarm

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import rfork
 from benchmarks import weights
-from rfork.memory import fault_in, prefer_huge_pages
+from rfork.memory import fault_in, is_resident, prefer_huge_pages
 from rfork.threads import worker_count
 
 _held = {}
@@ -63,7 +63,7 @@ def stop_plain_nixl():
     del _held["nixl"]
 
 
-def measure(method, nbytes, tensors, seed):
+def measure(method, nbytes, tensors, seed, resident):
     """Seconds from the call to the last byte, and the peak memory beyond the weights."""
     logging.getLogger("rfork").setLevel(logging.WARNING)
     # Imports stay outside the stopwatch, for every method alike.
@@ -76,10 +76,13 @@ def measure(method, nbytes, tensors, seed):
         import_module("rfork.transfer.nixl")
     if method == "memcpy":
         _held["source"] = weights.fill(weights.empty_model(nbytes, tensors))
-    weights.reclaim_from_hypervisor(nbytes)
+    if not resident:
+        weights.reclaim_from_hypervisor(nbytes)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = weights.process_memory("VmRSS")
     model = weights.empty_model(nbytes, tensors)
+    if resident:
+        weights.make_resident(model)
 
     started = time.perf_counter()
     if method in _OTHERS:
@@ -128,12 +131,14 @@ def _plain_nixl(model, seed):
 def _on_all_cores(model, work):
     """The limits get every help with page faults that rfork gives itself."""
     spans = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in model.buffers()]
-    prefer_huge_pages(spans)
+    if fresh := not is_resident(sum(spans[-1]) // 2):
+        prefer_huge_pages(spans)
     lanes = worker_count()
 
     def faulted_in(lane):
         for index in range(lane, len(spans), lanes):
-            fault_in([spans[index]])
+            if fresh:
+                fault_in([spans[index]])
             yield index
 
     with ThreadPoolExecutor(lanes) as pool:

@@ -1,5 +1,6 @@
 """Synthetic weights, and what the benchmarks share."""
 
+import ctypes
 import os
 import platform
 import re
@@ -28,6 +29,14 @@ def empty_model(nbytes, tensors):
 
 def views(model):
     return [host_view(tensor.data_ptr(), tensor.nbytes) for tensor in model.buffers()]
+
+
+def make_resident(model):
+    """As a card's memory is: no method has a page to fault in."""
+    for tensor in model.buffers():
+        ctypes.memset(
+            tensor.data_ptr(), 0, tensor.nbytes
+        )  # torch's threads would spin on into the stopwatch.
 
 
 def fill(model):
@@ -86,8 +95,8 @@ def processes():
     """Gives a function that starts a process. They find no one else's seeds, and are killed on the way out."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
 
-        def start(env=None):
-            peer = Peer({"TMPDIR": folder} | (env or {}))
+        def start(env=None, prefix=None):
+            peer = Peer({"TMPDIR": folder} | (env or {}), prefix)
             stack.callback(peer.discard)
             return peer
 

@@ -1,19 +1,25 @@
 #!/usr/bin/env bash
-# Runs the CUDA tests with a Python that has torch. The small packages that it lacks go into .venv-gpu.
+# with-torch.sh PYTHON ARGUMENT...: runs a Python that has torch. The small packages that it lacks go into .venv-gpu.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$1
 export PYTHONPATH=$PWD/.venv-gpu${PYTHONPATH:+:$PYTHONPATH}
 
-lacks() { ! "$python" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$1'))"; }
+missing=$(
+    "$python" - <<'PYTHON'
+import importlib.metadata, importlib.util, re, sys
 
-if lacks torch; then
-    echo "$python has no torch: run \`make setup\`, or \`make test-gpu PYTHON=...\` with one that has." >&2
-    exit 1
-fi
-missing=()
-for module in fastapi numpy prometheus_client psutil pydantic pytest pytest_timeout requests starlette urllib3 uvicorn xxhash; do
-    if lacks "$module"; then missing+=("$module"); fi
-done
-((${#missing[@]} == 0)) || "$python" -m pip install --quiet --target .venv-gpu "${missing[@]}"
-exec "$python" -m pytest tests/gpu -rs
+if sys.version_info < (3, 11) or not importlib.util.find_spec("torch"):
+    sys.exit(f"{sys.executable} is older than 3.11 or has no torch: give make another with PYTHON=...")
+import tomllib
+
+with open("pyproject.toml", "rb") as file:
+    needed = [*tomllib.load(file)["project"]["dependencies"], "pytest", "pytest-timeout"]
+for requirement in needed:
+    if not any(importlib.metadata.distributions(name=re.match(r"[\w.-]+", requirement)[0])):
+        print(requirement)
+PYTHON
+)
+# shellcheck disable=SC2086 # One requirement a word.
+[ -z "$missing" ] || "$python" -m pip install --quiet --target .venv-gpu $missing
+exec "$@"
