@@ -45,6 +45,11 @@ class Reason(StrEnum):
     STORAGE_FAILED = "storage_failed"
     STORAGE_CHANGED = "storage_changed"
     NOT_FILLED = "not_filled"
+    NO_VERSION = "no_version"
+    VERSION_MISMATCH = "version_mismatch"
+    CANNOT_UPDATE = "cannot_update"
+    SUPERSEDED = "superseded"
+    APPLY_FAILED = "apply_failed"
 
     @property
     def remedy(self) -> str:
@@ -83,6 +88,11 @@ _REMEDIES = {
     Reason.STORAGE_FAILED: "Check the volume, the hub or the object store, and the credentials for it.",
     Reason.STORAGE_CHANGED: "Start again once the checkpoint is whole and nothing writes to it.",
     Reason.NOT_FILLED: "Fill the whole state dict: a module that was built on the meta device has no values.",
+    Reason.NO_VERSION: "Keep `rfork.publish` open until the update has ended, where the replicas can find it.",
+    Reason.VERSION_MISMATCH: "Mend the tensors or keys named, or start a new replica on that version.",
+    Reason.CANNOT_UPDATE: "Mend what is named and update again, or start a new replica on that version.",
+    Reason.SUPERSEDED: "None needed: a later update has taken over.",
+    Reason.APPLY_FAILED: "See the replica's log, and start a new replica on that version.",
 }
 
 # Field name to (this side's value, the seed's value).

@@ -104,6 +104,7 @@ class Settings(BaseModel):
         description="whether cold replicas share the reading of safetensors; `auto`: if storage is slow",
     )
     serve: bool = Field(True, description="become a seed after loading")
+    updates: bool = Field(False, description="let holders of the token update this replica's weights")
     retain: Annotated[Literal["auto", "never"], _AnyCase] = Field(
         "auto", description="whether seeding may keep a host-memory copy"
     )

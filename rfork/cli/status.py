@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         _show_models(census)
         _show_seeds(census)
+        _show_versions(census)
         _show_loads(census)
         for source, error in census.failures.items():
             say()
@@ -103,6 +104,17 @@ def _seed_rows(status: Status) -> Iterator[tuple[object, ...]]:
         yield "reading storage" if intent == "reading" else "electing", "-", "-", key[:_KEY_DIGITS]
     if not status.offers and not status.intents:
         yield ("drained" if status.draining else "no offer",)
+
+
+def _show_versions(census: Census) -> None:
+    rows = [
+        (url, replica.version, (replica.digest or "-")[:_KEY_DIGITS], replica.updates, replica.failed_updates)
+        for url, seed in sorted(census.seeds.items())
+        if (replica := seed.status.replica)
+    ]
+    if rows:
+        say()
+        table(("REPLICA", "VERSION", "DIGEST", "UPDATES", "FAILED"), rows)
 
 
 def _is_notable(report: Report) -> bool:

@@ -35,6 +35,9 @@ class Destination(ABC, Generic[Kind]):
         """Memory for a seed's segments."""
         raise ForkError(Reason.UNSUPPORTED_MODEL, "there is no place for a seed's bytes")
 
+    def prefill(self, payload: Payload) -> None:
+        """Fill and `accept` the chunks that are at hand, which are then not fetched."""
+
     def adopt(self, search: Search[Kind]) -> None:
         """Every byte has been verified. Unless this releases the search's payload, that is what is offered."""
 

@@ -96,7 +96,7 @@ def _fill(
             wanted = destination.wanted()
         search = Search[Kind](wanted, node, journal, ranks, stands=origin is not None)
         searches.enter_context(search)
-        if search.run(destination.kind, destination.place):
+        if search.run(destination.kind, destination.place, destination.prefill):
             try:
                 destination.adopt(search)
                 return search

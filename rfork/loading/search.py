@@ -101,9 +101,14 @@ class Search(Generic[Kind]):
             for method in self.finder.discovery.values():
                 method.release(self.wanted.checkpoint)
 
-    def run(self, kind: type[Kind], place: Callable[[Kind], Sequence[Segment]]) -> bool:
+    def run(
+        self,
+        kind: type[Kind],
+        place: Callable[[Kind], Sequence[Segment]],
+        prefill: Callable[[Payload], None] = lambda _: None,
+    ) -> bool:
         """Whether the payload was forked. If not, see `found_checkpoint` and `failure`."""
-        self._kind, self._place, gather = kind, place, self._ranks.gather
+        self._kind, self._place, self._prefill, gather = kind, place, prefill, self._ranks.gather
         while True:
             with self._journal.phase("discover"):
                 self._look_around()
@@ -225,6 +230,7 @@ class Search(Generic[Kind]):
         with self._journal.phase("prepare"):
             segments = self._place(self.manifest)
             payload = Payload(self.manifest, segments, self.finder.names_after(candidate), filled=False)
+            self._prefill(payload)
             self.relay(payload)
         return payload
 

@@ -72,6 +72,26 @@ class Offer(Message):
     sharing: Sharing | None = None
 
 
+Ticket = tuple[Count, Key]
+"""Orders updates: of two, the greater wins."""
+
+
+class ReplicaState(Message):
+    """What a replica with `updates` runs. Its first rank shows it."""
+
+    version: Annotated[str, Field(max_length=4096)]
+    """The name of its weights: a folder, a hub id or NAME@VERSION."""
+    digest: Key | None = None
+    """Of their tensors, where the replica has seen them whole."""
+    architecture: Key
+    """Replicas that share it take the same versions."""
+    ticket: Ticket | None = None
+    """The greatest that it has been given."""
+    updates: Count = 0
+    failed_updates: Count = 0
+    paused_seconds: _Seconds = 0
+
+
 class Status(Message):
     """What one seed process offers and intends."""
 
@@ -93,6 +113,7 @@ class Status(Message):
     """Its offers are copies, and so no sign that anybody wants them."""
     takes_models: bool = False
     """It is an rfork-seed, to which models can be added."""
+    replica: ReplicaState | None = None
 
     def offers_like(self, identity: Identity) -> list[Offer]:
         """Those of files, or those of weights."""

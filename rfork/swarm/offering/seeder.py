@@ -10,7 +10,7 @@ from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
 from rfork.payload import Payload
-from rfork.protocol.messages import MAX_FAILED_KEYS, Intent, Status
+from rfork.protocol.messages import MAX_FAILED_KEYS, Intent, ReplicaState, Status
 from rfork.report import MAX_RECENT_REPORTS, Report
 from rfork.settings import Settings
 from rfork.swarm.offering.activity import Activity
@@ -47,6 +47,7 @@ class Seeder:
         self.draining = False
         self.mirror = False
         self.takes_models = False
+        self.replica: Callable[[], ReplicaState | None] = lambda: None
         self.drain_secret = uuid.uuid4().hex
         self.ready_when: Callable[[], bool] = lambda: any(p.complete for p in self.offered())
         self.on_introduction: Callable[[str], None] | None = None
@@ -122,6 +123,7 @@ class Seeder:
             draining=self.draining,
             mirror=self.mirror,
             takes_models=self.takes_models,
+            replica=self.replica(),
         )
 
     def set_intent(self, key: str, intent: Intent | None) -> None:
