@@ -31,11 +31,11 @@ WITHOUT_PLUGINS = {"VLLM_PLUGINS": ""}
 
 
 @contextmanager
-def cluster():
+def cluster(touch=False):
     """Gives a function that makes a pod, and the variables with which pods find and trust each other."""
     # Not in TMPDIR, which may be too long for the names of sockets.
     with tempfile.TemporaryDirectory(prefix="pods-", dir="/tmp") as folder, running_planner() as planner:
-        pods = (Pod(Path(folder, str(number))) for number in itertools.count())
+        pods = (Pod(Path(folder, str(number)), touch) for number in itertools.count())
         yield pods.__next__, {"RFORK_PLANNER": planner.url, "RFORK_CACHE_KEY": secrets.token_hex(32)}
 
 
@@ -75,7 +75,7 @@ class Starts:
 def time_starts(model, arguments):
     """Gives whether each goal that does not depend on time was met."""
     starts, answers = Starts(), []
-    with cluster() as (new_pod, peers):
+    with cluster(arguments.touch) as (new_pod, peers):
         for _ in range(arguments.default_rounds):
             pod = new_pod()
             for row in (FRESH, RESTARTED):
@@ -167,6 +167,9 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3, help="of a forked replica and its restart")
     parser.add_argument("--default-rounds", type=int, default=1, help="of the default loader and its restart")
+    parser.add_argument(
+        "--touch", action=argparse.BooleanOptionalAction, default=True, help="memory before each timed start"
+    )
     parser.add_argument("--plot", type=Path, default=ROOT / "docs/images/first-token.svg")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
