@@ -5,7 +5,7 @@ PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
 .PHONY: setup setup-official-vllm test test-full test-quick test-gpu bench-gpu lint demo
 .PHONY: setup-kubernetes test-chart kustomize
-.PHONY: bench bench-swarm bench-planner bench-seed chaos
+.PHONY: bench bench-swarm bench-planner bench-seed bench-shared chaos
 # Side by side, the benchmarks would measure each other.
 .NOTPARALLEL:
 
@@ -67,6 +67,9 @@ bench-planner: setup
 
 bench-seed: setup
 	$(BIN)/python -m benchmarks.warm_seed
+
+bench-shared: setup
+	$(BIN)/python -m benchmarks.shared
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos

@@ -42,8 +42,9 @@ def instances():
     """Gives a function that starts a vLLM whose `load_seconds` can be asked. All are killed on the way out."""
     with ExitStack() as stack:
 
-        def start(model, *, host=None, touch=0, env=None, **options):
-            options["prepare"] = functools.partial(_prepare, host, touch)
+        def start(model, *, host=None, touch=0, env=None, also=(), **options):
+            """The functions in `also` run there before vLLM does anything."""
+            options["prepare"] = functools.partial(_prepare, host, touch, also)
             own_folder = {"TMPDIR": stack.enter_context(tempfile.TemporaryDirectory())}
             return stack.enter_context(
                 Instance(str(model), env=own_folder | (env or {}), **OPTIONS | options)
@@ -52,7 +53,7 @@ def instances():
         yield start
 
 
-def _prepare(host, touch):
+def _prepare(host, touch, also):
     """The stopwatch goes around the worker's `load_model`, and so around rfork's publishing too."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -66,3 +67,5 @@ def _prepare(host, touch):
     WorkerWrapperBase.load_model = load_model
     if host is not None:
         host.enter()
+    for function in also:
+        function()

@@ -46,16 +46,20 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{_etag(body)}"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
         if store.obeys_conditions and self.headers["If-Match"] not in (None, headers["ETag"]):
             return self._answer(412, b"")
+        if not self.headers["Range"]:
+            return self._answer(200, body, headers)
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         if start >= len(body):
             return self._answer(416, b"")
-        part = body[start : last + 1]
+        part = memoryview(body)[start : last + 1]
         reader = re.findall(r"Credential=(\w+)", self.headers.get("Authorization", ""))
-        if status := store.before_answer(*reader or [None], key, start, len(part)):
+        if status := store.before_answer(*reader or [query.get("sig")], key, start, len(part)):
             return self._answer(status, b"")
         store.served.append(len(part))
         headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(body)}"
         self._answer(206, part, headers, cut=fault == "cut")
+
+    do_HEAD = do_GET
 
     def do_POST(self):
         """Google's exchange of a signed claim for a token."""
@@ -88,7 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         with suppress(ConnectionError):
             self.end_headers()
-            self.wfile.write(body[: len(body) // 2] if cut else body)
+            if self.command != "HEAD":
+                self.wfile.write(body[: len(body) // 2] if cut else body)
 
     def log_message(self, *_):
         pass
@@ -115,7 +120,7 @@ class Store(ThreadingHTTPServer):
         self.stopping = threading.Event()
 
     def limit_each_reader(self, bytes_a_second):
-        """A reader is whoever has one AWS_ACCESS_KEY_ID."""
+        """A reader is whoever has one AWS_ACCESS_KEY_ID, or one shared access signature."""
         pacers = defaultdict(lambda: Pacer(bytes_a_second))
         self.before_answer = lambda reader, _key, _start, nbytes: time.sleep(pacers[reader].delay(nbytes))
 

@@ -78,8 +78,10 @@ class CheckpointReading:
         for candidate in (*seeds, *finder.readers(survey, identity)):
             try:
                 manifest = finder.manifest_of(candidate, identity, TensorManifest)
-                if any(len(sharing) != 1 or sharing[0].offset for sharing in manifest.views_by_storage):
-                    detail = "a checkpoint's tensors must each have a storage of their own"
+                # A window moves one way, so a tensor out of turn would be overwritten, or never arrive.
+                places = [(view.storage, view.offset) for view in manifest.views if view.storage is not None]
+                if places != [(storage, 0) for storage in range(len(manifest.storages))]:
+                    detail = "a checkpoint's tensors must each have a storage of their own, in their order"
                     raise ForkError(Reason.BAD_MANIFEST, detail)
                 return candidate, manifest
             except ForkError as error:

@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub, on loopback."""
 
+import functools
 import hashlib
 import json
 import re
@@ -13,6 +14,24 @@ COMMIT = "c0ffee" + "0" * 34
 
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+).*)?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
+
+
+@functools.lru_cache(16)
+def _version(path, _stamp):
+    body = path.read_bytes()
+    return (
+        body,
+        hashlib.sha256(body).hexdigest(),
+        hashlib.sha1(b"blob %d\0%b" % (len(body), body)).hexdigest(),
+    )
+
+
+def _read(path):
+    """Its bytes, their SHA-256 and git's name for them. Only large files are remembered."""
+    stat = path.stat()
+    return (_version if stat.st_size > 64 << 20 else _version.__wrapped__)(
+        path, (stat.st_ino, stat.st_ctime_ns)
+    )
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -38,8 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, headers = self.server, {"X-Repo-Commit": commit}
         if not (path := hub.folders[commit] / name).is_file():
             return self._answer(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
-        body = path.read_bytes()
-        headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+        body, sha256, _ = _read(path)
+        headers["ETag"] = f'"{sha256}"'
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             start, end = int(wanted[1]), min(int(wanted[2] or len(body)), len(body) - 1)
             hub.ranges.append((name, start, end + 1))
@@ -57,11 +76,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _list(self, repository, commit, as_tree):
         files, folder = [], self.server.folders[commit]
         for file in sorted(path for path in folder.rglob("*") if path.is_file()):
-            body, name = file.read_bytes(), str(file.relative_to(folder))
-            blob = hashlib.sha1(b"blob %d\0%b" % (len(body), body)).hexdigest()
+            (body, sha256, blob), name = _read(file), str(file.relative_to(folder))
             entry = {"type": "file", "size": len(body), "oid": blob, "blobId": blob}
             if file.suffix == ".safetensors":
-                sha256 = hashlib.sha256(body).hexdigest()
                 entry["lfs"] = {"size": len(body), "sha256": sha256, "oid": sha256, "pointerSize": 130}
             files.append(entry | {"rfilename": name, "path": name})
         answer = files if as_tree else {"id": repository, "sha": commit, "siblings": files}
@@ -82,8 +99,10 @@ class _Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     """It begins with `folder` as MODEL, at COMMIT, which `main` and `v2` mean."""
 
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    request_queue_size = 128
+
+    def __init__(self, folder, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
         self.folders, self.revisions = {}, {}
         self.requests, self.downloads, self.small_downloads, self.ranges = [], [], [], []
         self.outage = None
@@ -100,7 +119,7 @@ class Hub(ThreadingHTTPServer):
     def env(self, home, *, offline=False):
         """For a process that has its cache in `home`, and knows of no other hub."""
         return {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_ENDPOINT": "http://{}:{}".format(*self.server_address),
             "HF_HOME": str(home),
             "HF_HUB_CACHE": str(home / "hub"),
             "HF_HUB_OFFLINE": str(int(offline)),
@@ -128,8 +147,8 @@ def at_the_hub(env):
 
 
 @contextmanager
-def running_hub(folder):
-    with Hub(folder) as hub:
+def running_hub(folder, host="127.0.0.1"):
+    with Hub(folder, host) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield hub

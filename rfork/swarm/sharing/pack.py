@@ -135,7 +135,9 @@ class Pack:
             self._retries[peer.name] += 1
             self._met.discard(peer.name)
             self.release(peer)
-            self.last_error = error.detached() if peer.is_seed else self.last_error
+            if peer.is_seed:
+                self.last_error = error.detached()
+                self._finder.acquaintances.add(source.url)  # So that the report has its silence.
             return self._look_again()
         if peer.is_seed or error.reason is not Reason.WITHDRAWN:
             self._finder.give_up_on(source.url, peer.name, error, time.monotonic() - source.useful_at)

@@ -1,5 +1,6 @@
 """Readers of one checkpoint that take turns at storage, or at a seed, and relay to each other."""
 
+import json
 import os
 import shutil
 import threading
@@ -18,6 +19,7 @@ from testbed.peer import Peer
 from testbed.planner.processes import running_planner
 from testbed.processes import PATIENCE, eventually, free_port
 from testbed.stores import running_store
+from testbed.swarm.impostor import Tampering, http_server
 from testbed.warm_seed import checkpoints, readers
 from testbed.warm_seed.checkpoints import MIB, noise
 from testbed.warm_seed.hub import MODEL, running_hub
@@ -230,6 +232,15 @@ def test_storage_that_differs_from_the_seed_that_died_does_not_supply_the_rest(p
     assert reading.exception(PATIENCE).reason is Reason.DIGEST_MISMATCH
 
 
+def test_a_seed_that_lists_its_tensors_out_of_order_is_refused(pack, seed, model, expected):
+    liar, [peer] = Tampering(seed(model).url), pack(1)
+    manifest = json.loads(liar.manifest)
+    liar.vouch_for(json.dumps(manifest | {"views": manifest["views"][::-1]}).encode())
+    with http_server(liar) as url:
+        [report] = reports_of([peer.start(readers.read, model, seeds=url)], expected)
+    assert (report.source, report.reason) == ("storage", "bad_manifest")
+
+
 def test_storage_supplies_the_rest_once_when_the_seed_dies(pack, seed, model, expected):
     daemon, peers = seed(model), pack(3)
     readings = join_up(peers, model, pause_after=1, stall_timeout=60)
@@ -266,6 +277,18 @@ def test_seeds_and_a_replica_share_a_download_as_it_comes(pack, seed, store, exp
     [late] = reports_of([peer.start(readers.read, store.uri)], expected)
     assert late.storage_bytes == 0
     assert copies_read(store) < 1.1
+
+
+def test_a_seed_holds_a_model_of_each_cloud_and_spares_its_readers_the_download(pack, seed, store, tmp_path):
+    store.gate.opened.set()
+    folders = [checkpoints.sharded(tmp_path / cloud, n) for n, cloud in enumerate(["s3", "gs", "az"])]
+    uris = [store.upload(folder, folder.name, scheme=folder.name) for folder in folders]
+    daemon, [peer] = seed(*uris, env=store.env), pack(1)
+    store.gate.asked.clear()
+    for uri, folder in zip(uris, folders, strict=True):
+        [report] = reports_of([peer.start(readers.read, uri)], stored_digests(folder))
+        assert report.seeds == {daemon.url: 4 * MIB}
+    assert not store.gate.asked
 
 
 @pytest.mark.full
