@@ -60,6 +60,10 @@ class Report(BaseModel):
     reason: str | None = None
     detail: str = ""
     transport: str | None = None
+    path: str | None = None
+    """What carried the most bytes of `transport`: `tcp`, `rdma`, `shared_memory` or `cuda_ipc`."""
+    paths: dict[str, dict[str, int]] = {}
+    """The bytes from peers, by transport and then by path."""
     layout: str | None = None
     bytes: int = 0
     seconds: float = 0
@@ -94,7 +98,7 @@ class Report(BaseModel):
         rate = self.bytes / max(self.phases.get("transfer", self.seconds), 1e-9) / (1 << 30)
         return (
             f"{subject} source=peer transport={self.transport} layout={self.layout} bytes={self.bytes} "
-            f"seconds={self.seconds:.2f} ({format_bytes(self.bytes)} moved at {rate:.2f} GiB/s "
+            f"seconds={self.seconds:.2f} path={self.path} ({format_bytes(self.bytes)} moved at {rate:.2f} GiB/s "
             f"from {', '.join(self.seeds)})"
         )
 
@@ -128,7 +132,6 @@ class Journal:
         self._stopwatch = Stopwatch()
         self._path: Path | None = None
         self._failures: dict[tuple[str, Reason], ForkError] = {}
-        self._bytes_by_transport: dict[str, int] = {}
         self._finished = False
 
     def phase(self, name: str) -> AbstractContextManager[None]:
@@ -152,12 +155,14 @@ class Journal:
         level = expected if error.reason in _LEAST_TELLING else logger.warning
         level("rfork: passed over %s: %s", source, error)
 
-    def received(self, seed: str, transport: str, count: int) -> None:
+    def received(self, seed: str, transport: str, count: int, path: str = "tcp") -> None:
         """Record bytes that a seed supplied."""
         with self._lock:
             self.report.seeds[seed] = self.report.seeds.get(seed, 0) + count
-            self._bytes_by_transport[transport] = self._bytes_by_transport.get(transport, 0) + count
-            self.report.transport = max(self._bytes_by_transport, key=self._bytes_by_transport.__getitem__)
+            paths = self.report.paths
+            paths.setdefault(transport, {})[path] = paths.get(transport, {}).get(path, 0) + count
+            self.report.transport = most = max(paths, key=lambda name: sum(paths[name].values()))
+            self.report.path = max(paths[most], key=paths[most].__getitem__)
 
     def loaded(self, layout: str, nbytes: int, *, verified: bool = True) -> None:
         """Record what was taken from peers."""

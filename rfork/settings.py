@@ -72,6 +72,14 @@ def _expand_home(path: Path) -> Path:
         raise ValueError(f"{path.parts[0]} has no home folder") from None
 
 
+def _listed(value: Any, what: str) -> list[str]:
+    if isinstance(value, str):
+        value = json.loads(value) if re.match(r'\[\s*["\]]', value) else [value]
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        raise ValueError(f"expected {what}, as a list or separated by commas")
+    return [text for item in value for text in item.replace(",", " ").split()]
+
+
 def _scheme_of_peers(tls_cert: Path | None, tls_ca: Path | None) -> str:
     return "https" if tls_cert or tls_ca else "http"
 
@@ -95,6 +103,9 @@ class Settings(BaseModel):
     planner: str | None = Field(None, description="planner URL; several, comma-separated, for one store")
     transport: Annotated[Literal["auto", "mooncake", "nixl", "stream"], _AnyCase] = Field(
         "auto", description="how bytes move"
+    )
+    nics: tuple[str, ...] = Field(
+        (), description="RDMA devices that an engine may use, such as mlx5_0,mlx5_1 or ^mlx5_bond*"
     )
     fallback: bool = Field(True, description="read storage when no peer can supply the weights")
     storage_format: str = Field("auto", description="vLLM load format used to read storage")
@@ -146,15 +157,24 @@ class Settings(BaseModel):
     def _clean_urls(cls, value: Any, info: ValidationInfo) -> Any:
         if value is None:
             return value
-        if isinstance(value, str):
-            value = json.loads(value) if re.match(r'\[\s*["\]]', value) else [value]
-        if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
-            raise ValueError("expected addresses, as a list or separated by commas")
         scheme = _scheme_of_peers(info.data.get("tls_cert"), info.data.get("tls_ca"))
-        typed = [text for item in value for text in item.replace(",", " ").split()]
+        typed = _listed(value, "addresses")
         if info.field_name == "planner":
             return ",".join(clean_url(text, scheme=scheme, port=PLANNER_PORT) for text in typed) or None
         return tuple(dict.fromkeys(clean_url(text, scheme=scheme, dns=True) for text in typed))
+
+    @field_validator("nics", mode="before")
+    @classmethod
+    def _clean_nics(cls, value: Any) -> Any:
+        """Also as NCCL_IB_HCA and UCX_NET_DEVICES hold them, where a leading ^ is for the whole list."""
+        typed = _listed(value, "device names")
+        exclude_all = bool(typed) and typed[0].startswith("^")
+        nics = []
+        for text in typed:
+            if not (match := re.fullmatch(r"(\^?)=?([-\w.*?\[\]]{1,64})(:1)?", text, re.ASCII)):
+                raise ValueError("expected device names as in /sys/class/infiniband, with no port but :1")
+            nics.append(("^" if exclude_all else match[1]) + match[2])
+        return tuple(nics)
 
     @field_validator("storage_config", mode="before")
     @classmethod

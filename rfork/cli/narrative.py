@@ -55,7 +55,7 @@ def _outcome(report: Report) -> str:
         return f"read storage in {report.seconds:.1f} s"
     return (
         f"forked {format_bytes(report.bytes)} in {report.seconds:.1f} s "
-        f"({report.transport}, {report.layout} layout)"
+        f"({report.transport}{f' over {report.path}' if report.path else ''}, {report.layout} layout)"
     )
 
 

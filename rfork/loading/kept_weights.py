@@ -8,6 +8,7 @@ from rfork.errors import ForkError, Reason
 from rfork.loading.retention import room_for_copy
 from rfork.payload import OfferedNames, Payload
 from rfork.report import Journal
+from rfork.swarm.engines import Hold
 from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent
 from rfork.weights.inspecting import attempt
@@ -24,6 +25,8 @@ class KeptWeights:
         self.names: OfferedNames | None = None
         self.wanted = node.seeder is not None
         self._settings = node.settings
+        self._transports = node.transports
+        self._holds: list[Hold] = []
         self._ranks_on_host = ranks_on_host
         self._buffers: Future[list[Extent]] | None = None
 
@@ -55,6 +58,15 @@ class KeptWeights:
         if self.wanted:
             with self.journal.phase("publish"):
                 self.snapshot = attempt("preparing to seed", snapshot)
+
+    def keep_registered(self, payload: Payload) -> None:
+        """The forked memory will be offered as it is, so an engine need not register it twice."""
+        self._holds += self._transports.keep_registered(payload)
+
+    def release_registration(self) -> None:
+        """Once the weights are on offer, or their memory is to be freed."""
+        while self._holds:
+            self._holds.pop().release()
 
     def why_no_copy(self, nbytes: int) -> ForkError | None:
         """What would keep `take` from making a copy now."""

@@ -11,7 +11,7 @@ from rfork.net.client import Client
 from rfork.protocol.messages import MAX_MANIFEST_BYTES, RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
 from rfork.protocol.rfork_seed import EngineInfo, Entry, ShapeInfo
 from rfork.swarm.finder import Finder
-from rfork.transfer import TransferError, TransferOp, TransferRequest, TransferState
+from rfork.transfer import TransferError, TransferOp, TransferPath, TransferRequest, TransferState
 from rfork.transfer.devices import descs_by_type
 from rfork.transfer.mooncake import describe_stock_engine
 from rfork.weights.binding import check_same_names
@@ -28,18 +28,19 @@ def fork_unverified(
         started = time.monotonic()
         try:
             with journal.phase("transfer"):
-                count = _read(inventory, url, keys, finder)
+                count, path = _read(inventory, url, keys, finder)
         except ForkError as error:
             journal.passed_over(url, error, time.monotonic() - started)
             failure = ForkError(error.reason, f"{url}: {error.detail}")
         else:
-            journal.received(url, "mooncake", count)
+            journal.received(url, "mooncake", count, path)
             journal.loaded("module", count, verified=False)
             return None
     return failure
 
 
-def _read(inventory: Inventory, url: str, keys: Sequence[str], finder: Finder) -> int:
+def _read(inventory: Inventory, url: str, keys: Sequence[str], finder: Finder) -> tuple[int, str]:
+    """Gives the bytes read, and their path."""
     transport = finder.node.transports.choose(url, ["mooncake"])
     session, entries, shapes = _ask(finder.client, url, keys)
     # RFork lists a tied tensor under one of its names.
@@ -65,18 +66,20 @@ def _read(inventory: Inventory, url: str, keys: Sequence[str], finder: Finder) -
     local = descs_by_type((ours, size, device) for ours, _, size, device in reads.values())
     remote = descs_by_type((theirs, size, device) for _, theirs, size, device in reads.values())
     finish_device_work(inventory.extents)
+    path = TransferPath.TCP
     with finder.node.transports.start_reader(transport, url) as agent:
         agent.load_remote_agent(url, describe_stock_engine(session, remote))
         for ours, theirs in zip(local, remote, strict=True):
             agent.register_memory(ours)
-            status = agent.submit_transfer_requests(TransferRequest(TransferOp.READ, ours, theirs, url))
+            request = TransferRequest(TransferOp.READ, ours, theirs, url)
+            path, status = agent.get_transfer_path(request), agent.submit_transfer_requests(request)
             if status.wait() is not TransferState.SUCCESS:
                 raise status.error or TransferError("the transfer failed")
     for name in entries.keys() & shapes.keys():
         tensor = inventory.tensors[name]
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.data.view(shapes[name])
-    return sum(size for _, _, size, _ in reads.values())
+    return sum(size for _, _, size, _ in reads.values()), path.value
 
 
 def _count(shape: list[int]) -> int | None:

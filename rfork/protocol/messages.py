@@ -127,7 +127,7 @@ class Placement(Message):
     devices: Annotated[list[Annotated[int, Field(ge=-1, le=1024)]], Field(max_length=MAX_STORAGES)]
     """CUDA device index of each storage, or -1 for host memory."""
     agents: Annotated[dict[str, str], Field(min_length=1, max_length=8)]
-    """Transport name to its agent descriptor."""
+    """Transport name to its agent descriptor, which is empty while that engine restarts."""
     by_chunk: bool = False
     """In a shared reading, each chunk has an address and a device of its own."""
 
@@ -152,7 +152,7 @@ class Event(Message):
 
     generation: Key | None = None
     placement: Placement | None = None
-    """Sent once, on admission. Until then the reader is queued."""
+    """Sent on admission, and again if an engine restarts. Until then the reader is queued."""
     complete: bool | None = None
     have: Annotated[list[Count], Field(max_length=MAX_CHUNKS)] = []
     """Chunks verified since the last event."""

@@ -1,41 +1,61 @@
 """Which transport moves a payload's bytes, and every transfer agent that this process runs."""
 
-from collections.abc import Collection, Iterable
+import os
+import threading
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from weakref import WeakSet
 
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.log import logger
 from rfork.net.addresses import detect_host, is_loopback, split_url
+from rfork.payload import HOST, Payload
 from rfork.settings import Settings
+from rfork.swarm.engines import Audience, Hold, SharedEngine
 from rfork.threads import worker_count
-from rfork.transfer import AgentConfig, MemoryDescs, TransferAgent, TransferError, create_agent
-from rfork.transfer.backends import ENGINES, is_installed, rdma_devices
+from rfork.transfer import AgentConfig, TransferAgent, TransferError, create_agent
+from rfork.transfer.backends import ENGINES, is_installed
+from rfork.transfer.hardware import gpu_count, rdma_devices
 from rfork.transfer.stream import StreamAgent
 
 MAX_REQUESTS = 64
 
 
 class Transports:
-    """`auto` means an engine where RDMA can reach another host, and `stream` elsewhere or if that fails."""
+    """`auto` means an engine where it has a path that needs no TCP, and `stream` elsewhere or if that fails."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.restart_timeout = settings.stall_timeout
+        """How long to wait for a seed's engine that is restarting."""
         self._automatic = settings.transport == "auto"
         self._agents: WeakSet[TransferAgent] = WeakSet()
+        self._lock = threading.Lock()
+        self._engines: dict[tuple[str, bool, bool], SharedEngine] = {}
+        self._bind_host: str | None = None
+        """Set if this process seeds."""
 
     def check_installed(self) -> None:
         """Raises SettingsError if the setting names an engine that is not there."""
         if not self._automatic and not is_installed(transport := self._settings.transport):
             raise SettingsError(f"{transport} is not installed: pip install 'rfork[{transport}]'")
 
-    def choose(self, seed_url: str, served: Collection[str], failed: Collection[str] = ()) -> str:
-        """The transport to read a seed over. Raises ForkError if it serves none that the setting allows."""
-        host = split_url(seed_url)[0]
-        remote = self._automatic and not is_loopback(host) and host != self._route_to(seed_url)
-        for transport in (*self._preferred(remote), *(served if self._automatic else ())):
-            if transport in served and transport not in failed:
-                return transport
+    def choose(
+        self, seed_url: str, served: Collection[str], failed: Collection[str] = (), *, on_gpus: bool = False
+    ) -> str:
+        """The transport to read a seed over. Raises ForkError if it serves none that the setting allows.
+
+        `on_gpus` says that both sides have device memory.
+        """
+        allowed = [self._settings.transport]
+        if self._automatic:
+            engines = self._over_rdma(split_url(seed_url)[0])
+            if self._is_on_this_host(seed_url):
+                engines = [*self._between_gpus(), *engines] if on_gpus else []
+            allowed = [name for name in (*engines, "stream", *served) if name not in failed]
+        if transport := next((name for name in allowed if name in served), None):
+            return transport
         detail = f"the seed serves {' and '.join(served)}, not {self._settings.transport}"
         raise ForkError(Reason.TRANSPORT_UNAVAILABLE, detail)
 
@@ -44,17 +64,18 @@ class Transports:
         return self._automatic and transport != "stream"
 
     def start_reader(self, transport: str, seed_url: str) -> TransferAgent:
-        """An agent to read with. Closing it is the fence after a failed read."""
-        settings = self._settings
-        config = AgentConfig(
-            "reader",
-            # For stream a worker is an idle thread. For NIXL it is a dozen descriptors and a connection to each seed.
-            num_workers=MAX_REQUESTS if transport == "stream" else worker_count(),
-            host=settings.advertised_host if settings.host else self._route_to(seed_url),
-            timeout=settings.stall_timeout,
-            security=settings.security,
-        )
-        return self._start(transport, config)
+        """An agent of the caller's own to read with, on any path. Closing it is the fence after a failed read."""
+        host = self._reading_host(seed_url)
+        return self._start(transport, self._config(transport, host, host))
+
+    def engine_to_read(self, transport: str, seed_url: str) -> SharedEngine:
+        """The one that this process serves with too, wherever that can reach the seed."""
+        host, bind_host = self._reading_host(seed_url), self._bind_host
+        can_share = bind_host and (is_loopback(host) or not is_loopback(bind_host))
+        # Over TCP, UCX would join the connections of two that read each other, and a death could crash both.
+        if bind_host and can_share and not (transport == "nixl" and self._ucx_would_use_tcp(seed_url)):
+            return self._engine(transport, self._settings.advertised_host, bind_host, serves=True)
+        return self._engine(transport, host, host, serves=False)
 
     def start_stream(self, name: str, bind_host: str, port: int) -> StreamAgent:
         """The agent that serves all of this process's publications."""
@@ -70,39 +91,86 @@ class Transports:
             security=settings.security,
         )
         self._agents.add(agent := StreamAgent(config))
+        self._bind_host = bind_host
         return agent
 
-    def start_engine(self, stream: TransferAgent, memory: Iterable[MemoryDescs]) -> TransferAgent | None:
-        """One that serves `memory` beside `stream`, if the setting asks for one."""
-        for engine in self._preferred(remote=not is_loopback(self._settings.advertised_host)):
-            if engine == "stream":
-                break
-            agent = None
+    def serve(self, payload: Payload, audience: Audience) -> Hold | None:
+        """Have an engine serve the payload beside `stream`, if the setting asks for one."""
+        host, engines = self._settings.advertised_host, [self._settings.transport]
+        if self._automatic:
+            on_gpu = any(device != HOST for _, _, device in payload.ranges)
+            engines = [*self._over_rdma(host), *(self._between_gpus() if on_gpu else ())]
+        for transport in dict.fromkeys(name for name in engines if name != "stream"):
             try:
-                agent = self._start(engine, replace(stream.config, use_listen_thread=False))
-                for descs in memory:
-                    agent.register_memory(descs)
-                return agent
+                return self._engine(transport, host, self._bind_host or host, serves=True).hold(
+                    payload, audience
+                )
             except TransferError as error:
-                if agent:
-                    agent.close()
                 if not self._automatic:
                     raise
-                logger.warning("rfork: not serving over %s: %s", engine, error)
+                logger.warning("rfork: not serving over %s: %s", transport, error)
         return None
+
+    def keep_registered(self, payload: Payload) -> list[Hold]:
+        """Holds on what is registered now, for a payload whose memory is to be offered again."""
+        holds = (engine.hold_if_registered(payload) for engine in list(self._engines.values()))
+        return [hold for hold in holds if hold]
+
+    def stop_idle_engines(self) -> None:
+        """At the end of seeding."""
+        for engine in list(self._engines.values()):
+            engine.stop_if_idle()
 
     def close(self) -> None:
         """Stop whatever agents still run."""
+        for engine in list(self._engines.values()):
+            engine.close()
         for agent in list(self._agents):
             agent.close()
+
+    def _over_rdma(self, host: str) -> list[str]:
+        # If `nics` leaves no device, the engine says so when it is started.
+        return [] if is_loopback(host) or not rdma_devices() else [*filter(is_installed, ENGINES)]
+
+    def _between_gpus(self) -> list[str]:
+        """Mooncake's transport for one host would replace its RDMA, so it is left to `MC_INTRANODE_NVLINK`."""
+        return ["nixl"] if gpu_count() > 1 and is_installed("nixl") else []
+
+    def _is_on_this_host(self, url: str) -> bool:
+        host = split_url(url)[0]
+        return is_loopback(host) or host == self._route_to(url)
+
+    def _ucx_would_use_tcp(self, seed_url: str) -> bool:
+        if self._automatic:
+            return False
+        forced = set(os.getenv("UCX_TLS", "all").split(",")) <= {"tcp", "self", "cuda_copy"}
+        return forced or not (rdma_devices() or self._is_on_this_host(seed_url))
 
     def _route_to(self, url: str) -> str:
         return detect_host([url], self._settings.stall_timeout)
 
-    def _preferred(self, remote: bool) -> list[str]:
-        if not self._automatic:
-            return [self._settings.transport]
-        return [*filter(is_installed, ENGINES if remote and rdma_devices() else ()), "stream"]
+    def _reading_host(self, seed_url: str) -> str:
+        return self._settings.advertised_host if self._settings.host else self._route_to(seed_url)
+
+    def _config(self, transport: str, host: str, bind_host: str) -> AgentConfig:
+        return AgentConfig(
+            "rfork",
+            # For stream a worker is an idle thread. For NIXL it is a dozen descriptors and a connection to each seed.
+            num_workers=MAX_REQUESTS if transport == "stream" else worker_count(),
+            host=host,
+            bind_host=bind_host,
+            timeout=self._settings.stall_timeout,
+            security=self._settings.security,
+            nics=self._settings.nics,
+        )
+
+    def _engine(self, transport: str, host: str, bind_host: str, *, serves: bool) -> SharedEngine:
+        if self._automatic and not rdma_devices():
+            bind_host = "127.0.0.1"  # It is for this host's GPUs alone.
+        config = replace(self._config(transport, host, bind_host), direct_only=self._automatic)
+        engine = SharedEngine(transport, partial(create_agent, transport, config), serves=serves)
+        with self._lock:
+            return self._engines.setdefault((transport, is_loopback(bind_host), serves), engine)
 
     def _start(self, transport: str, config: AgentConfig) -> TransferAgent:
         agent = create_agent(transport, config)

@@ -12,6 +12,7 @@ from rfork.transfer.types import (
     MemoryType,
     TransferError,
     TransferOp,
+    TransferPath,
     TransferRequest,
     TransferState,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "TransferAgent",
     "TransferError",
     "TransferOp",
+    "TransferPath",
     "TransferRequest",
     "TransferState",
     "TransferStatus",

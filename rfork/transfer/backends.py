@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
 from rfork.errors import Reason
 from rfork.transfer.base import TransferAgent
@@ -19,13 +18,6 @@ _PACKAGES = {"mooncake": ("mooncake",), "nixl": ("nixl_cu13", "nixl_cu12")}
 def is_installed(backend: str) -> bool:
     """Whether the back end's wheel is there. It may still lack a system library: `rfork doctor` tries it."""
     return backend == "stream" or any(find_spec(package) for package in _PACKAGES.get(backend, ()))
-
-
-def rdma_devices() -> list[str]:
-    """A container sees the host's devices in /sys, but can use them only if /dev has them too."""
-    if not any(Path("/dev/infiniband").glob("uverbs*")):
-        return []
-    return sorted(device.name for device in Path("/sys/class/infiniband").glob("*"))
 
 
 def create_agent(

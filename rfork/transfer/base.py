@@ -11,6 +11,7 @@ from rfork.collector import collector_paused
 from rfork.net.addresses import clean_url, join_host_port, split_url
 from rfork.transfer.channel import ANY_AGENT, Channel, Code, socket_failures_named
 from rfork.transfer.descriptor import MAX_DESCRIPTOR_BYTES, Descriptor
+from rfork.transfer.hardware import machine_id
 from rfork.transfer.listener import Listener
 from rfork.transfer.ranges import RangeSet
 from rfork.transfer.status import TransferStatus
@@ -21,6 +22,7 @@ from rfork.transfer.types import (
     MemoryType,
     TransferError,
     TransferOp,
+    TransferPath,
     TransferRequest,
 )
 
@@ -38,6 +40,8 @@ class TransferAgent(ABC):
     operations: ClassVar[frozenset[TransferOp]] = frozenset(TransferOp)
     fails_cleanly: ClassVar[bool] = False
     """If False, a failed transfer can still write until `close` has returned."""
+    refuses_deregistered: ClassVar[bool] = True
+    """If False, a peer with an old descriptor can still reach deregistered memory until `close` has returned."""
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
         self.config = config
@@ -93,6 +97,8 @@ class TransferAgent(ABC):
             tls=self.config.security.tls_cert is not None,
             spans=self._registered.spans,
             engine=self._describe_engine(),
+            machine=machine_id(),
+            seams=self._seams(),
         )
         return AgentDesc(descriptor.model_dump_json())
 
@@ -135,6 +141,11 @@ class TransferAgent(ABC):
         """Whether the peer is loaded, and had registered all of `descs` when its descriptor was taken."""
         peer = self._peers.get(name)
         return peer is not None and peer.registered.covers(descs)
+
+    def get_transfer_path(self, request: TransferRequest) -> TransferPath:
+        """What would carry the request's bytes. An engine may use TCP where RDMA was hoped for."""
+        self._check_usable()
+        return self._path(request, self._peer(request.remote_name))
 
     def submit_transfer_requests(self, request: TransferRequest) -> TransferStatus:
         """Start a transfer. A request that is wrong raises; a peer that fails gives a FAILURE status."""
@@ -225,6 +236,12 @@ class TransferAgent(ABC):
             channel.send_code(Code.OK if has_room else Code.REFUSED)
         else:
             raise TransferError(f"unknown request {code}")
+
+    def _path(self, request: TransferRequest, peer: Descriptor) -> TransferPath:
+        return TransferPath.TCP
+
+    def _seams(self) -> list[int]:
+        return []
 
     @abstractmethod
     def _register(self, descs: MemoryDescs) -> None: ...

@@ -92,12 +92,11 @@ def on_device(device: int) -> Iterator[None]:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-def allocation_base(address: int, device: int) -> int:
-    """Where the driver's allocation that holds `address` starts."""
-    base = c_uint64()
-    with on_device(device):
-        _call("cuMemGetAddressRange_v2", byref(base), byref(c_size_t()), address)
-    return base.value
+def allocation_at(address: int) -> tuple[int, int]:
+    """The start and size of the driver's allocation that holds `address`. Call it inside `on_device`."""
+    base, size = c_uint64(), c_size_t()
+    _call("cuMemGetAddressRange_v2", byref(base), byref(size), address)
+    return base.value, size.value
 
 
 def allocate_pinned(nbytes: int, device: int) -> int:

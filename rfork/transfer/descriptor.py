@@ -28,6 +28,10 @@ class Descriptor(Message):
     spans: dict[MemoryType, list[tuple[Count, Count]]]
     engine: str
     """The back end's own part."""
+    machine: Key | None = None
+    """Equal for agents on one host. The first release does not say."""
+    seams: Annotated[list[Count], AfterValidator(sorted)] = Field(default=[])
+    """Addresses that no range may span, where the back end's own part does not show them."""
 
     @cached_property
     def registered(self) -> RangeSet:

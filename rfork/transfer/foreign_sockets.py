@@ -66,6 +66,11 @@ def wildcard_listeners() -> dict[int, int]:
     return {port: found for (address, port), found in listeners().items() if address.is_unspecified}
 
 
+def is_ipv6(descriptor: int) -> bool:
+    """Whether the socket is of that family."""
+    return _number(descriptor, socket.SO_DOMAIN) == socket.AF_INET6
+
+
 def confine_to_loopback(descriptor: int) -> bool:
     """Bind a socket to the loopback device, and say whether that worked."""
     return set_option(descriptor, socket.SO_BINDTODEVICE, b"lo\0")
@@ -82,9 +87,16 @@ def shorten_accept(descriptor: int) -> None:
     set_option(descriptor, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))
 
 
-def sever(host: str, port: int) -> None:
-    """Shut down this process's connections to an IP address and port, which wakes whoever waits on them."""
-    wanted = (ipaddress.ip_address(host), port)
+def sever_accepted(port: int) -> None:
+    """Shut down the connections that this process has accepted on a port."""
+    for descriptor, (_, own_port) in local_endpoints():
+        if own_port == port and not _number(descriptor, socket.SO_ACCEPTCONN):
+            _libc.shutdown(descriptor, socket.SHUT_RDWR)
+
+
+def sever(*peers: tuple[str, int]) -> None:
+    """Shut down this process's connections to IP addresses and ports, which wakes whoever waits on them."""
+    wanted = {(ipaddress.ip_address(host), port) for host, port in peers}
     for descriptor, size in _internet_sockets():
-        if (raw := _option(descriptor, _SO_PEERNAME, size)) and _endpoint(raw) == wanted:
+        if (raw := _option(descriptor, _SO_PEERNAME, size)) and _endpoint(raw) in wanted:
             _libc.shutdown(descriptor, socket.SHUT_RDWR)

@@ -1,7 +1,7 @@
 """Sets of address ranges, and how to register many of them cheaply."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from rfork.memory import Span, merge_spans, writable_mappings
@@ -36,30 +36,60 @@ class RangeSet:
                 return False
         return True
 
+    def touches(self, kind: MemoryType, region: MemoryDesc) -> bool:
+        """Whether any byte of the region is in the set."""
+        index = bisect_right(self._starts.get(kind, []), region.addr + region.len - 1)
+        return bool(index) and self.spans[kind][index - 1][1] > region.addr
 
-def engine_regions(descs: MemoryDescs, limit: int = MAX_REGIONS) -> list[MemoryDesc]:
+    def outside(self, descs: MemoryDescs) -> MemoryDescs:
+        """The parts of `descs` that are not in the set."""
+        if not (spans := self.spans.get(descs.type)):
+            return descs
+        starts, parts = self._starts[descs.type], []
+        for address, length, device in descs.descs:
+            end, index = address + length, max(bisect_right(starts, address) - 1, 0)
+            while address < end:
+                low, high = spans[index] if index < len(spans) else (end, end)
+                if address < low:
+                    parts.append(MemoryDesc(address, min(low, end) - address, device))
+                address, index = max(address, high), index + 1
+        return MemoryDescs(descs.type, parts)
+
+
+def engine_regions(
+    descs: MemoryDescs, limit: int = MAX_REGIONS, around: Sequence[MemoryDesc] = ()
+) -> list[MemoryDesc]:
     """Disjoint, non-empty regions that cover `descs`, as an engine needs them.
 
-    Beyond `limit` regions, the narrowest gaps are bridged. No region leaves its mapping or CUDA allocation.
+    On a device they are whole allocations. On the host, beyond `limit` regions, the narrowest gaps are bridged,
+    but none that leaves a mapping or holds one of the regions `around`.
     """
-    groups: dict[tuple[int, int], list[Span]] = {}
-    used = [desc for desc in descs.descs if desc.len]
     if descs.type is MemoryType.VRAM:
-        for address, length, device in used:
-            home = (device, cuda.allocation_base(address, device))
-            groups.setdefault(home, []).append((address, address + length))
-    else:
-        starts = [start for start, _ in writable_mappings()] if len(used) > limit else []
-        for span in merge_spans((address, address + length) for address, length, _ in used):
-            groups.setdefault((0, bisect_right(starts, span[0])), []).append(span)
-    groups = {home: merge_spans(spans) for home, spans in groups.items()}
+        return _allocations(descs)
+    spans = merge_spans((address, address + length) for address, length, _ in descs.descs)
+    if (excess := len(spans) - limit) > 0:
+        walls = sorted([*(start for start, _ in writable_mappings()), *(region.addr for region in around)])
+        gaps = sorted(
+            (high[0] - low[1], low[1])
+            for low, high in pairwise(spans)
+            if bisect_right(walls, low[0]) == bisect_right(walls, high[0])
+        )
+        spans = merge_spans([*spans, *((start, start + width) for width, start in gaps[:excess])])
+    return [MemoryDesc(start, end - start) for start, end in spans]
 
-    gaps = sorted((b[0] - a[1], a[1], home) for home, spans in groups.items() for a, b in pairwise(spans))
-    excess = sum(map(len, groups.values())) - limit
-    for width, start, home in gaps[: max(excess, 0)]:
-        groups[home].append((start, start + width))
-    return [
-        MemoryDesc(start, end - start, device)
-        for (device, _), spans in groups.items()
-        for start, end in merge_spans(spans)
-    ]
+
+def _allocations(descs: MemoryDescs) -> list[MemoryDesc]:
+    """The segments of torch's allocator, or with `expandable_segments` each piece that it has mapped.
+
+    Mooncake exports a DMA-BUF for one such piece at a time, so neighbours are never joined.
+    """
+    regions: list[MemoryDesc] = []
+    for device in sorted({desc.device_id for desc in descs.descs if desc.len}):
+        covered = 0
+        with cuda.on_device(device):
+            for start, end in merge_spans((at, at + size) for at, size, on in descs.descs if on == device):
+                while covered < end:
+                    base, size = cuda.allocation_at(max(start, covered))
+                    regions.append(MemoryDesc(base, size, device))
+                    covered = base + size
+    return regions

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, StrEnum
 from typing import NamedTuple
 
 from rfork.errors import ForkError, Reason
@@ -39,6 +39,17 @@ class TransferState(Enum):
     IN_PROGRESS = "IN_PROGRESS"
     SUCCESS = "SUCCESS"
     FAILURE = "FAILURE"
+
+
+class TransferPath(StrEnum):
+    """What carries a transfer's bytes, whichever back end starts it."""
+
+    TCP = "tcp"
+    """Or any other way on which the peer's software sends them."""
+    RDMA = "rdma"
+    SHARED_MEMORY = "shared_memory"
+    CUDA_IPC = "cuda_ipc"
+    """From GPU to GPU, over NVLink or PCIe."""
 
 
 class MemoryDesc(NamedTuple):
@@ -110,6 +121,10 @@ class AgentConfig:
     max_rate: float | None = None
     """Bytes a second that this agent sends. Only `stream` sees its readers, so only it enforces this."""
     security: Security = field(default_factory=Security)
+    nics: tuple[str, ...] = ()
+    """The RDMA devices that an engine may use: names or globs, with ^ before those to leave out."""
+    direct_only: bool = False
+    """Have an engine fail where it would settle for TCP."""
 
 
 @dataclass(frozen=True)

@@ -58,11 +58,12 @@ class ModelDestination(Destination[TensorManifest]):
             raise ForkError(Reason.RANK_FAILED, "the ranks have forked different layouts")
         layout = built.layouts[manifest.layout]
         self._keep_forked(search, layout)
+        forked = search.payload.ranges if search.payload else []
         with built.journal.phase("relay"):
             search.release(_RELAY_LINGER_SECONDS)
         with built.journal.phase("process"):
             if isinstance(layout, ProcessedLayout):
-                self._process_forked(layout, manifest)
+                self._process_forked(layout, manifest, {address for address, _, _ in forked})
             else:
                 built.builder.fill_and_process(lambda: None)
 
@@ -120,6 +121,7 @@ class ModelDestination(Destination[TensorManifest]):
 
     def _rebuild(self) -> None:
         self._kept.snapshot = CHANGED
+        self._kept.release_registration()
         self._built.rebuild()
 
     def _keep_forked(self, search: Search[TensorManifest], layout: LoadedLayout | ProcessedLayout) -> None:
@@ -130,8 +132,12 @@ class ModelDestination(Destination[TensorManifest]):
                 extents = cast(list[Extent], list(payload.segments.values()))
                 stays = seeds_need_no_copy(search.survey.statuses.values(), search.manifest.fingerprint)
                 self._kept.take(lambda: (search.manifest, extents), copy=not stays)
+            else:
+                stays = not self._built.is_draft
+            if stays:
+                self._kept.keep_registered(payload)
 
-    def _process_forked(self, layout: ProcessedLayout, manifest: TensorManifest) -> None:
+    def _process_forked(self, layout: ProcessedLayout, manifest: TensorManifest, forked: set[int]) -> None:
         built = self._built
 
         def process() -> list[Extent]:
@@ -144,5 +150,7 @@ class ModelDestination(Destination[TensorManifest]):
             if extents.reason is not Reason.RANK_FAILED:
                 built.journal.refused(extents)
             raise extents.detached()
+        if {extent.address for extent in extents} != forked:
+            self._kept.release_registration()
         # vLLM deletes a draft's embedding and head when it can share the target's.
         self._kept.take(lambda: (manifest, extents), copy=built.is_draft)

@@ -64,6 +64,7 @@ def load_model(
         kept = KeptWeights(node, journal, ranks.on_this_host())
         destination, when_ready = ModelDestination(built, kept), seeding.conclusions.append
         load(destination, lambda _: destination.read_storage(), node, journal, ranks, when_ready)
+        when_ready(kept.release_registration)
         seeding.own(built.builder.model, kept)
         if not built.is_draft:
             summary = Summary.of(vllm_config.load_config)

@@ -167,11 +167,12 @@ def failed_copies_return_their_buffers():
     assert np.array_equal(target, source)
 
 
-def regions_stay_inside_their_allocations():
-    backing = np.zeros(2000, np.uint8)
-    first, second = (place(VRAM, half).descs[0].addr for half in (backing[:1000], backing[1000:]))
-    descs = MemoryDescs(VRAM, [(first, 10, 0), (first + 990, 10, 0), (second, 10, 0)])
-    assert engine_regions(descs, limit=1) == [(first, 1000, 0), (second, 10, 0)]
+def regions_are_whole_allocations():
+    backing = np.zeros(4000, np.uint8)
+    first, second, third, _ = (place(VRAM, part).descs[0].addr for part in np.split(backing, 4))
+    # The last range spans two allocations, as a tensor does with expandable segments.
+    descs = MemoryDescs(VRAM, [(first + 500, 10, 0), (first + 10, 10, 0), (second + 990, 20, 0)])
+    assert engine_regions(descs) == [(first, 1000, 0), (second, 1000, 0), (third, 1000, 0)]
     with suppress(TransferError):
         engine_regions(MemoryDescs(VRAM, [(4096, 1, 0)]))
         raise AssertionError("an address outside every allocation was accepted")

@@ -5,6 +5,7 @@ import torch
 
 from testbed.real_vllm import workers
 from testbed.real_vllm.forks import as_on_a_gpu, assert_forked, assert_read_storage, status
+from testbed.transfer import recording
 
 LAYOUTS = {"loaded": {"prepare": workers.without_onednn}, "processed": {"prepare": as_on_a_gpu}}
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -36,6 +37,21 @@ def test_reloading_a_new_checkpoint_withdraws_the_old_identity(layout, checkpoin
     assert replica.answers() == expected.answers(new, **kwargs)
     assert offers(replica) == []
     assert_read_storage(forks(old, **kwargs), "no_seed")
+
+
+@each_layout
+def test_a_replica_starts_one_engine_and_registers_each_byte_once(layout, checkpoint, forks):
+    def prepare():
+        LAYOUTS[layout]["prepare"]()
+        recording.record("mooncake")
+
+    model, settings = checkpoint("llama"), {"transport": "mooncake"}
+    forks.seed(model, settings, prepare=prepare)
+    replica = forks(model, settings, prepare=prepare)
+    assert_forked(replica, layout)
+    [recorded], [offer] = replica.rpc(lambda _: recording.so_far()), offers(replica)
+    assert (recorded.starts, recorded.nbytes) == (1, offer["bytes"])
+    assert offer["transports"] == ["mooncake", "stream"]
 
 
 @each_layout

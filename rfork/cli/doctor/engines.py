@@ -11,7 +11,8 @@ from pathlib import Path
 from rfork.cli.doctor.finding import Finding, Level, fails_if
 from rfork.log import format_bytes
 from rfork.settings import Settings
-from rfork.transfer.backends import ENGINES, is_installed, rdma_devices
+from rfork.transfer.backends import ENGINES, is_installed
+from rfork.transfer.hardware import rdma_devices
 
 _WHEEL_PREFIXES = {"mooncake": "mooncake-transfer-engine", "nixl": "nixl-cu"}
 _EXTRAS = {

@@ -5,12 +5,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 
-from rfork.payload import Chunks, Integers, Payload
+from rfork.errors import Reason
+from rfork.payload import HOST, Chunks, Integers, Payload
 from rfork.protocol.messages import Placement
+from rfork.swarm.engines import RESTARTING, Hold, SharedEngine
 from rfork.swarm.fetching.source import Source
 from rfork.swarm.transports import Transports
 from rfork.transfer import (
@@ -22,46 +25,62 @@ from rfork.transfer import (
     TransferRequest,
     TransferState,
 )
-from rfork.transfer.devices import descs_by_type, memory_type
+from rfork.transfer.devices import memory_type
 
 _RECALL_SECONDS = 0.1
+# An engine cannot cancel one read, so one that is no longer wanted gets this long to end by itself.
+_GRACE_SECONDS = 0.3
+# So many seeds that `stream` reads and an engine cannot, with none that it can, show that the fault is here.
+_SEEDS_TO_GIVE_UP = 2
 
 
 class Interrupted(Exception):
     """The read was stopped for a faster seed, or because of another's failure. Its own seed is not to blame."""
 
 
-@dataclass
-class _Running:
-    agent: TransferAgent
-    closed: bool = False
-    loaded: set[str] = field(default_factory=set)
-    loading: defaultdict[str, threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
+@dataclass(eq=False)
+class _Link:
+    """One seed over one transport."""
+
+    source: Source
+    engine: SharedEngine
+    loading: threading.Lock = field(default_factory=threading.Lock)
+    loaded: tuple[TransferAgent, str] | None = None
+    """The agent that has loaded the seed, and the descriptor that it was given."""
+    recalled_at: float | None = None
 
 
 class ReaderAgents:
-    """One agent for each transport in use, with the payload that is being filled registered in each."""
+    """Reads over the process's engines and a `stream` agent of its own, which hold the payload being filled."""
 
     def __init__(self, transports: Transports) -> None:
         self._transports = transports
         self._lock = threading.Lock()
-        self._running: dict[str, _Running] = {}
+        self._stream: SharedEngine | None = None
         self._payload: Payload | None = None
-        self._memory: list[MemoryDescs] = []
+        self._holds: dict[SharedEngine, Hold] = {}
+        self._links: dict[tuple[str, str], _Link] = {}
         self._remote: dict[str, tuple[Integers, Integers]] = {}
         self._closed = threading.Event()
-        self._in_flight: list[tuple[str, str]] = []
+        self._in_flight: list[tuple[_Link, TransferAgent]] = []
+        self._given_up: dict[str, TransferError] = {}
+        self._proven: set[str] = set()
+        self._failed_with: defaultdict[str, set[str]] = defaultdict(set)
+        """For each engine, the seeds that it could not read. Most are dead."""
+        self._streamed: set[str] = set()
 
     def aim_at(self, payload: Payload | None) -> None:
-        """Register this payload in place of the last. Call with no read in flight."""
+        """Read into this payload in place of the last. Call with no read in flight."""
         with self._lock:
-            previous, self._payload = self._memory, payload
-            self._memory = descs_by_type(payload.ranges if payload else ())
-            for running in self._running.values():
-                for descs in previous:
-                    running.agent.deregister_memory(descs)
-                for descs in self._memory:
-                    running.agent.register_memory(descs)
+            self._payload = payload
+            while self._holds:
+                self._holds.popitem()[1].release()
+
+    def choose(self, source: Source, placement: Placement) -> str:
+        """The transport to read a seed over. Raises ForkError if it serves none that the setting allows."""
+        ours = self._payload.ranges if self._payload else ()
+        on_gpus = max(placement.devices, default=HOST) != HOST and any(device != HOST for *_, device in ours)
+        return self._transports.choose(source.url, placement.agents, list(self._given_up), on_gpus=on_gpus)
 
     def read(
         self,
@@ -75,90 +94,136 @@ class ReaderAgents:
 
         `on_filled` may hear of parts of `ids` as they arrive.
         """
-        lengths = payload.manifest.chunks.length[ids]
         # A seed cannot see an engine's reads, so the reader keeps to its share of `max_rate`.
         if transport != "stream":
-            self._pace(source, int(lengths.sum()))
-        running = self._running_for(transport, source)
-        self._in_flight.append(reading := (source.name, transport))
+            self._pause(source, source.pacer.delay(int(payload.manifest.chunks.length[ids].sum())))
+        requests = self._requests(source, payload, ids)
+        descriptor = self._descriptor(source, transport)
+        link, agent = reading = self._begin(source, transport)
+        status = None
         try:
-            self._load(running, source)
-            requests = self._requests(source, payload, ids)
+            self._load(link, agent, descriptor)
             for request in requests if len(requests) > 1 else [replace(requests[0], on_filled=on_filled)]:
-                status = running.agent.submit_transfer_requests(request)
+                source.paths[transport] = agent.get_transfer_path(request).value
+                status = agent.submit_transfer_requests(request)
                 if status.wait() is not TransferState.SUCCESS:
                     raise status.error or TransferError("the transfer failed")
         except TransferError:
-            with self._lock:  # Also waits out a fence that another thread has begun.
-                if running.closed:
-                    raise Interrupted from None
-                if not running.agent.fails_cleanly:
-                    self._fence(transport)
-            if source.recalled:
+            may_still_write = status and status.error and not agent.fails_cleanly
+            # Either call waits out a restart that another thread has begun, and is then False.
+            was_running = link.engine.restart(agent) if may_still_write else link.engine.runs(agent)
+            if not was_running or source.recalled or source.agents.get(transport) != descriptor:
                 raise Interrupted from None
+            self._failed_with[transport].add(source.name)
             raise
         finally:
             self._in_flight.remove(reading)
+        self._note_success(source, transport)
 
     def recall(self, source: Source) -> None:
         """Cancel a seed's reads. Repeat it until they have ended: one may be only just beginning."""
-        source.recalled = True
+        repeated, source.recalled, now = source.recalled, True, time.monotonic()
         with self._lock:
-            for transport, running in list(self._running.items()):
-                if running.agent.fails_cleanly:
-                    running.loaded.discard(source.name)
-                    running.agent.invalidate_remote_agent(source.name)
-                elif {name for name, used in list(self._in_flight) if used == transport} == {source.name}:
-                    self._fence(transport)  # An engine cannot cancel one read, so the others end first.
+            reads = list(self._in_flight)
+            for link, agent in {read for read in reads if read[0].source is source}:
+                if agent.fails_cleanly:
+                    link.loaded = None
+                    agent.invalidate_remote_agent(source.name)
+                elif not (repeated and link.recalled_at):
+                    link.recalled_at = now
+                elif now - link.recalled_at > _GRACE_SECONDS:  # noqa: SIM102
+                    # The reads of other seeds end first.
+                    if all(other is link for other, used in reads if used is agent):
+                        link.engine.restart(agent)
 
     def forget(self, source: Source) -> None:
         """Drop what is known of a seed that is no longer read."""
         with self._lock:
             self._remote.pop(source.name, None)
-            for running in self._running.values():
-                running.agent.invalidate_remote_agent(source.name)
+            for key in [key for key in self._links if key[0] == source.name]:
+                self._unload(self._links.pop(key))
 
     def close(self) -> None:
         """Afterwards nothing writes to any payload."""
         with self._lock:
             self._closed.set()
             self._payload = None
-            for transport in list(self._running):
-                self._fence(transport)
+            if self._stream:
+                self._stream.close()
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while self._in_flight and time.monotonic() < deadline:
+                time.sleep(_GRACE_SECONDS / 100)
+            for link, agent in list(self._in_flight):
+                link.engine.restart(agent)
+            while self._links:
+                self._unload(self._links.popitem()[1])
+        self.aim_at(None)
 
-    def _pace(self, source: Source, count: int) -> None:
-        until = time.monotonic() + source.pacer.delay(count)
+    def _pause(self, source: Source, seconds: float) -> None:
+        until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
             if self._closed.wait(min(left, _RECALL_SECONDS)) or source.recalled:
                 raise Interrupted
 
-    def _fence(self, transport: str) -> None:
-        running = self._running.pop(transport)
-        running.closed = True
-        running.agent.close()
+    def _descriptor(self, source: Source, transport: str) -> str:
+        deadline = time.monotonic() + self._transports.restart_timeout
+        while (descriptor := source.agents.get(transport)) == RESTARTING and time.monotonic() < deadline:
+            if source.dropped:
+                raise Interrupted
+            self._pause(source, _RECALL_SECONDS / 4)
+        if not descriptor:
+            raise TransferError(f"the seed does not serve over {transport} now", Reason.TRANSPORT_UNAVAILABLE)
+        return descriptor
 
-    def _running_for(self, transport: str, source: Source) -> _Running:
+    def _begin(self, source: Source, transport: str) -> tuple[_Link, TransferAgent]:
         with self._lock:
             if self._payload is None:
                 raise Interrupted
-            if transport not in self._running:
-                self._running[transport] = _Running(self._transports.start_reader(transport, source.url))
-                try:
-                    for descs in self._memory:
-                        self._running[transport].agent.register_memory(descs)
-                except TransferError:
-                    self._fence(transport)
-                    raise
-            return self._running[transport]
+            if transport in self._given_up:
+                raise TransferError(self._given_up[transport].detail, self._given_up[transport].reason)
+            if (link := self._links.get((source.name, transport))) is None:
+                link = self._links[source.name, transport] = _Link(source, self._engine(source, transport))
+            try:
+                if link.engine not in self._holds:
+                    self._holds[link.engine] = link.engine.hold(self._payload)
+                self._in_flight.append(reading := (link, link.engine.agent()))
+            except TransferError as error:
+                self._give_up(transport, error.detail, error.reason)
+                raise
+            return reading
 
-    def _load(self, running: _Running, source: Source) -> None:
-        with self._lock:
-            loading = running.loading[source.name]
-        with loading:
-            if source.name not in running.loaded:
-                described = source.placement.agents.get(running.agent.backend, "") if source.placement else ""
-                running.agent.load_remote_agent(source.name, AgentDesc(described))
-                running.loaded.add(source.name)
+    def _engine(self, source: Source, transport: str) -> SharedEngine:
+        if transport != "stream":
+            return self._transports.engine_to_read(transport, source.url)
+        if self._stream is None:
+            start = partial(self._transports.start_reader, transport, source.url)
+            self._stream = SharedEngine(transport, start, serves=False)
+        return self._stream
+
+    def _load(self, link: _Link, agent: TransferAgent, descriptor: str) -> None:
+        with link.loading:
+            if link.loaded != (agent, descriptor):
+                link.loaded = None
+                agent.load_remote_agent(link.source.name, AgentDesc(descriptor))
+                link.loaded = agent, descriptor
+
+    def _unload(self, link: _Link) -> None:
+        if link.loaded:
+            link.engine.forget(link.loaded[0], link.source.name, may_read_us=not link.source.complete)
+
+    def _note_success(self, source: Source, transport: str) -> None:
+        self._proven.add(transport)
+        if transport == "stream":
+            self._streamed.add(source.name)
+            for engine, seeds in list(self._failed_with.items()):
+                if engine not in self._proven and len(seeds & self._streamed) >= _SEEDS_TO_GIVE_UP:
+                    self._give_up(
+                        engine, "it has read none of the seeds that stream reads", Reason.TRANSFER_FAILED
+                    )
+
+    def _give_up(self, transport: str, detail: str, reason: Reason) -> None:
+        if self._transports.can_replace(transport):
+            self._given_up[transport] = TransferError(detail, reason)
 
     def _requests(self, source: Source, payload: Payload, ids: Integers) -> list[TransferRequest]:
         """One for each pair of memory types."""

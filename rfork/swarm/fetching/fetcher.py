@@ -195,7 +195,7 @@ class Fetcher:
         if len(verified := np.setdiff1d(ids, failed) if len(failed) else ids):
             payload.accept(verified)
             count = int(lengths[verified].sum())
-            self._journal.received(source.url, transport, count)
+            self._journal.received(source.url, transport, count, source.paths[transport])
             self._progress.add(count)
             self._progressed_at = source.useful_at = time.monotonic()
         if error:
@@ -209,6 +209,5 @@ class Fetcher:
         if not self._transports.can_replace(transport) or self._finder.pauses.since(source.connected_at):
             return error
         logger.warning("rfork: reading %s over stream, since %s failed: %s", source.url, transport, error)
-        self._sources.failed_engines.add(transport)
         source.transport = "stream"
         return None

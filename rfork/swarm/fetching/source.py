@@ -37,7 +37,11 @@ class Source:
         self.complete = complete
         self.name = uuid.uuid4().hex
         self.placement: Placement | None = None
+        self.agents: dict[str, str] = {}
+        """The descriptors in its latest placement."""
         self.transport = "stream"
+        self.paths: dict[str, str] = {}
+        """What carried the last read over each transport."""
         self.pacer = Pacer()
         self.requests = 0
         self.dropped = False
@@ -69,6 +73,8 @@ class Source:
             for line in lines:
                 if line != _HEARTBEAT:
                     event = parse(Event, line)
+                    if event.placement:
+                        self.agents = event.placement.agents
                     self._tell(self, event)
                     if event.lease_seconds:
                         lease, renewed_at = event.lease_seconds, time.monotonic()

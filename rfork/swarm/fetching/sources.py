@@ -43,7 +43,6 @@ class Sources:
     ) -> None:
         self.live: dict[str, Source] = {}
         self.last_error: ForkError | None = None
-        self.failed_engines: set[str] = set()
         self._manifest = manifest
         self._finder = finder
         self._survey = survey
@@ -116,11 +115,8 @@ class Sources:
                 len(self._manifest.storages)
             }:
                 raise ForkError(Reason.BAD_RESPONSE, "the seed's addresses do not match its manifest")
-            served = event.placement.agents
             if self._manifest.layout != FILES:
-                source.transport = self._finder.node.transports.choose(
-                    source.url, served, self.failed_engines
-                )
+                source.transport = self._agents.choose(source, event.placement)
             source.placement = event.placement
             self._schedule.add(source.name)
         if source.placement is None:

@@ -36,8 +36,8 @@ class Totals:
         self.loads["none" if report.failed else report.source, report.reason or ""] += 1
         for phase, seconds in report.phases.items():
             self.phase_seconds[phase,] = self.phase_seconds.get((phase,), 0) + seconds
-        if report.transport:
-            self.received_bytes[report.transport,] += sum(report.seeds.values())
+        for transport, paths in report.paths.items():
+            self.received_bytes.update({(transport, path): count for path, count in paths.items()})
         self.passed_over.update((attempt.reason,) for attempt in report.attempts)
         self.wasted_bytes += report.wasted_bytes
         if self.start is None and report.timeline:
@@ -65,7 +65,12 @@ def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
 
     add("loads_total", "Loads, by where the weights came from and why.", ("source", "reason"), totals.loads)
     add("load_phase_seconds_total", "Time spent in each phase of loading.", ("phase",), totals.phase_seconds)
-    add("received_bytes_total", "Verified bytes read from peers.", ("transport",), totals.received_bytes)
+    add(
+        "received_bytes_total",
+        "Verified bytes read from peers.",
+        ("transport", "path"),
+        totals.received_bytes,
+    )
     add(
         "wasted_bytes_total",
         "Bytes asked of peers that failed or did not verify.",

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from rfork.payload import Payload
 from rfork.protocol.messages import FILES, Offer, Placement
+from rfork.swarm.engines import Hold
 from rfork.swarm.offering.readers import Readers
 from rfork.swarm.transports import Transports
 from rfork.transfer import TransferAgent
@@ -28,6 +29,8 @@ class Publication:
         self.model = model
         self.readers = readers
         self.complete = self.draining = self.withdrawn = False
+        self.has_unseen_readers = False
+        """Whether its addresses were given to a client that holds no place here."""
         self.hops = 0
         """What `Event.hops` says."""
         self.placement: Placement
@@ -36,26 +39,34 @@ class Publication:
         self._fingerprint = payload.manifest.fingerprint
         self._on_change = on_change
         self._withdrawing = threading.Lock()
-        # One-sided reads cannot be seen, so the memory stays referenced until the engine is gone.
         self._pinned = list(payload.segments.values())
-        self._ranges = payload.ranges
+        self._hold: Hold | None = None
 
-    def open(self, stream: TransferAgent, transports: Transports) -> None:
-        """Register the memory with `stream`, and with an engine if there is to be one."""
-        memory, agents = descs_by_type(self._ranges), [stream]
+    def open(self, payload: Payload, stream: TransferAgent, transports: Transports) -> None:
+        """Register the payload's memory with `stream`, and with an engine if there is to be one."""
         with ExitStack() as undo:
-            for descs in memory:
+            for descs in descs_by_type(payload.ranges):
                 undo.enter_context(stream.registered(descs))
-            # An engine would take longer to start than files take to move.
-            if not self.holds_files and (engine := transports.start_engine(stream, memory)):
-                agents.insert(0, undo.enter_context(engine))
             self.placement = Placement(
-                addresses=[address for address, _, _ in self._ranges],
-                devices=[device for _, _, device in self._ranges],
-                agents={a.backend: a.get_local_agent_desc().backend_agent_desc.decode() for a in agents},
+                addresses=[address for address, _, _ in payload.ranges],
+                devices=[device for _, _, device in payload.ranges],
+                agents={stream.backend: stream.get_local_agent_desc().backend_agent_desc.decode()},
                 by_chunk=self.notice is not None,
             )
+            if not self.holds_files:  # They are small, and an engine would let strangers write to them.
+                self._hold = transports.serve(payload, self)
             self._undo = undo.pop_all()
+
+    @property
+    def has_readers(self) -> bool:
+        """Whether any reader is admitted."""
+        return bool(self.readers.admitted)
+
+    def redirect(self, transport: str, descriptor: str | None) -> None:
+        """Replace an engine's descriptor, or with None remove it. The readers are sent the new placement."""
+        others = {name: text for name, text in self.placement.agents.items() if name != transport}
+        agents = others if descriptor is None else {transport: descriptor} | others
+        self.placement = self.placement.model_copy(update={"agents": agents})
 
     def offer(self) -> Offer:
         """As the seed's status lists it."""
@@ -89,7 +100,10 @@ class Publication:
         with self._withdrawing:
             if not self.withdrawn:
                 self.withdrawn = True
-                self.readers.wait_until_gone(_NOTICE_SECONDS)
+                gone = self.readers.wait_until_gone(_NOTICE_SECONDS)
+                if self._hold:
+                    is_read = self.has_unseen_readers or not gone
+                    self._hold.release(was_read=self.readers.ever_admitted, is_read=is_read)
                 self._undo.close()
                 self._pinned.clear()
         return drained

@@ -27,6 +27,7 @@ class Readers:
         self.limit = limit
         self.admitted: list[Reader] = []
         self.queued: list[Reader] = []
+        self.ever_admitted = False
         self.revision = 0
         self.changed_at = 0.0
         """When a reader last came or went."""
@@ -75,7 +76,7 @@ class Readers:
         # The lists are replaced, never changed, so that other threads can read them without the lock.
         room = max(0, self.limit - len(self.admitted))
         for reader in self.queued[:room]:
-            reader.renewed_at = time.monotonic()
+            reader.renewed_at, self.ever_admitted = time.monotonic(), True
         self.admitted, self.queued = self.admitted + self.queued[:room], self.queued[room:]
         self.revision += 1
         self.changed_at = time.monotonic()

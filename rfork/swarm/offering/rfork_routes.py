@@ -35,6 +35,7 @@ def add_rfork_routes(app: FastAPI, offered: Callable[[], list[Publication]]) -> 
     @app.get(wire.RFORK_INFO_ROUTE)
     def engine_info(seed_key: str = "") -> Response:
         publication = find(seed_key, 404)
+        publication.has_unseen_readers = True
         weights = {array.name: _entry(publication, array) for array in publication.manifest.arrays()}
         body = {"rfork_transfer_engine_info": [_session_id(publication), weights]}
         return Response(json.dumps(body), media_type="application/json")

@@ -67,7 +67,7 @@ class Seeder:
                 raise ForkError(Reason.WITHDRAWN, "this seed has been drained")
         limit = max(self.settings.max_readers, 0 if complete else _MIN_READERS_OF_A_RELAY)
         publication = Publication(payload, model, rank, Readers(limit, self._announce), self._announce)
-        publication.open(self._stream, self._transports)
+        publication.open(payload, self._stream, self._transports)
         publication.complete = complete
         with self._lock:
             self.publications = [*(p for p in self.publications if not p.withdrawn), publication]
@@ -148,7 +148,9 @@ class Seeder:
         publications = [p for p in self.publications if files_too or not p.holds_files]
         for publication in publications:
             publication.stop_admitting()
-        return all([p.withdraw(max(0, deadline - time.monotonic())) for p in publications])  # noqa: C419
+        drained = [p.withdraw(max(0, deadline - time.monotonic())) for p in publications]
+        self._transports.stop_idle_engines()
+        return all(drained)
 
     def drain(self, timeout: float) -> bool:
         """Withdraw everything for good, once the present readers have finished or `timeout` has passed."""

@@ -45,7 +45,6 @@ class Pack:
     ) -> None:
         self.peers: dict[Source, Peer] = {}
         self.last_error: ForkError | None = None
-        self.failed_engines: set[str] = set()
         self.outline = outline_of(window.manifest)
         self.known_seeds: set[str] = set()
         """The fingerprints of manifests whose digests have been learnt."""
@@ -232,9 +231,7 @@ class Pack:
             expected = len(manifest.chunks if placement.by_chunk else manifest.storages)
             if {len(placement.addresses), len(placement.devices)} != {expected}:
                 raise ForkError(Reason.BAD_RESPONSE, "the seed's addresses do not match its manifest")
-            source.transport = self._finder.node.transports.choose(
-                source.url, placement.agents, self.failed_engines
-            )
+            source.transport = self._agents.choose(source, placement)
             source.placement = placement
         if source.placement is None and (event.have or event.position):
             raise ForkError(Reason.BAD_RESPONSE, "the peer names chunks before it has said where they lie")

@@ -13,7 +13,7 @@ from rfork.swarm.sharing.turns import Standing
 from rfork.swarm.sharing.window import Window
 
 _REQUEST_SECONDS = 0.05
-_MOST_REQUEST_BYTES = 32 << 20
+_MOST_REQUEST_BYTES = 64 << 20
 
 
 def packed(needs: Mask) -> str:

@@ -155,7 +155,6 @@ class Transfers:
                 self._pack.fail(peer, error)
             else:
                 logger.warning("rfork: %s failed, so stream reads %s: %s", transport, source.url, error)
-                self._pack.failed_engines.add(transport)
                 source.transport = "stream"
         if source.dropped:
             self._pack.release(peer)
@@ -163,7 +162,7 @@ class Transfers:
         if len(verified := np.setdiff1d(request.ids, failed) if len(failed) else request.ids):
             count = self._accept(verified)
             peer.note_rate(count, seconds)
-            self._journal.received(source.url, transport, count)
+            self._journal.received(source.url, transport, count, source.paths[transport])
 
     def _on_read(self, request: Request, future: Future[Digests]) -> None:
         seconds, ids, manifest = self._end(request), request.ids, self._window.manifest

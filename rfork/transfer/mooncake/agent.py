@@ -1,22 +1,26 @@
 """The Mooncake back end: RDMA where there is a device, else TCP."""
 
 import uuid
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from rfork.errors import ForkError, Reason, SettingsError
+from rfork.errors import ForkError, SettingsError
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.descriptor import Descriptor
 from rfork.transfer.mooncake.engine import Engine
-from rfork.transfer.ranges import RangeSet, engine_regions
+from rfork.transfer.ranges import RangeSet
+from rfork.transfer.regions import RegionTable
 from rfork.transfer.status import PolledStatus, TransferStatus
 from rfork.transfer.types import (
     AgentConfig,
     AgentDesc,
+    MemoryDesc,
     MemoryDescs,
     MemoryType,
     TransferError,
     TransferOp,
+    TransferPath,
     TransferRequest,
 )
 
@@ -26,22 +30,46 @@ _PIECES_IN_FLIGHT = 64
 _PIECES_IN_FLIGHT_IN_ALL = 1024
 
 
+_Piece = tuple[MemoryDesc, MemoryDesc]
+"""A local range and its remote one."""
+
+
+def _cut_at_seams(pieces: Iterable[_Piece], own: list[int], theirs: list[int]) -> Iterator[_Piece]:
+    """The engine fails a range that spans two regions, on either side."""
+
+    def room(seams: list[int], address: int, length: int) -> int:
+        index = bisect_right(seams, address)
+        return min(length, seams[index] - address) if index < len(seams) else length
+
+    for (local, left, local_device), (far, _, far_device) in pieces:
+        while left:
+            step = min(room(own, local, left), room(theirs, far, left))
+            yield MemoryDesc(local, step, local_device), MemoryDesc(far, step, far_device)
+            local, far, left = local + step, far + step, left - step
+
+
 class _Status(PolledStatus):
     """Each piece is a batch of its own, because the engine's non-blocking check sees only a first entry."""
 
     def __init__(
-        self, agent: "MooncakeAgent", request: TransferRequest, session: str, on_success: Callable[[], None]
+        self,
+        agent: "MooncakeAgent",
+        request: TransferRequest,
+        peer: Descriptor,
+        on_success: Callable[[], None],
     ) -> None:
         super().__init__(agent.config.timeout, on_success)
         self._engine = agent.engine
         self._all_in_flight = agent.in_flight
-        self._session = session
+        self._session = peer.engine
         self._start = (
             "batch_transfer_async_read" if request.op is TransferOp.READ else "batch_transfer_async_write"
         )
-        self._waiting = deque(
-            zip(request.src_descs.slices(_PIECE_BYTES), request.dst_descs.slices(_PIECE_BYTES), strict=True)
+        pieces = zip(
+            request.src_descs.slices(_PIECE_BYTES), request.dst_descs.slices(_PIECE_BYTES), strict=True
         )
+        own, theirs = agent.seams, peer.seams
+        self._waiting = deque(_cut_at_seams(pieces, own, theirs) if own or theirs else pieces)
         self._batches: deque[int] = deque()
         self.wait(0)
 
@@ -74,9 +102,10 @@ class MooncakeAgent(TransferAgent):
     backend = "mooncake"
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
-        self.engine = Engine(config.host, config.bind_host or config.host)
+        self.engine = Engine(config)
         self.in_flight: set[int] = set()
-        self._regions: dict[MemoryDescs, list[int]] = {}
+        self.seams: list[int] = []
+        self._regions = RegionTable()
         try:
             super().__init__(config, registrar)
         except (ForkError, SettingsError):
@@ -84,28 +113,26 @@ class MooncakeAgent(TransferAgent):
             raise
 
     def _register(self, descs: MemoryDescs) -> None:
-        if descs.type is MemoryType.VRAM and not self.engine.supports_cuda:
-            raise TransferError(
-                "this Mooncake wheel cannot reach VRAM: install rfork's extra `mooncake` or `mooncake-cuda13`",
-                Reason.TRANSPORT_UNAVAILABLE,
-            )
-        regions = engine_regions(descs)
-        addresses = [region.addr for region in regions]
-        with self.engine.in_use():
-            if regions and self.engine.native.batch_register_memory(addresses, [r.len for r in regions]):
-                raise TransferError(
-                    f"Mooncake could not register {len(regions)} regions of {descs.type.name}: they must not "
-                    "overlap earlier ones, `ulimit -l` must allow them, and for VRAM, GPUDirect RDMA must "
-                    "be on and torch's expandable_segments off",
-                    Reason.TRANSPORT_UNAVAILABLE,
-                )
-        self._regions[descs] = addresses
+        self.engine.check_reaches(descs.type)
+        if regions := self._regions.missing(descs, self._registered):
+            self.engine.register(descs.type, regions, len(self._regions))
+            self._regions.add(descs.type, regions)
+            self._find_seams()
 
     def _deregister(self, descs: MemoryDescs) -> None:
-        addresses = self._regions.pop(descs, [])
-        with self.engine.in_use():
-            if addresses and self.engine.native.batch_unregister_memory(addresses):
-                raise TransferError("Mooncake could not deregister memory: close the agent before freeing it")
+        if regions := self._regions.unused(descs.type, self._registered):
+            self._regions.remove(descs.type, regions)
+            self._find_seams()
+            self.engine.deregister(regions)
+
+    def _find_seams(self) -> None:
+        self.seams = sorted(seam for kind in MemoryType for seam in self._regions[kind].seams())
+
+    def _seams(self) -> list[int]:
+        return self.seams
+
+    def _path(self, request: TransferRequest, peer: Descriptor) -> TransferPath:
+        return self.engine.path
 
     def _describe_engine(self) -> str:
         return self.engine.session
@@ -117,7 +144,7 @@ class MooncakeAgent(TransferAgent):
         """The engine has no call for it: its connections go when it stops."""
 
     def _submit(self, request: TransferRequest, peer: Descriptor) -> TransferStatus:
-        return _Status(self, request, peer.engine, lambda: self._confirm(request))
+        return _Status(self, request, peer, lambda: self._confirm(request))
 
     def _stop(self) -> None:
         self.engine.stop()

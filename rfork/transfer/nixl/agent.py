@@ -1,75 +1,52 @@
 """The NIXL back end, on UCX: RDMA where there is a device, a direct copy on one host, else TCP."""
 
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.transfer import cuda
-from rfork.transfer.backends import rdma_devices
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.descriptor import Descriptor
+from rfork.transfer.hardware import machine_id, rdma_devices
 from rfork.transfer.nixl.engine import Batch, Engine, Rows
 from rfork.transfer.nixl.lanes import Lanes
-from rfork.transfer.nixl.metadata import decode, encode
-from rfork.transfer.ranges import RangeSet, engine_regions
+from rfork.transfer.nixl.metadata import Metadata, decode, encode
+from rfork.transfer.ranges import RangeSet
+from rfork.transfer.regions import Regions, RegionTable
 from rfork.transfer.status import PolledStatus, TransferStatus
 from rfork.transfer.types import (
     AgentConfig,
     AgentDesc,
-    MemoryDesc,
     MemoryDescs,
     MemoryType,
     TransferError,
+    TransferPath,
     TransferRequest,
 )
 
-# NIXL says only whether a whole request is done, so progress is seen one batch at a time.
-_BATCH_BYTES = 4 << 20
-_BATCH_ROWS = 256
-_BATCHES_IN_FLIGHT = 16
+# NIXL says only whether a whole request is done, so progress is seen one batch at a time. Each costs a flush.
+_BATCH_BYTES = 128 << 20
+_BATCH_ROWS = 1 << 14
+_BATCHES_IN_FLIGHT = 4
 # Below this, UCX's estimate is mostly latency, and says nothing of the path.
 _MIN_PROBE_BYTES = 256 << 10
-
-
-class _Regions:
-    """Disjoint registered regions. NIXL wants each range inside one, and under that region's device."""
-
-    def __init__(self, regions: list[MemoryDesc]) -> None:
-        self.all = sorted(regions)
-        self.largest = max(regions, key=lambda region: region.len, default=MemoryDesc(0, 0))
-        self._starts = [region.addr for region in self.all]
-
-    def overlap(self) -> bool:
-        return any(low.addr + low.len > high.addr for low, high in pairwise(self.all))
-
-    def locate(self, address: int) -> tuple[int, int]:
-        """The bytes from `address` to the end of its region, and the region's device."""
-        if index := bisect_right(self._starts, address):
-            start, length, device = self.all[index - 1]
-            if address < start + length:
-                return start + length - address, device
-        raise TransferError("a range is not registered")
-
-
-_NO_REGIONS = _Regions([])
 
 
 @dataclass
 class _Remote:
     lanes: Lanes
-    regions: dict[MemoryType, _Regions]
+    regions: dict[MemoryType, Regions]
+    on_nics: frozenset[MemoryType]
     segment_bytes: int
     outruns_tcp: bool | None = None
     forgotten: bool = False
 
 
 def _batches(
-    request: TransferRequest, own: _Regions, theirs: _Regions, max_bytes: int, max_rows: int
+    request: TransferRequest, own: Regions, theirs: Regions, max_bytes: int, max_rows: int
 ) -> Iterator[Batch]:
     local_type, remote_type = request.src_descs.type, request.dst_descs.type
     here: Rows = []
@@ -135,11 +112,12 @@ class NixlAgent(TransferAgent):
     """A transfer agent on NIXL's UCX back end."""
 
     backend = "nixl"
+    refuses_deregistered = False
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
         self._engine = Engine(config)
-        self._regions: dict[MemoryDescs, list[MemoryDesc]] = {}
-        self._own: dict[MemoryType, _Regions] = {}
+        self._own = RegionTable()
+        self._on_nics: frozenset[MemoryType] = frozenset()
         # By the descriptor's identity: one peer may be loaded under two names.
         self._remotes: dict[int, _Remote] = {}
         try:
@@ -149,42 +127,35 @@ class NixlAgent(TransferAgent):
             raise
 
     def _register(self, descs: MemoryDescs) -> None:
-        regions = engine_regions(descs)
-        if not regions:
-            return
-        own = _Regions([*self._own.get(descs.type, _NO_REGIONS).all, *regions])
-        if own.overlap():
-            raise TransferError("NIXL cannot register memory that overlaps an earlier registration")
-        with _on_device(descs):
-            self._engine.register(descs.type, regions)
-        self._regions[descs], self._own[descs.type] = regions, own
+        if regions := self._own.missing(descs, self._registered):
+            with _on_device(descs):
+                self._engine.register(descs.type, regions)
+            self._own.add(descs.type, regions)
+            self._on_nics = Metadata.parse(self._engine.describe()).on_nics if rdma_devices() else frozenset()
 
     def _deregister(self, descs: MemoryDescs) -> None:
-        regions = self._regions.pop(descs, [])
-        leaving = RangeSet.of([MemoryDescs(descs.type, regions)])
-        # UCX holds the registration of an unfinished transfer, so that one stays until the agent closes.
-        if not regions or any(
-            leaving.covers(MemoryDescs(batch.local_type, [row]))
-            for batch in self._engine.unfinished()
-            for row in batch.local
-        ):
-            return
-        self._own[descs.type] = _Regions(list(set(self._own[descs.type].all) - set(regions)))
-        with _on_device(descs):
-            self._engine.deregister(descs.type, regions)
+        # UCX holds the registration of an unfinished transfer, so that one stays.
+        busy = RangeSet.of(MemoryDescs(batch.local_type, batch.local) for batch in self._engine.unfinished())
+        unused = self._own.unused(descs.type, self._registered)
+        if regions := [region for region in unused if not busy.touches(descs.type, region)]:
+            self._own.remove(descs.type, regions)
+            with _on_device(descs):
+                self._engine.deregister(descs.type, regions)
 
     def _describe_engine(self) -> str:
         return encode(self._engine.describe(), self._engine.segment_bytes)
 
     def _connect(self, peer: Descriptor) -> None:
         metadata, segment_bytes = decode(peer.engine)
-        regions = {kind: _Regions(found) for kind, found in metadata.regions.items()}
+        regions = {kind: Regions(found) for kind, found in metadata.regions.items()}
         if any(found.overlap() for found in regions.values()):
             raise TransferError("malformed NIXL metadata: regions overlap", Reason.BAD_RESPONSE)
         # Opening a peer's device memory on this host takes a context too.
-        with _on_device(MemoryDescs(MemoryType.VRAM, self._own.get(MemoryType.VRAM, _NO_REGIONS).all[:1])):
+        with _on_device(MemoryDescs(MemoryType.VRAM, self._own[MemoryType.VRAM].all[:1])):
             lanes = Lanes(self._engine, metadata)
-        self._remotes[id(peer)] = _Remote(lanes, regions, min(segment_bytes, self._engine.segment_bytes))
+        self._remotes[id(peer)] = _Remote(
+            lanes, regions, metadata.on_nics, min(segment_bytes, self._engine.segment_bytes)
+        )
 
     def _disconnect(self, peer: Descriptor) -> None:
         remote = self._remotes.pop(id(peer))
@@ -192,26 +163,45 @@ class NixlAgent(TransferAgent):
         remote.lanes.close()
 
     def _submit(self, request: TransferRequest, peer: Descriptor) -> TransferStatus:
-        if (remote := self._remotes.get(id(peer))) is None:
-            raise TransferError(f"agent {request.remote_name!r} was invalidated")
-        own = self._own.get(request.src_descs.type, _NO_REGIONS)
-        theirs = remote.regions.get(request.dst_descs.type, _NO_REGIONS)
+        remote = self._remote(request, peer)
+        own, theirs = self._own[request.src_descs.type], remote.regions.get(request.dst_descs.type, Regions())
         advance: Callable[[], int]
-        if self._is_one_sided(request, remote, own.largest, theirs.largest):
+        if self._path(request, peer) is not TransferPath.TCP:
             batches = _batches(request, own, theirs, _BATCH_BYTES, _BATCH_ROWS)
             advance = _Window(self._engine, remote, batches).advance
+        elif self.config.direct_only:
+            raise TransferError(
+                f"NIXL has no direct path from the peer's {request.dst_descs.type.name} to this "
+                f"{request.src_descs.type.name}, and would use TCP: both sides need RDMA, and for VRAM GPUDirect",
+                Reason.TRANSPORT_UNAVAILABLE,
+            )
         else:
             ticket = remote.lanes.add(_batches(request, own, theirs, remote.segment_bytes, 1))
             advance = partial(remote.lanes.advance, ticket)
         return _Status(self.config.timeout, request.src_descs, advance, lambda: self._confirm(request))
 
-    def _is_one_sided(
-        self, request: TransferRequest, remote: _Remote, own: MemoryDesc, far: MemoryDesc
-    ) -> bool:
-        """False when in doubt: the lanes are safe on every path."""
+    def _remote(self, request: TransferRequest, peer: Descriptor) -> _Remote:
+        if (remote := self._remotes.get(id(peer))) is None:
+            raise TransferError(f"agent {request.remote_name!r} was invalidated")
+        return remote
+
+    def _path(self, request: TransferRequest, peer: Descriptor) -> TransferPath:
+        """NIXL does not name it, so it is told from the keys. TCP when in doubt: the lanes are safe on every path."""
+        local, far, remote = request.src_descs.type, request.dst_descs.type, self._remote(request, peer)
+        # With `direct_only`, UCX fails a transfer that it would have had to emulate.
+        if not (self.config.direct_only or self._outruns_tcp(request, remote)):
+            return TransferPath.TCP
+        on_nics = local in self._on_nics and far in remote.on_nics
+        is_here = peer.machine == machine_id() if peer.machine else not on_nics
+        if is_here and local is far is MemoryType.VRAM:
+            return TransferPath.CUDA_IPC
+        if on_nics:
+            return TransferPath.RDMA
+        return TransferPath.SHARED_MEMORY if is_here and local is far else TransferPath.TCP
+
+    def _outruns_tcp(self, request: TransferRequest, remote: _Remote) -> bool:
         local_type, remote_type = request.src_descs.type, request.dst_descs.type
-        if local_type is not remote_type and not rdma_devices():
-            return False
+        own, far = self._own[local_type].largest, remote.regions.get(remote_type, Regions()).largest
         if remote.outruns_tcp is None and (length := min(own.len, far.len)) >= _MIN_PROBE_BYTES:
             here, there = (own.addr, length, own.device_id), (far.addr, length, far.device_id)
             # Another thread may have deregistered the range. A dead peer fails the transfer itself.

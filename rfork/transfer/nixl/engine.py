@@ -13,7 +13,7 @@ from typing import Any
 
 from rfork.errors import Reason
 from rfork.net.addresses import is_loopback
-from rfork.transfer import foreign_sockets
+from rfork.transfer import foreign_sockets, hardware
 from rfork.transfer.gate import Gate
 from rfork.transfer.nixl.metadata import Metadata
 from rfork.transfer.nixl.sockets import WorkerSockets
@@ -42,9 +42,15 @@ _UCX_SETTINGS = {
     "TCP_KEEPIDLE": "inf",
     # Threads that share a worker sleep through each other's copies, where they would spin.
     "USE_MT_MUTEX": "y",
+    # A mapping that is kept would keep a seed's device memory from being freed, even after its exit.
+    "CUDA_IPC_CACHE": "n",
+    # By default only over NVLink. PCIe is still faster than the peer's software.
+    "CUDA_IPC_ENABLE_GET_ZCOPY": "on",
     # The TCP settings are unused where UCX_TLS leaves TCP out.
     "WARN_INVALID_CONFIG": "n",
 }
+# Peers on this host meet in shared memory, so that no port is opened.
+_WITHOUT_NETWORK = {"TLS": "^tcp", "MM_ERROR_HANDLING": "y"}
 
 
 def import_engine() -> Any:
@@ -79,6 +85,25 @@ def segment_bytes() -> int:
     return min(sizes) - _HEADER_ROOM
 
 
+def _backend_parameters(config: AgentConfig) -> dict[str, str]:
+    settings = _UCX_SETTINGS | ({"PROTO_EMULATION_ENABLE": "n"} if config.direct_only else {})
+    devices = []
+    if not is_loopback(config.bind_host or config.host):
+        devices = hardware.chosen_devices(config.nics)
+    else:
+        settings["NET_DEVICES"] = "lo"
+        if config.direct_only:
+            settings |= _WITHOUT_NETWORK
+            devices = (
+                ["none"] if {"UCX_TLS", "UCX_NET_DEVICES"} & os.environ.keys() else []
+            )  # It wins over those.
+    return {
+        "num_workers": str(config.num_workers),
+        "ucx_error_handling_mode": "peer",
+        "engine_config": ",".join(f"{key}={value}" for key, value in settings.items()),
+    } | ({"device_list": ", ".join(devices)} if devices else {})
+
+
 @dataclass(frozen=True)
 class Batch:
     """One request to NIXL. No row crosses the edge of a registered region."""
@@ -109,14 +134,7 @@ class Engine:
         options.useProgThread = config.use_prog_thread
         options.pthrDelay = _PROGRESS_MICROSECONDS
         options.syncMode = module.NIXL_THREAD_SYNC_RW
-        settings = dict(_UCX_SETTINGS)
-        if is_loopback(config.bind_host or config.host):
-            settings["NET_DEVICES"] = "lo"
-        parameters = {
-            "num_workers": str(config.num_workers),
-            "ucx_error_handling_mode": "peer",
-            "engine_config": ",".join(f"{key}={value}" for key, value in settings.items()),
-        }
+        parameters = _backend_parameters(config)
         earlier = set(foreign_sockets.listeners())
         try:
             with self._calling("start (see its log)", Reason.TRANSPORT_UNAVAILABLE):

@@ -16,6 +16,8 @@ _KEY_HEADER = struct.Struct("<QB")
 _MEMORY_TYPES = {struct.pack("<I", 0): MemoryType.DRAM, struct.pack("<I", 1): MemoryType.VRAM}
 _CHECKSUM_BYTES = 4
 _MIN_ADDRESS_BYTES = 10
+# A NIC's key has 8 bytes. A copy on one host needs none, or a CUDA IPC handle of this size and more.
+_IPC_HANDLE_BYTES = 64
 
 
 def _malformed(problem: str) -> TransferError:
@@ -57,19 +59,25 @@ class _Fields:
             raise _malformed(f"expected {wanted!r} before byte {self.offset}")
 
 
-def _region(raw: bytes) -> MemoryDesc:
-    """A range, then UCX's key: a bit for each memory domain, and a counted part for each bit."""
+def _region(raw: bytes) -> tuple[MemoryDesc, bool]:
+    """The range, and whether a NIC has registered it.
+
+    UCX's key follows the range: a bit for each memory domain, and a counted part for each bit.
+    """
     offset = _REGION.size + _KEY_HEADER.size
     if len(raw) < offset:
         raise _malformed("a region is cut short")
     domains, _ = _KEY_HEADER.unpack_from(raw, _REGION.size)
+    has_nic_key = False
     for _ in range(domains.bit_count()):
-        if offset >= len(raw) or (offset := offset + 1 + raw[offset]) > len(raw):
+        if offset >= len(raw) or offset + 1 + raw[offset] > len(raw):
             raise _malformed("a region's key is cut short")
+        has_nic_key |= 0 < raw[offset] < _IPC_HANDLE_BYTES
+        offset += 1 + raw[offset]
     region = MemoryDesc(*_REGION.unpack_from(raw))
     if not 0 < region.len < (1 << 64) - region.addr:
         raise _malformed("a region is empty or wraps around")
-    return region
+    return region, has_nic_key
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,8 @@ class Metadata:
     address: bytes
     """Of the UCX worker. Its layout is UCX's secret, so only the checksum guards it."""
     regions: dict[MemoryType, list[MemoryDesc]]
+    on_nics: frozenset[MemoryType]
+    """The types of memory that RDMA reaches. Without GPUDirect, UCX registers VRAM with no NIC and says nothing."""
     _after_name: bytes
 
     @classmethod
@@ -93,16 +103,20 @@ class Metadata:
             raise _malformed("the worker's address is cut short")
         fields.expect(b"", b"MemSection")
         regions: dict[MemoryType, list[MemoryDesc]] = {}
+        on_nics = set()
         for _ in range(fields.count(b"nixlSecElms")):
             fields.expect(b"bknd", b"UCX")
             fields.expect(b"nixlDList", b"nixlSDList")
             kind = _MEMORY_TYPES.get(fields.take(b"t"))
             if kind is None or kind in regions:
                 raise _malformed("a memory type is unknown or repeated")
-            regions[kind] = [_region(fields.take(b"")) for _ in range(fields.count(b"n"))]
+            listed = [_region(fields.take(b"")) for _ in range(fields.count(b"n"))]
+            regions[kind] = [region for region, _ in listed]
+            if listed and all(has_nic_key for _, has_nic_key in listed):
+                on_nics.add(kind)
         if fields.offset != len(raw):
             raise _malformed("bytes follow the last field")
-        return cls(address, regions, after_name)
+        return cls(address, regions, frozenset(on_nics), after_name)
 
     def named(self, name: str) -> bytes:
         """What NIXL loads, as the agent `name`."""

@@ -48,7 +48,7 @@ def test_the_values_follow_real_loads(keep):
     assert value(seed, "rfork_load_phase_seconds_total", phase="storage") == first.report.phases["storage"]
     assert value(seed, "rfork_stream_sent_bytes_total") == MODEL_BYTES
     assert value(replica, "rfork_loads_total", source="peer", reason="") == 1
-    assert value(replica, "rfork_received_bytes_total", transport="stream") == MODEL_BYTES
+    assert value(replica, "rfork_received_bytes_total", transport="stream", path="tcp") == MODEL_BYTES
     labels = {"model": "m", "rank": "0", "layout": "module", "key": first.key[:12]}
     assert value(replica, "rfork_offered_bytes", **labels) == MODEL_BYTES
     assert value(replica, "rfork_offer_complete", **labels) == 1

@@ -2,12 +2,12 @@
 
 import pytest
 
-from rfork.swarm import transports
 from rfork.transfer.backends import ENGINES
 from testbed.peer import TRANSPORTS
 from testbed.processes import PATIENCE
 from testbed.swarm import roles
 from testbed.swarm.checks import holds
+from testbed.transfer import recording
 
 pytestmark = pytest.mark.slow
 
@@ -33,13 +33,6 @@ def refuse_registration(engine):
             raise RuntimeError("NIXL_ERR_BACKEND")
 
         import_engine().nixlAgent.registerMem = fail
-
-
-def pretend_rdma_between_hosts(engine):
-    """`auto` picks an engine only there."""
-    transports.rdma_devices = lambda: ["mlx5_0"]
-    transports.is_loopback = lambda _: False
-    transports.ENGINES = (engine,)
 
 
 @pytest.fixture(params=[engine for engine in ENGINES if engine in TRANSPORTS])
@@ -71,10 +64,10 @@ def test_a_replica_with_a_broken_engine_reads_storage_and_logs_the_remedy(spawn,
     assert broken.remedy in broken.log
 
 
-def test_auto_drops_to_stream_whichever_side_is_broken(spawn, engine, broken):
+def test_auto_drops_to_stream_whichever_side_is_broken(spawn, engine, broken, tmp_path):
     seed, last = spawn(), spawn()
     for peer in (seed, broken, last):
-        peer.call(pretend_rdma_between_hosts, engine)
+        peer.call(recording.pretend_rdma_between_hosts, engine, tmp_path)
     url = seed.call(roles.serve, 2, host="127.0.0.2")
     assert last.call(roles.fork, 2, seeds=url).transport == engine
 

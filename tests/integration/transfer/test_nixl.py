@@ -12,7 +12,15 @@ import numpy as np
 import pytest
 
 from rfork.errors import Reason
-from rfork.transfer import AgentConfig, AgentDesc, MemoryType, TransferError, TransferState, create_agent
+from rfork.transfer import (
+    AgentConfig,
+    AgentDesc,
+    MemoryDescs,
+    MemoryType,
+    TransferError,
+    TransferState,
+    create_agent,
+)
 from rfork.transfer.foreign_sockets import listeners
 from rfork.transfer.nixl.metadata import Metadata, decode, encode
 from testbed.transfer import roles
@@ -96,17 +104,60 @@ def test_a_loopback_agent_listens_only_there_and_leaves_the_environment_alone(ri
             socket.create_connection((str(address), port), 5)
 
 
-def test_a_range_may_span_registrations_but_they_may_not_overlap(rig):
-    seed, reader = rig.agent(), rig.agent(use_prog_thread=False)
-    source, target = rig.buffer(None, MIB, seed=1), rig.buffer(None, MIB)
-    for agent, buffer, cut in ((seed, source, 1000), (reader, target, 600_000)):
-        agent.register_memory(rig.descs((buffer.address, cut)))
-        agent.register_memory(rig.descs((buffer.address + cut, MIB - cut)))
-    with pytest.raises(TransferError, match="overlaps"):
-        seed.register_memory(rig.descs((source.address + 10, 10)))
-    reader.load_remote_agent("peer", seed.get_local_agent_desc())
-    finish(submit(reader, target.descs, source.descs))
-    assert np.array_equal(target.read(), source.read())
+def test_a_region_is_on_a_nic_if_its_key_has_a_nics_part(described):
+    _, raw, region = described
+    row = struct.pack("<QQQ", *region)
+    start = raw.index(row)
+    end = start + struct.unpack_from("<Q", raw, start - 8)[0]
+
+    def with_parts(*sizes):
+        field = (
+            row + struct.pack("<QB", (1 << len(sizes)) - 1, 0) + b"".join(bytes([n, *[0] * n]) for n in sizes)
+        )
+        return Metadata.parse(raw[: start - 8] + struct.pack("<Q", len(field)) + field + raw[end:])
+
+    assert Metadata.parse(raw).on_nics == with_parts(0, 120).on_nics == set()
+    assert with_parts(120, 8).on_nics == {MemoryType.DRAM}
+
+
+def test_one_sided_reads_go_in_large_batches():
+    with rigged("nixl") as rig:
+        peer, agent, batches = rig.peer(), rig.agent(), []
+        remote, local = peer.call(roles.allocate, rig.kind, [130 * MIB]), rig.buffer(agent, 130 * MIB)
+        agent.load_remote_agent("peer", peer.call(roles.describe))
+        start = agent._engine.start
+        agent._engine.start = lambda batch, name: batches.append(batch) or start(batch, name)
+        finish(
+            submit(agent, *(MemoryDescs(rig.kind, side.slices(MIB // 16)) for side in (local.descs, remote)))
+        )
+    assert [sum(length for _, length, _ in batch.local) for batch in batches] == [128 * MIB, 2 * MIB]
+
+
+@pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "all", "UCX_NET_DEVICES": "all"}])
+def test_a_direct_agent_for_this_host_opens_no_port(variables, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with rigged("nixl") as rig:
+        peer, before = rig.peer(direct_only=True), set(listeners())
+        agent = rig.agent(direct_only=True)
+        remote, local = peer.call(roles.allocate, rig.kind, [1000], seed=1), rig.buffer(agent, 1000)
+        agent.load_remote_agent("peer", peer.call(roles.describe))
+        finish(submit(agent, local.descs, remote))
+        assert set(listeners()) == before
+        assert np.array_equal(local.read(), pattern(1000, 1))
+
+
+def test_a_direct_agent_refuses_a_peer_that_only_tcp_reaches(tcp, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    peer, agent = tcp.peer(), tcp.agent(direct_only=True, bind_host="0.0.0.0")
+    remote, local = peer.call(roles.allocate, tcp.kind, [MIB], seed=1), tcp.buffer(agent, MIB)
+    descriptor = json.loads(peer.call(roles.describe_as_text))
+    agent.load_remote_agent("peer", AgentDesc(json.dumps(descriptor | {"machine": "0" * 32})))
+    with pytest.raises(TransferError, match="would use TCP"):
+        submit(agent, local.descs, remote)
+    agent.load_remote_agent("peer", AgentDesc(json.dumps(descriptor)))  # Then UCX itself refuses to emulate.
+    assert submit(agent, local.descs, remote).wait() is TransferState.FAILURE
+    assert not local.read().any()
 
 
 @pytest.mark.full

@@ -30,7 +30,7 @@ def environment(tmp_path_factory):
         "frozen_readers_leave_buffers_for_the_others",
         "a_paced_seed_sends_small_steps",
         "failed_copies_return_their_buffers",
-        "regions_stay_inside_their_allocations",
+        "regions_are_whole_allocations",
     ],
 )
 def test_on_a_stand_in_driver(environment, scenario):

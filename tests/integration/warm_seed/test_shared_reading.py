@@ -20,6 +20,7 @@ from testbed.planner.processes import running_planner
 from testbed.processes import PATIENCE, eventually, free_port
 from testbed.stores import running_store
 from testbed.swarm.impostor import Tampering, http_server
+from testbed.transfer import recording
 from testbed.warm_seed import checkpoints, readers
 from testbed.warm_seed.checkpoints import MIB, noise
 from testbed.warm_seed.hub import MODEL, running_hub
@@ -294,9 +295,14 @@ def test_a_seed_holds_a_model_of_each_cloud_and_spares_its_readers_the_download(
 @pytest.mark.full
 @pytest.mark.parametrize("engine", list(filter(is_installed, ENGINES)))
 def test_an_engine_reads_another_readers_window(engine, pack, store, expected):
-    readings = join_up(pack(2, RFORK_TRANSPORT=engine), store.uri)
+    peers = pack(2, RFORK_TRANSPORT=engine)
+    for peer in peers:
+        peer.call(recording.record, engine)
+    readings = join_up(peers, store.uri)
     store.gate.opened.set()
     assert [report.transport for report in reports_of(readings, expected)] == [engine] * 2
+    for recorded in (peer.call(recording.so_far) for peer in peers):
+        assert (recorded.starts, len(recorded.regions)) == (1, 1)
 
 
 @pytest.mark.parametrize("honest", [True, False], ids=["as listed", "not as listed"])

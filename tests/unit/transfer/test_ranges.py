@@ -43,6 +43,27 @@ def test_a_gap_that_is_not_writable_memory_is_never_bridged():
     assert engine_regions(descs, limit=1) == list(host((base, page), (base + 2 * page, 1)).descs)
 
 
+def test_a_gap_that_holds_another_region_is_never_bridged():
+    base = (memory := np.zeros(100, np.uint8)).ctypes.data
+    descs, other = host((base, 10), (base + 20, 10), (base + 90, 10)), host((base + 12, 4)).descs
+    assert engine_regions(descs, 1, other) == list(host((base, 10), (base + 20, memory.size - 20)).descs)
+
+
+def test_what_is_outside_a_set_or_touches_it_agrees_with_sets_of_bytes():
+    random = np.random.default_rng(0)
+
+    def bytes_of(descs):
+        return {address + offset for address, length, _ in descs.descs for offset in range(length)}
+
+    for _ in range(300):
+        held, asked = (
+            host(*zip(*random.integers((0, 1), (60, 12), (4, 2)).T.tolist(), strict=True)) for _ in "ab"
+        )
+        ranges, first = RangeSet.of([held]), asked.descs[0]
+        assert bytes_of(ranges.outside(asked)) == bytes_of(asked) - bytes_of(held)
+        assert ranges.touches(MemoryType.DRAM, first) == bool(bytes_of(host(first[:2])) & bytes_of(held))
+
+
 @pytest.mark.parametrize(
     ("wanted", "covered"),
     [

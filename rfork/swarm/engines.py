@@ -1,0 +1,228 @@
+"""One transfer engine that a process both reads and serves with, and the memory that it holds registered."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rfork.log import logger
+from rfork.payload import Payload
+from rfork.transfer import MemoryDescs, TransferAgent, TransferError
+from rfork.transfer.devices import descs_by_type
+from rfork.transfer.ranges import RangeSet
+from rfork.transfer.regions import StaleRegion
+
+RESTARTING = ""
+"""Stands in a placement for the descriptor of an engine that is about to be replaced."""
+
+# For the news to reach readers, and their requests to end. A read that is cut off restarts their engines too.
+_PAUSE_SECONDS = 0.4
+_MAX_RETIRED_PEERS = 256
+
+
+class Audience(Protocol):
+    """The readers of a payload that an engine serves."""
+
+    @property
+    def has_readers(self) -> bool: ...
+
+    def redirect(self, transport: str, descriptor: str | None) -> None:
+        """Tell them the engine's new descriptor, RESTARTING, or None if there is no engine any more."""
+
+
+@dataclass(eq=False)
+class _Registration:
+    ranges: list[tuple[int, int, int]]
+    memory: list[MemoryDescs]
+    pinned: list[object]
+    holds: list["Hold"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Hold:
+    """Keeps one payload's memory alive and registered."""
+
+    engine: "SharedEngine"
+    audience: Audience | None
+
+    def release(self, *, was_read: bool = False, is_read: bool = False) -> None:
+        """Say whether any peer has had its addresses, and whether one may be reading even now."""
+        self.engine.release(self, was_read, is_read)
+
+
+class SharedEngine:
+    """Runs from the first hold until `stop_if_idle` or `close`. Safe to call from several threads.
+
+    Nothing but destroying an engine ends a transfer for certain. `restart` does that, and registers all again.
+    """
+
+    def __init__(self, transport: str, start: Callable[[], TransferAgent], *, serves: bool) -> None:
+        """Unless it `serves`, it stops with its last hold."""
+        self.transport = transport
+        self._start = start
+        self._serves = serves
+        self._lock = threading.RLock()
+        self._agent: TransferAgent | None = None
+        self._registrations: list[_Registration] = []
+        self._retired_peers: deque[str] = deque()
+        self._was_read = self._closed = False
+
+    def hold(self, payload: Payload, audience: Audience | None = None) -> Hold:
+        """Register what is not registered yet, and give `audience` the descriptor. Raises TransferError."""
+        with self._lock:
+            agent = self.agent()
+            registration = self._registration_of(payload) or self._register(agent, payload)
+            registration.holds.append(hold := Hold(self, audience))
+            if audience:
+                audience.redirect(self.transport, self._descriptor())
+            return hold
+
+    def hold_if_registered(self, payload: Payload) -> Hold | None:
+        """A hold that outlasts those which the payload has now."""
+        with self._lock:
+            if (registration := self._registration_of(payload)) is None:
+                return None
+            registration.holds.append(hold := Hold(self, None))
+            return hold
+
+    def release(self, hold: Hold, was_read: bool, is_read: bool) -> None:
+        """See `Hold.release`. After a payload's last hold, no peer reaches its memory through this engine."""
+        with self._lock:
+            if (registration := next((r for r in self._registrations if hold in r.holds), None)) is None:
+                return
+            registration.holds.remove(hold)
+            self._was_read |= was_read
+            if not registration.holds:
+                self._registrations.remove(registration)
+            if is_read or not (registration.holds or self._deregister(registration)):
+                self.restart(self._agent)
+
+    def agent(self) -> TransferAgent:
+        """The running agent, or a new one with all that is held. Raises TransferError."""
+        with self._lock:
+            if self._closed:
+                raise TransferError("the agent is closed")
+            if self._agent is None:
+                self._agent = self._start()
+                try:
+                    self._register_all(self._agent)
+                except TransferError:
+                    self._stop()
+                    raise
+                if audiences := self._audiences():
+                    self._redirect(audiences, self._descriptor())
+            return self._agent
+
+    def runs(self, agent: TransferAgent) -> bool:
+        """False once the agent has been destroyed. It waits out a restart that another thread has begun."""
+        with self._lock:
+            return agent is self._agent
+
+    def restart(self, agent: TransferAgent | None) -> bool:
+        """Destroy `agent`, and say whether it still ran. If anything is on offer, a new one serves it."""
+        with self._lock:
+            if agent is None or agent is not self._agent:
+                return False
+            self._redirect(audiences := self._audiences(), RESTARTING)
+            if any(audience.has_readers for audience in audiences):
+                time.sleep(_PAUSE_SECONDS)
+            self._stop()
+            try:
+                if audiences:
+                    self.agent()
+            except TransferError as error:
+                logger.warning("rfork: no longer serving over %s: %s", self.transport, error)
+                self._redirect(audiences, None)
+            return True
+
+    def forget(self, agent: TransferAgent, peer: str, *, may_read_us: bool) -> None:
+        """Unload a peer. UCX joins the connections of two that read each other, so such a one stays a while."""
+        with self._lock:
+            if agent is not self._agent:
+                return
+            if self._serves and may_read_us:
+                self._retired_peers.append(peer)
+                if len(self._retired_peers) <= _MAX_RETIRED_PEERS:
+                    return
+                peer = self._retired_peers.popleft()
+            agent.invalidate_remote_agent(peer)
+
+    def stop_if_idle(self) -> None:
+        """Give the ports and the devices back, unless something is held."""
+        with self._lock:
+            if not self._registrations:
+                self._stop()
+
+    def close(self) -> None:
+        """Stop for good, and let go of all memory."""
+        with self._lock:
+            self._closed = True
+            self._stop()
+            self._registrations.clear()
+
+    def _registration_of(self, payload: Payload) -> _Registration | None:
+        return next((found for found in self._registrations if found.ranges is payload.ranges), None)
+
+    def _register(self, agent: TransferAgent, payload: Payload) -> _Registration:
+        memory = descs_by_type(payload.ranges)
+        self._registrations.append(new := _Registration(payload.ranges, memory, [*payload.segments.values()]))
+        done = 0
+        try:
+            try:
+                for descs in memory:
+                    agent.register_memory(descs)
+                    done += 1
+            except StaleRegion:
+                done = 0
+                self.restart(agent)
+                self.agent()
+        except TransferError:
+            self._registrations.remove(new)
+            new.memory = memory[:done]
+            if not (self._registrations and self._deregister(new)):
+                self.restart(self._agent)
+            raise
+        return new
+
+    def _register_all(self, agent: TransferAgent) -> None:
+        """First as one, or a payload could lie in a gap that another's region bridges."""
+        together = descs_by_type(each for found in self._registrations for each in found.ranges)
+        for descs in (*together, *(descs for found in self._registrations for descs in found.memory)):
+            agent.register_memory(descs)
+        for descs in together:
+            agent.deregister_memory(descs)
+
+    def _deregister(self, leaving: _Registration) -> bool:
+        """False if only the engine's end will do."""
+        if (agent := self._agent) is None:
+            return True
+        if not (self._serves or self._registrations):
+            return False
+        if self._was_read and not agent.refuses_deregistered:
+            staying = RangeSet.of(descs for other in self._registrations for descs in other.memory)
+            if not all(map(staying.covers, leaving.memory)):
+                return False
+        with suppress(TransferError):
+            for descs in leaving.memory:
+                agent.deregister_memory(descs)
+            return True
+        return False
+
+    def _audiences(self) -> list[Audience]:
+        return [hold.audience for found in self._registrations for hold in found.holds if hold.audience]
+
+    def _descriptor(self) -> str:
+        return self.agent().get_local_agent_desc().backend_agent_desc.decode()
+
+    def _redirect(self, audiences: list[Audience], descriptor: str | None) -> None:
+        for audience in audiences:
+            audience.redirect(self.transport, descriptor)
+
+    def _stop(self) -> None:
+        if self._agent is not None:
+            self._agent.close()
+        self._agent, self._was_read = None, False
+        self._retired_peers.clear()
