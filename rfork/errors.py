@@ -39,6 +39,8 @@ class Reason(StrEnum):
     WEIGHTS_CHANGED = "weights_changed"
     OUT_OF_MEMORY = "out_of_memory"
     CANNOT_LISTEN = "cannot_listen"
+    OUT_OF_DESCRIPTORS = "out_of_descriptors"
+    SEEDING_FAILED = "seeding_failed"
     NO_CACHE_KEY = "no_cache_key"
     BAD_SIGNATURE = "bad_signature"
     CANNOT_INSTALL = "cannot_install"
@@ -82,6 +84,8 @@ _REMEDIES = {
     Reason.WEIGHTS_CHANGED: "Restart the replica to make it a seed of its new weights.",
     Reason.OUT_OF_MEMORY: "Free memory on the replica.",
     Reason.CANNOT_LISTEN: "Set `host` to an address of this machine, and `listen_port` to a free range.",
+    Reason.OUT_OF_DESCRIPTORS: "Raise the process's limit on open files (`ulimit -n`).",
+    Reason.SEEDING_FAILED: "Check the process's limits on threads and memory. The log has the traceback.",
     Reason.NO_CACHE_KEY: "To fork caches, give all replicas the same `cache_key_file` or RFORK_CACHE_KEY.",
     Reason.BAD_SIGNATURE: "Find out who runs that seed: it offers files that no holder of the cache key signed.",
     Reason.CANNOT_INSTALL: "Make that folder writable and give it room, or move it, as with VLLM_CACHE_ROOT.",
@@ -137,6 +141,6 @@ def printable(text: str, limit: int = 1000) -> str:
 def first_problem(error: ValidationError) -> str:
     """Name the first bad field without echoing its value, which may be huge or secret."""
     problem = error.errors(include_input=False)[0]
-    place = ".".join(map(str, problem["loc"]))
+    place = ".".join(printable(str(part), 100) for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")
     return printable(f"{place}: {message}" if place else message, 400)

@@ -23,7 +23,8 @@ from pydantic import (
 from rfork.errors import SettingsError, first_problem, printable
 from rfork.log import logger
 from rfork.net.addresses import clean_host, clean_url, detect_host, is_wildcard
-from rfork.net.security import Security, clean_token, read_token
+from rfork.net.rotation import SecretFile, clean_secret
+from rfork.net.security import Security
 from rfork.units import parse_bytes
 
 PLANNER_PORT = 1223
@@ -238,7 +239,7 @@ class Settings(BaseModel):
             raise SettingsError("`tls_key` needs `tls_cert`")
         # Reading them now makes a bad file stop the start, not a transfer.
         _ = self.security.server_tls, self.tls_ca and self.security.client_tls
-        if self.cache_key and self.cache_key == self.security.token:
+        if {*self.cache_keys()} & {*self.security.tokens()}:
             raise SettingsError(
                 "the cache key must differ from the token, which reaches whoever poses as a seed: "
                 "make another with `openssl rand -hex 32`"
@@ -247,13 +248,25 @@ class Settings(BaseModel):
     @cached_property
     def security(self) -> Security:
         """The token and the TLS files."""
-        token = _secret(self.token_file, "token")
-        return Security(token, self.insecure, self.tls_cert, self.tls_key, self.tls_ca)
+        file = SecretFile(self.token_file, "token_file") if self.token_file else None
+        token = file.listed()[0] if file else _secret_in("RFORK_TOKEN")
+        return Security(token, self.insecure, self.tls_cert, self.tls_key, self.tls_ca, file)
+
+    def cache_keys(self) -> list[str]:
+        """The keys that sign caches now, the newest first."""
+        source = self._cache_key_source
+        return source.listed() if isinstance(source, SecretFile) else source
+
+    @property
+    def cache_key(self) -> str | None:
+        """The newest, if one is set."""
+        return next(iter(self.cache_keys()), None)
 
     @cached_property
-    def cache_key(self) -> str | None:
-        """The key that signs caches, if one is set."""
-        return _secret(self.cache_key_file, "cache_key")
+    def _cache_key_source(self) -> SecretFile | list[str]:
+        if self.cache_key_file:
+            return SecretFile(self.cache_key_file, "cache_key_file")
+        return [key] if (key := _secret_in("RFORK_CACHE_KEY")) else []
 
     @property
     def peer_scheme(self) -> str:
@@ -285,11 +298,8 @@ _OWN_KEYS = {key: key for key in Settings.model_fields}
 _warned: set[str] = set()
 
 
-def _secret(file: Path | None, name: str) -> str | None:
-    if file:
-        return read_token(file, f"{name}_file")
-    variable = f"RFORK_{name.upper()}"
-    return clean_token(os.environ[variable], variable) if os.environ.get(variable, "").strip() else None
+def _secret_in(variable: str) -> str | None:
+    return clean_secret(os.environ[variable], variable) if os.environ.get(variable, "").strip() else None
 
 
 def _warn_once(message: str) -> None:

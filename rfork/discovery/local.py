@@ -3,11 +3,13 @@
 import fcntl
 import uuid
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 from pydantic import ValidationError
 
+from rfork import children
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client
@@ -33,28 +35,46 @@ class Registration:
     """A seed's file. The kernel drops its lock when the process dies, which marks the file as stale."""
 
     def __init__(self, record: Record) -> None:
-        self._path = private_folder() / f"{uuid.uuid4().hex}.json"
-        unfinished = self._path.with_suffix(".tmp")
+        self._record = record
+        self._written: tuple[Path, BinaryIO] | None = None
+
+    def ensure(self) -> None:
+        """Write the file, unless it is there: a cleaner of temporary files may remove it. Raises ForkError."""
+        with suppress(OSError):
+            if self._written and self._written[0].exists():
+                return
+        self.close()
+        path = private_folder() / f"{uuid.uuid4().hex}.json"
+        unfinished = path.with_suffix(".tmp")
         try:
-            self._file: BinaryIO = unfinished.open("wb", buffering=0)
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._file.write(record.model_dump_json().encode())
-            unfinished.replace(self._path)
+            self._written = unfinished, (file := unfinished.open("wb", buffering=0))
+            children.withhold(file.fileno())
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file.write(self._record.model_dump_json().encode())
+            self._written = unfinished.replace(path), file
         except OSError as error:
+            self.close()
             raise ForkError(
                 Reason.DISCOVERY_FAILED, f"cannot write {unfinished}: {error.strerror}"
             ) from error
 
     def close(self) -> None:
         """Remove the file."""
-        self._path.unlink(missing_ok=True)
-        self._file.close()
+        if self._written:
+            (path, file), self._written = self._written, None
+            children.forget(file.fileno())
+            with suppress(OSError), file:
+                path.unlink()
 
 
 def local_records(among: Collection[Path] | None = None) -> list[Record]:
     """Of the living seeds. `among` limits them to those with one of these files."""
-    records = []
-    for path in sorted(private_folder().resolve().glob("*.json")):
+    records, folder = [], private_folder()
+    try:
+        paths = sorted(folder.resolve().glob("*.json"))
+    except OSError as error:
+        raise ForkError(Reason.DISCOVERY_FAILED, f"cannot list {folder}: {error.strerror}") from error
+    for path in paths:
         if among is not None and path not in among:
             continue
         try:

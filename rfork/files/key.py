@@ -21,8 +21,16 @@ class CacheKey:
 
     @classmethod
     def of(cls, settings: Settings) -> "CacheKey":
-        """The one that was set, else this user's own on this host. Raises ForkError."""
-        return cls(settings.cache_key or _key_of_this_host())
+        """The one to seek and sign with. During a rotation it is the oldest, which every seed has."""
+        return cls.all_of(settings)[-1]
+
+    @classmethod
+    def all_of(cls, settings: Settings) -> list["CacheKey"]:
+        """Those that are set now, else this user's own on this host. Raises ForkError."""
+        keys = settings.cache_keys() or [_key_of_this_host()]
+        if {*keys} & {*settings.security.tokens()}:
+            raise ForkError(Reason.NO_CACHE_KEY, "the cache key equals the token, which crosses the network")
+        return [cls(key) for key in keys]
 
     @property
     def id(self) -> str:

@@ -88,6 +88,11 @@ class FileManifest(Manifest):
         signature = key.sign(self.model_dump_json(exclude={"signature"}).encode())
         return self.model_copy(update={"signature": signature})
 
+    def signed_anew(self, key: CacheKey) -> Self:
+        """The same set, as those who have only this key seek it. Check the present signature first."""
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_construct(**fields | {"identity": under_key(self.identity, key.id)}).signed(key)
+
     def check_signature(self, key: CacheKey) -> None:
         """Raises ForkError unless a holder of the key wrote all of this."""
         if not hmac.compare_digest(self.signature, self.signed(key).signature):
@@ -109,3 +114,9 @@ def files_identity(
     """That of a set of this `kind`. With no `content`, it matches any set of its `family`."""
     own = {"layout": FILES, "files": kind, "cache_key": key.id}
     return Identity(content=content, weights_version=family, traits={**traits, **own})
+
+
+def under_key(identity: Identity, key_id: str = "") -> Identity:
+    """A set's identity under another cache key, or under none."""
+    traits = identity.traits | {"cache_key": key_id}
+    return Identity(content=identity.content, weights_version=identity.weights_version, traits=traits)

@@ -10,6 +10,7 @@ from rfork.payload import Payload
 from rfork.ranks import Ranks
 from rfork.report import Journal, Report
 from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.publication import Publication
 
 
@@ -48,9 +49,10 @@ def load(
         put_off = journal.elapsed - filled_after
         with reporting_failure():
             try:
-                destination.publication = search.complete_relay() or offer(
-                    lambda: search.payload or destination.describe(), node, journal
-                )
+                with seeding_failures_named():
+                    destination.publication = search.complete_relay() or offer(
+                        lambda: search.payload or destination.describe(), node, journal
+                    )
             except ForkError as error:
                 if destination.must_seed:
                     raise
@@ -72,7 +74,7 @@ def offer(describe: Callable[[], Payload], node: SwarmNode, journal: Journal) ->
         raise node.cannot_seed
     if node.seeder is None:
         return None
-    with journal.phase("publish"):
+    with journal.phase("publish"), seeding_failures_named():
         payload = describe()
         publication = node.seeder.publish(payload, journal.model, journal.rank)
         node.seeder.flush_announcements()  # The caller may start a replica next.

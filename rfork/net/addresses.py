@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
+from rfork import children
 from rfork.net.resolver import DEFAULT_SECONDS, begin_resolving, resolve
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_-]{0,62})(\.[A-Za-z0-9_][A-Za-z0-9_-]{0,62})*\.?")
@@ -102,10 +103,12 @@ def _family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def listen(host: str, port: int, backlog: int = 512, timeout: float = DEFAULT_SECONDS) -> socket.socket:
-    """A listening socket. `timeout` is for resolving `host`. Raises OSError."""
+def listen(host: str, port: int, backlog: int = 4096, timeout: float = DEFAULT_SECONDS) -> socket.socket:
+    """A listening socket that does not block. `timeout` is for resolving `host`. Raises OSError."""
     family, _, _, _, address = socket.getaddrinfo(resolve(host, timeout)[0], port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server(address, family=family, backlog=backlog, dualstack_ipv6=host == "::")
     # Accepted sockets inherit it: small control messages must not wait for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setblocking(False)
+    children.withhold(listener.fileno())
     return listener

@@ -23,8 +23,11 @@ from rfork import threads
 from rfork.errors import ForkError, Reason, first_problem, printable
 from rfork.net import resolver
 from rfork.net.security import Security
+from rfork.parsing import parse_json
 
 _PIECE_BYTES = 1 << 16
+# OpenSSL's codes for a certificate that is not yet valid, and for one that has expired.
+_OUT_OF_DATE = (9, 10)
 
 MAX_MESSAGE_BYTES = 4 << 20
 
@@ -136,15 +139,19 @@ class Exchange:
     def _answer(self, request: Request) -> Iterator[BaseHTTPResponse]:
         """The answer with its body unread, and never decompressed. The request's URL is a route."""
         request.url = f"{self._base_url}{request.url}"
-        if self._security.token:
-            request.headers["Authorization"] = f"Bearer {self._security.token}"
-        outside = (None, sys.exception())
+        tokens, outside = self._security.tokens(), (None, sys.exception())
         try:
-            with (
-                self._pool() as pool,
-                _Adapter(pool).send(request.prepare(), stream=True, timeout=self._timeout) as response,
-            ):
-                yield response.raw
+            while True:
+                if tokens:
+                    request.headers["Authorization"] = f"Bearer {tokens.pop(0)}"
+                with (
+                    self._pool() as pool,
+                    _Adapter(pool).send(request.prepare(), stream=True, timeout=self._timeout) as response,
+                ):
+                    # During a rotation, the peer may not have the newest token yet.
+                    if response.status_code != 401 or not tokens:
+                        yield response.raw
+                        return
         except (OSError, HTTPError, http.client.HTTPException, ValueError) as error:
             cause: BaseException = error  # The libraries' wrappers hide which failure it was.
             while isinstance(cause, RequestException | HTTPError) and cause.__context__ not in outside:
@@ -176,7 +183,8 @@ class Exchange:
         if self._aborted or isinstance(error, TimeoutError):
             return ForkError(Reason.STALLED, f"no answer within {self._timeout:g} s")
         if isinstance(error, ssl.SSLCertVerificationError):
-            detail = f"its TLS certificate is not trusted ({error.verify_message}): set `tls_ca`"
+            remedy = "renew it, or check the clocks" if error.verify_code in _OUT_OF_DATE else "set `tls_ca`"
+            detail = f"its TLS certificate is not trusted ({error.verify_message}): {remedy}"
             return ForkError(Reason.BAD_RESPONSE, detail)
         if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
             return ForkError(Reason.BAD_RESPONSE, f"the answer is not TLS: {error}")
@@ -219,7 +227,7 @@ class Client:
 def parse(model: type[_Model], body: bytes) -> _Model:
     """A peer's JSON as `model`. Raises ForkError if it is malformed."""
     try:
-        return model.model_validate_json(body)
+        return parse_json(model, body)
     except ValidationError as error:
         raise ForkError(Reason.BAD_RESPONSE, f"malformed {model.__name__}: {first_problem(error)}") from None
 

@@ -1,19 +1,29 @@
 """Resolving names within a deadline, which the C library does not have."""
 
 import ipaddress
+import os
 import socket
 import threading
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from rfork import threads
+from rfork import children, threads
 
 DEFAULT_SECONDS = 10
 _ASK_AGAIN_SECONDS = 60
 
 _lock = threading.Lock()
 _unanswered: dict[str, tuple[float, Future[list[str]]]] = {}
+
+
+def _start_afresh() -> None:
+    """A child of `os.fork` has none of the threads that held the lock or were asking."""
+    global _lock, _unanswered
+    _lock, _unanswered = threading.Lock(), {}
+
+
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def begin_resolving(host: str) -> tuple[float, Future[list[str]]]:
@@ -49,8 +59,14 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
     *others, last = resolve(host, timeout)
     for address in others:
         with suppress(OSError):
-            return socket.create_connection((address, port), timeout)
-    return socket.create_connection((last, port), timeout)
+            return _connect_to(address, port, timeout)
+    return _connect_to(last, port, timeout)
+
+
+def _connect_to(address: str, port: int, timeout: float) -> socket.socket:
+    connection = socket.create_connection((address, port), timeout)
+    children.withhold(connection.fileno())
+    return connection
 
 
 class NameTimeout(TimeoutError):

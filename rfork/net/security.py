@@ -8,8 +8,7 @@ from pathlib import Path
 
 from rfork.errors import SettingsError
 from rfork.net.addresses import is_loopback
-
-_MAX_TOKEN_BYTES = 4096
+from rfork.net.rotation import Reloaded, SecretFile
 
 
 @dataclass(frozen=True)
@@ -17,21 +16,31 @@ class Security:
     """The token and the TLS files that a process uses, as a server and as a client."""
 
     token: str | None = field(default=None, repr=False)
+    """As it was at the start."""
     insecure: bool = False
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_ca: Path | None = None
+    token_file: SecretFile | None = field(default=None, repr=False, compare=False)
+    """Where `token` came from, if it can change."""
 
     @property
     def scheme(self) -> str:
         """The scheme of this process's own listeners."""
         return "https" if self.tls_cert else "http"
 
+    def tokens(self) -> list[str]:
+        """Those that a server accepts now, in the order in which a client tries them."""
+        if self.token_file:
+            return self.token_file.valid()
+        return [] if self.token is None else [self.token]
+
     def accepts(self, authorization: str | None) -> bool:
-        """Whether the value of an Authorization header carries the token."""
-        if self.token is None:
-            return True
-        return hmac.compare_digest((authorization or "").encode(), f"Bearer {self.token}".encode())
+        """Whether the value of an Authorization header carries a token."""
+        given = (authorization or "").encode()
+        return self.token is None or any(
+            hmac.compare_digest(given, f"Bearer {token}".encode()) for token in self.tokens()
+        )
 
     def check_may_listen(self, host: str) -> None:
         """Raises SettingsError if listening there would expose the weights."""
@@ -41,9 +50,25 @@ class Security:
                 "or `insecure` if everyone on this network may read the weights"
             )
 
-    @cached_property
+    @property
     def server_tls(self) -> ssl.SSLContext | None:
-        """The context to serve with, if there is a certificate."""
+        """The context to serve the next connection with, if there is a certificate."""
+        return self._server_tls.get()
+
+    @property
+    def client_tls(self) -> ssl.SSLContext:
+        """The context that verifies the next peer."""
+        return self._client_tls.get()
+
+    @cached_property
+    def _server_tls(self) -> Reloaded[ssl.SSLContext | None]:
+        return Reloaded(self._read_certificate, self.tls_cert, self.tls_key)
+
+    @cached_property
+    def _client_tls(self) -> Reloaded[ssl.SSLContext]:
+        return Reloaded(self._read_authorities, self.tls_ca)
+
+    def _read_certificate(self) -> ssl.SSLContext | None:
         if self.tls_cert is None:
             return None
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -56,9 +81,7 @@ class Security:
             ) from error
         return context
 
-    @cached_property
-    def client_tls(self) -> ssl.SSLContext:
-        """The context that verifies peers."""
+    def _read_authorities(self) -> ssl.SSLContext:
         try:
             context = ssl.create_default_context(cafile=self.tls_ca)
         except OSError as error:
@@ -66,27 +89,3 @@ class Security:
         # Pods are reached by addresses that no certificate lists, so a private CA's signature is the proof.
         context.check_hostname = self.tls_ca is None
         return context
-
-
-def read_token(path: Path, setting: str = "token_file") -> str:
-    """The token, or another secret, in a file. Raises SettingsError."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_TOKEN_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(f"cannot read `{setting}` {path}: {error.strerror}") from error
-    # PowerShell writes UTF-16, and Notepad a byte-order mark.
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    if len(raw) > _MAX_TOKEN_BYTES:
-        raise SettingsError(
-            f"`{setting}` {path} is longer than {_MAX_TOKEN_BYTES} bytes: is it the right file?"
-        )
-    return clean_token(raw.decode(encoding, "replace"), f"`{setting}` {path}")
-
-
-def clean_token(text: str, origin: str) -> str:
-    """The token in this text. Raises SettingsError."""
-    token = text.strip()
-    if not token or not (token.isascii() and token.isprintable()) or len(token) > _MAX_TOKEN_BYTES:
-        raise SettingsError(f"{origin} must hold one line of printable ASCII, as from `openssl rand -hex 32`")
-    return token

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from rfork.collector import collector_paused
 from rfork.errors import ForkError, Reason, first_problem
+from rfork.parsing import PeerInput, parse_json
 from rfork.payload.chunks import Chunks, Digests, DigestTable
 from rfork.payload.regions import Integers
 from rfork.payload.segment import Segments, digest_on_host
@@ -41,7 +42,7 @@ class Array(NamedTuple):
     offset: int
 
 
-class Manifest(BaseModel):
+class Manifest(PeerInput):
     """Of plain bytes in host memory. Each kind of payload is a subclass, which says what they mean."""
 
     model_config = ConfigDict(frozen=True)
@@ -78,7 +79,7 @@ class Manifest(BaseModel):
                 Reason.BAD_MANIFEST, "the manifest does not match the fingerprint in the seed's offer"
             )
         try:
-            manifest = cls.model_validate_json(body)
+            manifest = parse_json(cls, body)
         except ValidationError as error:
             raise ForkError(Reason.BAD_MANIFEST, f"malformed manifest: {first_problem(error)}") from None
         vars(manifest).update(body=body, fingerprint=fingerprint)  # Passed on to others byte for byte.

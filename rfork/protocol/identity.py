@@ -5,9 +5,10 @@ import json
 from functools import cached_property
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from rfork.errors import Differences, ForkError, Reason
+from rfork.parsing import PeerInput
 from rfork.settings import Settings
 
 _Text = Annotated[str, Field(max_length=4096)]
@@ -18,7 +19,7 @@ CONTENT_RULE = {"content_rule": "2"}
 """The trait of identities whose content covers every byte. The first release, which lacks it, took samples."""
 
 
-class ContentNames(BaseModel):
+class ContentNames(PeerInput):
     """The names of one checkpoint's files. Sides that know different ones may still share one."""
 
     model_config = ConfigDict(frozen=True)
@@ -64,7 +65,7 @@ class ContentNames(BaseModel):
         return list(filter(None, (*self.origins, self.sha256, self.sampled, self.samples, self.outline)))
 
 
-class Identity(BaseModel):
+class Identity(PeerInput):
     """What a payload is: its content, a version label, and all else that shapes its bytes."""
 
     model_config = ConfigDict(frozen=True)

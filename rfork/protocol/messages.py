@@ -2,9 +2,10 @@
 
 from typing import Annotated, Final, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from rfork.net.addresses import clean_url
+from rfork.parsing import PeerInput
 from rfork.protocol.identity import ContentNames, Identity
 
 STATUS_ROUTE = "/rfork/v1/status"
@@ -20,6 +21,7 @@ RFORK_SHAPE_ROUTE = "/get_rfork_transfer_engine_shape_info"
 MAX_MANIFEST_BYTES = 64 << 20
 MAX_STORAGES = 1 << 19
 MAX_CHUNKS = 1 << 21
+MAX_OFFERS = 1024
 MAX_PEERS = 32
 MAX_FAILED_KEYS = 64
 
@@ -32,7 +34,7 @@ FILES: Final = "files"
 Intent = Literal["claiming", "reading"]
 
 
-class Message(BaseModel):
+class Message(PeerInput):
     """The base of all that is sent as JSON."""
 
     model_config = ConfigDict(frozen=True)
@@ -97,8 +99,8 @@ class Status(Message):
 
     version: Literal[1] = 1
     url: Url
-    offers: Annotated[list[Offer], Field(max_length=1024)] = []
-    file_offers: Annotated[list[Offer], Field(max_length=1024)] = []
+    offers: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
+    file_offers: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
     """Apart, because the first release refuses a status whose `offers` have a layout that it does not know."""
     siblings: Annotated[list[Url | None], Field(max_length=1024)] = []
     """The seeds of this instance, by rank."""

@@ -2,22 +2,22 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from rfork.parsing import PeerInput
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 60, strict=True)]
 _Shape = Annotated[list[_Count], Field(max_length=64)]
 Entry = tuple[_Count, _Count, _Count] | tuple[_Count, _Count, _Count, _Shape | None]
 
 
-class EngineInfo(BaseModel):
+class EngineInfo(PeerInput):
     """The engine's session, and each tensor's address, element count, element size and shape."""
 
-    model_config = ConfigDict(strict=True)
     rfork_transfer_engine_info: tuple[str, dict[str, Entry]]
 
 
-class ShapeInfo(BaseModel):
+class ShapeInfo(PeerInput):
     """Each tensor's shape, for entries that lack it."""
 
-    model_config = ConfigDict(strict=True)
     rfork_transfer_engine_shape_info: dict[str, _Shape] | None

@@ -1,5 +1,6 @@
 """One process in the swarm: how it finds peers, its transports, and, if it seeds, its two ports."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Self
@@ -7,18 +8,21 @@ from typing import Self
 from fastapi import FastAPI
 
 from rfork.discovery import open_discovery
-from rfork.discovery.local import Record, Registration
 from rfork.errors import ForkError, Reason, SettingsError
-from rfork.log import logger
 from rfork.net.addresses import join_host_port, listen
+from rfork.net.connections import spare_descriptors
 from rfork.net.server import HttpServer
 from rfork.settings import Settings
+from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.introductions import Introductions
 from rfork.swarm.offering.routes import create_app
 from rfork.swarm.offering.seeder import Seeder
+from rfork.swarm.offering.upkeep import Upkeep
 from rfork.swarm.transports import Transports
 
 PORTS_A_RANK = 2
+# A seed takes a few, and must leave the load enough to read peers or storage.
+_LEAST_SPARE_DESCRIPTORS = 32
 
 Routes = Callable[[FastAPI, Seeder], None]
 """Adds a daemon's own routes to those of every seed."""
@@ -32,6 +36,7 @@ class SwarmNode:
     ) -> None:
         """With `listen_port` set, HTTP takes `listen_port + 2 * port_slot` and stream the next port."""
         self.settings = settings
+        self._pid = os.getpid()
         self.transports = Transports(settings)
         self.seeder: Seeder | None = None
         self.cannot_seed: ForkError | None = None
@@ -49,6 +54,8 @@ class SwarmNode:
 
     def close(self, drain_seconds: float = 0) -> None:
         """Withdraw everything, after letting present readers finish for up to `drain_seconds`."""
+        if os.getpid() != self._pid:  # A child of `os.fork`, on its way out. The seed is its parent's.
+            return
         if self.seeder is not None:
             self.seeder.drain(drain_seconds)
         self._undo.close()
@@ -59,6 +66,7 @@ class SwarmNode:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @seeding_failures_named()
     def _listen(self, port_slot: int, more_routes: Routes | None) -> ExitStack:
         settings, host = self.settings, self.settings.checked_bind_host()
         port = settings.listen_port and settings.listen_port + PORTS_A_RANK * port_slot
@@ -66,6 +74,11 @@ class SwarmNode:
             raise SettingsError(
                 f"`listen_port` {settings.listen_port} leaves no room for this instance's ranks"
             )
+        if (spare := spare_descriptors()) < _LEAST_SPARE_DESCRIPTORS:
+            detail = (
+                f"this process can open only {spare} more files, and a seed needs {_LEAST_SPARE_DESCRIPTORS}"
+            )
+            raise ForkError(Reason.OUT_OF_DESCRIPTORS, detail)
         with ExitStack() as undo:
             try:
                 listener = undo.enter_context(listen(host, port, timeout=settings.stall_timeout))
@@ -83,11 +96,6 @@ class SwarmNode:
             if more_routes:
                 more_routes(app, seeder)
             undo.callback(HttpServer(app, listener, settings.security).close)
-            try:
-                undo.callback(Registration(Record(url=url, drain_secret=seeder.drain_secret)).close)
-            except ForkError as error:
-                logger.warning(
-                    "rfork: peers and commands on this host will not find this seed: %s", error.detail
-                )
+            undo.callback(Upkeep(seeder).close)
             self.seeder = seeder
             return undo.pop_all()

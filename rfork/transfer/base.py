@@ -1,5 +1,6 @@
 """The agent interface: registration, peers and messages are shared, and a back end moves the bytes."""
 
+import os
 import threading
 import uuid
 from abc import ABC, abstractmethod
@@ -54,6 +55,7 @@ class TransferAgent(ABC):
         self._inbox_lock = threading.Lock()
         self._inbox: list[tuple[str, bytes]] = []
         self._closed = False
+        self._pid = os.getpid()
         self._listener = Listener(config, self._id.bytes, self._answer) if config.use_listen_thread else None
 
     @collector_paused()
@@ -186,6 +188,8 @@ class TransferAgent(ABC):
     def close(self) -> None:
         """Fail what is in flight. Afterwards nothing reads or writes this agent's memory."""
         self._closed = True
+        if os.getpid() != self._pid:  # A child of `os.fork`. The agent is its parent's.
+            return
         if self._listener is not None:
             self._listener.close()
         self._stop()

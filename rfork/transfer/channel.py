@@ -13,6 +13,7 @@ from enum import IntEnum
 from rfork.errors import Reason
 from rfork.net import resolver
 from rfork.net.security import Security
+from rfork.transfer.guarded_copy import guarded_copy
 from rfork.transfer.types import AgentConfig, TransferError
 
 ANY_AGENT = bytes(16)
@@ -46,8 +47,8 @@ _REFUSALS = {
 }
 
 
-def _proof(security: Security) -> bytes:
-    return hashlib.sha256((security.token or "").encode()).digest()
+def _proofs(security: Security) -> list[bytes]:
+    return [hashlib.sha256(token.encode()).digest() for token in security.tokens() or [""]]
 
 
 @contextmanager
@@ -63,6 +64,9 @@ def socket_failures_named(timeout: float) -> Iterator[None]:
 
 class Channel:
     """A connection between two agents. Raises OSError, TimeoutError included; a refusal raises TransferError."""
+
+    _connect_again: Callable[[], "Channel"]
+    _aborted = False
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         self._socket = connection
@@ -87,12 +91,25 @@ class Channel:
             connection = config.security.client_tls.wrap_socket(
                 connection, server_hostname=host, do_handshake_on_connect=False
             )
-        return cls(connection, config.timeout)
+        channel = cls(connection, config.timeout)
+        channel._connect_again = lambda: cls.connect(host, port, tls, config)
+        return channel
 
     def greet(self, security: Security, agent_id: bytes) -> None:
         """Prove the token to the peer, which must be the agent `agent_id`."""
-        self.send([_HELLO.pack(_MAGIC, _proof(security), agent_id)])
-        self.expect_ok()
+        proofs = _proofs(security)
+        while True:
+            self.send([_HELLO.pack(_MAGIC, proofs.pop(0), agent_id)])
+            try:
+                return self.expect_ok()
+            except TransferError as error:
+                # During a rotation, the peer may not have the newest token yet.
+                if error.reason is not Reason.UNAUTHORIZED or not proofs:
+                    raise
+            refused, self._socket = self._socket, self._connect_again()._socket
+            refused.close()
+            if self._aborted:
+                self.abort()
 
     def admit(self, security: Security, agent_id: bytes) -> bool:
         """Answer a greeting, and say whether the peer may go on."""
@@ -100,7 +117,7 @@ class Channel:
         if magic != _MAGIC:
             return False
         code = Code.OK if wanted in (agent_id, ANY_AGENT) else Code.OTHER_AGENT
-        if security.token and not hmac.compare_digest(proof, _proof(security)):
+        if security.token and not any(hmac.compare_digest(proof, ours) for ours in _proofs(security)):
             code = Code.UNAUTHORIZED
         self.send_code(code)
         return code is Code.OK
@@ -152,7 +169,7 @@ class Channel:
         """Send all of `buffers`, in order."""
         views = list(map(memoryview, buffers))
         if self._encrypted:
-            self._pump(views, lambda batch: self._socket.send(batch[0][: 1 << 16]))
+            self._pump(views, lambda batch: self._socket.send(guarded_copy(batch[0][: 1 << 16])))
         else:
             self._pump(views, lambda batch: self._socket.sendmsg(batch, (), socket.MSG_NOSIGNAL))
 
@@ -179,6 +196,7 @@ class Channel:
 
     def abort(self) -> None:
         """Wake whichever thread is using the channel, with an error."""
+        self._aborted = True
         with suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 

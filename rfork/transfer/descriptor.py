@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, ValidationError
 
 from rfork.errors import Reason, first_problem
 from rfork.net.addresses import clean_host
+from rfork.parsing import parse_json
 from rfork.protocol.messages import Count, Key, Message
 from rfork.transfer.ranges import RangeSet
 from rfork.transfer.types import AgentDesc, MemoryType, TransferError
@@ -46,7 +47,7 @@ class Descriptor(Message):
                 f"an agent descriptor is over {MAX_DESCRIPTOR_BYTES} bytes", Reason.BAD_RESPONSE
             )
         try:
-            parsed = cls.model_validate_json(desc.backend_agent_desc)
+            parsed = parse_json(cls, desc.backend_agent_desc)
         except ValidationError as error:
             raise TransferError(
                 f"malformed agent descriptor: {first_problem(error)}", Reason.BAD_RESPONSE

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from rfork import children
+
 Endpoint = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
 
 _SO_PEERNAME = 28  # Unlike getpeername, it also answers while the connection is being made.
@@ -77,8 +79,9 @@ def confine_to_loopback(descriptor: int) -> bool:
 
 
 def keep_from_children(descriptor: int) -> None:
-    """Keep the programs that this process starts from inheriting a socket."""
+    """Keep this process's children from inheriting a socket."""
     with suppress(OSError):
+        children.withhold(descriptor)
         os.set_inheritable(descriptor, False)
 
 

@@ -1,5 +1,6 @@
 """An agent's listen thread: a bounded number of authenticated channels, one thread each."""
 
+import select
 import socket
 import threading
 import time
@@ -10,11 +11,11 @@ from contextlib import suppress
 from rfork import threads
 from rfork.errors import Reason
 from rfork.log import logger
+from rfork.net import connections
 from rfork.net.addresses import listen
+from rfork.net.connections import Connection
 from rfork.transfer.channel import Channel
 from rfork.transfer.types import AgentConfig, TransferError
-
-_MAX_CHANNELS = 512
 
 
 class Listener:
@@ -26,7 +27,7 @@ class Listener:
         self._agent_id = agent_id
         self._answer = answer
         self._lock = threading.Lock()
-        self._channels: dict[Channel, Future[None]] = {}
+        self._serving: dict[Connection, Future[None]] = {}
         self._closed = False
         host = config.bind_host or config.host
         config.security.check_may_listen(host)
@@ -36,38 +37,42 @@ class Listener:
             raise TransferError(
                 f"cannot listen on {host} port {config.port}: {error}", Reason.CANNOT_LISTEN
             ) from error
-        self._socket.settimeout(None)
         self.port: int = self._socket.getsockname()[1]
         self._accepting = threads.start("listen", self._accept)
 
     def _accept(self) -> None:
-        tls = self._config.security.server_tls
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
         while not self._closed:
             try:
-                connection, _ = self._socket.accept()
-                if tls:
-                    connection = tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
-                channel = Channel(connection, self._config.timeout)
+                self._start_serving(connections.accept(self._socket))
+            except BlockingIOError:
+                poller.poll(1000 * connections.TICK_SECONDS)
             except OSError:
-                time.sleep(0 if self._closed else 0.05)  # Out of descriptors, or the peer has left.
-                continue
-            with self._lock:
-                if len(self._channels) >= _MAX_CHANNELS:
-                    channel.close()
-                    continue
-                self._channels[channel] = threads.start("peer", self._serve, channel)
+                time.sleep(0 if self._closed else connections.RETRY_SECONDS)
 
-    def _serve(self, channel: Channel) -> None:
+    def _start_serving(self, connection: Connection) -> None:
+        with self._lock:
+            try:
+                self._serving[connection] = threads.start("peer", self._serve, connection)
+            except RuntimeError:  # Out of threads.
+                connection.close()
+
+    def _serve(self, connection: Connection) -> None:
+        security = self._config.security
         try:
-            if channel.admit(self._config.security, self._agent_id):
+            tls = security.server_tls
+            channel = Channel(connection.encrypted(tls) if tls else connection, self._config.timeout)
+            if not self._closed and channel.admit(security, self._agent_id):
+                connection.trust()
                 while True:  # Ends when the peer leaves or idles.
                     self._answer(channel.read(1)[0], channel)
         except (OSError, TransferError) as error:
             logger.debug("rfork: a peer's channel ended: %r", error)
         finally:
             with self._lock:
-                del self._channels[channel]
-                channel.close()
+                del self._serving[connection]
+                connection.close()
 
     def close(self) -> None:
         """Stop accepting, cut every channel, and wait for their threads."""
@@ -77,7 +82,7 @@ class Listener:
         wait([self._accepting], self._config.timeout)
         self._socket.close()
         with self._lock:
-            serving = list(self._channels.values())
-            for channel in self._channels:
-                channel.abort()
-        wait(serving, self._config.timeout)
+            serving = dict(self._serving)
+        for connection in serving:
+            connection.cut()
+        wait(serving.values(), self._config.timeout)

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Annotated, Literal, Self, cast
 
 import torch
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
 
+from rfork.parsing import PeerInput
 from rfork.payload import Digests, Integers, Manifest, Segments
 from rfork.payload.manifest import Array
 from rfork.protocol.messages import MAX_STORAGES
@@ -49,7 +50,7 @@ class View:
         return math.prod(self.shape)
 
 
-class ExtraState(BaseModel):
+class ExtraState(PeerInput):
     """Of a module that has its own ways of saving or loading its state dict."""
 
     version: Literal[1] = 1

@@ -11,6 +11,7 @@ from rfork.errors import SettingsError, printable
 from rfork.flags import DaemonParser, add_settings, add_version, log_to_stderr, resolve_settings
 from rfork.log import logger
 from rfork.net.addresses import clean_host, join_host_port, listen
+from rfork.net.connections import raise_descriptor_limit
 from rfork.net.server import HttpServer
 from rfork.settings import PLANNER_PORT
 from seed_server.planner.app import create_app
@@ -83,6 +84,7 @@ def main() -> None:
     parser = _parser()
     arguments = parser.parse_args()
     log_to_stderr("rfork-planner: ")
+    raise_descriptor_limit()
     try:
         security = resolve_settings(arguments).security
         security.check_may_listen(arguments.host)

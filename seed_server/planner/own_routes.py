@@ -9,6 +9,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
+from rfork.parsing import parse_json
 from rfork.protocol import planner as wire
 from seed_server.planner.election import Election
 from seed_server.planner.metrics import Metrics
@@ -97,7 +98,7 @@ async def _read(request: Request, model: type[_Model]) -> _Model:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
-    return model.model_validate_json(body)
+    return parse_json(model, bytes(body))
 
 
 def _answer(message: BaseModel) -> Response:

@@ -1,6 +1,7 @@
 """Copying the sets of files that replicas offer, so that they outlive the last replica."""
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rfork import threads
@@ -34,10 +35,7 @@ class FileKeeper:
         self._node = node
         self._seeder = seeder
         self._kept = KeptFiles(seeder, limit)
-        try:
-            self._key: CacheKey | None = CacheKey.of(node.settings)
-        except ForkError:
-            self._key = None
+        self._key: CacheKey | None = None
         self._replicas = Replicas(node, seeder)
         self._failing = Backoff()
         self._settled: dict[tuple[str, str], None] = {}
@@ -49,13 +47,31 @@ class FileKeeper:
     def run(self, poll_interval: float) -> None:
         """Until the daemon drains. Each peer's sets are copied on a thread, so a slow one delays no other."""
         while not self._seeder.draining:
-            for url, status in self._replicas.news(poll_interval):
-                offers = [o for o in status.file_offers if o.complete and self._is_new(url, o)]
+            if news := self._replicas.news(poll_interval):
+                self._follow_key()
+            for url, status in news:
+                offers = [
+                    o for o in self._once_each(status.file_offers) if o.complete and self._is_new(url, o)
+                ]
                 if offers:
                     self._replicas.ask_again(url)
                 if offers and url not in self._busy and len(self._busy) < _MAX_PEERS_AT_ONCE:
                     self._busy.add(url)
                     threads.start("files", self._copy_all, url, offers)
+
+    def _follow_key(self) -> None:
+        with suppress(ForkError):
+            if (key := CacheKey.of(self._node.settings)) != self._key:
+                with self._lock:
+                    self._key, self._settled = key, {}
+
+    def _once_each(self, offers: list[Offer]) -> list[Offer]:
+        """During a rotation, a replica offers each set under every key that it has."""
+        return [offer for offer in offers if self._key_of(offer)] or offers
+
+    def _key_of(self, offer: Offer) -> CacheKey | None:
+        key = self._key
+        return key if key and offer.identity.traits.get("cache_key") == key.id else None
 
     def _is_new(self, url: str, offer: Offer) -> bool:
         return (url, offer.generation) not in self._settled and self._failing.allows(url)
@@ -81,7 +97,7 @@ class FileKeeper:
                 del self._settled[next(iter(self._settled))]
 
     def _copy(self, url: str, offer: Offer) -> None:
-        key = self._key if self._key and offer.identity.traits.get("cache_key") == self._key.id else None
+        key = self._key_of(offer)
         if key is None and self._node.settings.cache_key:
             return self._tell_once(f"not keeping files signed with another cache key, as those of {url} are")
         if self._kept.holds(offer.fingerprint):

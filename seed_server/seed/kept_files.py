@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from rfork import threads
 from rfork.errors import printable
-from rfork.files.manifest import FileManifest
+from rfork.files.manifest import FileManifest, under_key
 from rfork.log import format_bytes, logger
+from rfork.protocol.identity import Identity
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.offering.seeder import Seeder
 
@@ -35,6 +36,11 @@ class _Kept:
     publication: Publication
     is_checked: bool
     wanted_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def subject(self) -> Identity:
+        """A set that was checked stands for all of our cache keys, since it is signed again with each."""
+        return under_key(self.manifest.identity) if self.is_checked else self.manifest.identity
 
     @property
     def worth(self) -> tuple[bool, float]:
@@ -75,7 +81,7 @@ class KeptFiles:
         """Keep a set that has just been copied. Only now is room made, so a copy that fails costs no other."""
         with self._lock:
             new = _Kept(manifest, publication, is_checked)
-            rivals = [kept for kept in self._kept if kept.manifest.identity == manifest.identity]
+            rivals = [kept for kept in self._kept if kept.subject == new.subject]
             if not all(supersedes(manifest, rival.manifest) for rival in rivals):
                 self._withdraw(new)  # Two copies were made at once.
                 return

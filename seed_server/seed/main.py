@@ -15,6 +15,7 @@ from rfork import threads
 from rfork.errors import RforkError, SettingsError
 from rfork.flags import DaemonParser, add_settings, add_version, log_to_stderr, resolve_settings, seconds
 from rfork.log import logger
+from rfork.net.connections import raise_descriptor_limit
 from rfork.units import parse_bytes
 from seed_server.seed.daemon import Daemon, Options
 from seed_server.seed.models import explain
@@ -113,6 +114,7 @@ def main() -> NoReturn:
     if not (arguments.models or arguments.mirror or arguments.empty):
         parser.error("name a MODEL to hold, or give --mirror or --empty")
     log_to_stderr()
+    raise_descriptor_limit()
     try:
         settings = resolve_settings(arguments)
     except SettingsError as error:

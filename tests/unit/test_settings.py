@@ -127,7 +127,9 @@ def test_a_token_file_as_editors_write_it(tmp_path, content):
     assert Settings.resolve({"token_file": tmp_path / "token"}).security.token == "s3cret"
 
 
-@pytest.mark.parametrize("content", [b"", b"\n", b"s3cret\nmore", b"s3cret" * 1000])
+@pytest.mark.parametrize(
+    "content", [b"", b"\n", b"# the token\ns3cret", b"s3cret1\n2\n3\n4\n5", b"s3cret" * 1000]
+)
 def test_a_token_file_that_holds_no_token_stops_the_start(tmp_path, content):
     (tmp_path / "token").write_bytes(content)
     with pytest.raises(SettingsError, match="token_file") as caught:

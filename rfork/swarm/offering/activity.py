@@ -23,7 +23,8 @@ _LEAST_WORK_A_SECOND = np.array([0.02, 16 << 10])
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 # What these do is talk to peers and planners.
 _SWARM_THREADS = tuple(
-    f"rfork-{n}" for n in ("http", "peer", "watch", "survey", "planner", "call", "deadline", "reading")
+    f"rfork-{n}"
+    for n in ("http", "listen", "upkeep", "peer", "watch", "survey", "planner", "call", "deadline", "reading")
 )
 _THREADS = Path("/proc/self/task")
 

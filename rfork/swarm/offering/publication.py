@@ -5,7 +5,10 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from rfork.payload import Payload
+from rfork import threads
+from rfork.errors import printable
+from rfork.log import logger
+from rfork.payload import Payload, Segment
 from rfork.protocol.messages import FILES, Offer, Placement
 from rfork.swarm.engines import Hold
 from rfork.swarm.offering.readers import Readers
@@ -87,6 +90,25 @@ class Publication:
             transports=list(self.placement.agents),
             sharing=self.notice.sharing if self.notice else None,
         )
+
+    @property
+    def segments(self) -> list[Segment]:
+        """Its memory. None is left once it is withdrawn."""
+        return list(self._pinned)
+
+    def check_in_place(self) -> bool:
+        """Holding a tensor does not stop `share_memory_` or `resize_` from freeing its memory. If so, withdraw."""
+        if not self.complete or all(
+            s.address == at[0] for s, at in zip(self._pinned, self._ranges, strict=False)
+        ):
+            return True
+        logger.warning(
+            "rfork: withdrawing %s: its memory has moved, as `share_memory` makes it do. Serve it after that",
+            printable(self.model),
+        )
+        self.stop_admitting()
+        threads.start("withdraw", self.withdraw)
+        return False
 
     def stop_admitting(self) -> None:
         """Leave the status, and send the queued readers away."""

@@ -28,7 +28,8 @@ def add_rfork_routes(app: FastAPI, offered: Callable[[], list[Publication]]) -> 
 
     def find(seed_key: str, status_if_absent: int) -> Publication:
         for publication in offered():
-            if publication.complete and publication.manifest.identity.key == seed_key:
+            matches = publication.complete and publication.manifest.identity.key == seed_key
+            if matches and publication.check_in_place():
                 return publication
         raise HTTPException(status_if_absent, "this seed has another key")
 

@@ -7,6 +7,7 @@ from fastapi import FastAPI, Header, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from rfork.net import connections
 from rfork.net.server import TokenGuard
 from rfork.protocol import messages as wire
 from rfork.report import RecentReports
@@ -70,8 +71,12 @@ def create_app(seeder: Seeder) -> FastAPI:
         heartbeat: Annotated[float, Query(gt=0)] = 1,
     ) -> Response:
         publication = offered(fingerprint)
+        if not publication.check_in_place():
+            raise HTTPException(410, "these weights are not on offer")
         if len(publication.readers.admitted) + len(publication.readers.queued) >= MAX_READERS_AND_QUEUED:
             raise HTTPException(503, "the queue of readers is full")
+        if not connections.has_room_to_stay():
+            raise HTTPException(503, "the seed has no descriptor for another reader: raise its `ulimit -n`")
         lines = Watch(publication, Reader(reader, relay), seeder.settings).lines(heartbeat)
         return StreamingResponse(lines, media_type="application/x-ndjson")
 

@@ -10,10 +10,11 @@ from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
 from rfork.payload import Payload
-from rfork.protocol.messages import MAX_FAILED_KEYS, Intent, ReplicaState, Status
+from rfork.protocol.messages import MAX_FAILED_KEYS, MAX_OFFERS, Intent, ReplicaState, Status
 from rfork.report import MAX_RECENT_REPORTS, Report
 from rfork.settings import Settings
 from rfork.swarm.offering.activity import Activity
+from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.metrics import Totals
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.offering.readers import Readers
@@ -58,6 +59,7 @@ class Seeder:
         self._transports = transports
         self._stream = stream
 
+    @seeding_failures_named()
     def publish(self, payload: Payload, model: str, rank: int = 0, *, complete: bool = True) -> Publication:
         """Offer a payload, or, unless it is `complete`, its chunks as they arrive. Raises ForkError."""
         if complete and payload.missing.any():
@@ -74,9 +76,14 @@ class Seeder:
             drained_meanwhile = self.draining
         if drained_meanwhile:
             publication.withdraw()
-        self._announce()
+        try:
+            self._announce()
+            if complete:
+                payload.names.complete_in_background(self._announce)
+        except Exception:
+            publication.withdraw()  # The caller will take the memory to be its own.
+            raise
         if complete:
-            payload.names.complete_in_background(self._announce)
             logger.info(
                 "rfork: %s %s rank %d at %s over %s (%s, %s of it retained in host memory)",
                 "offering" if publication.holds_files else "seeding",
@@ -115,7 +122,7 @@ class Seeder:
         return Status(
             url=self.url,
             offers=[publication.offer() for publication in self.offered()],
-            file_offers=[publication.offer() for publication in self.offered(files=True)],
+            file_offers=[publication.offer() for publication in self.offered(files=True)[-MAX_OFFERS:]],
             siblings=self.siblings,
             intents=intents,
             idle_seconds={key: origin.idle_seconds() for key, origin in dict(self.origins).items()},
