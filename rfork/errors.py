@@ -55,19 +55,19 @@ class Reason(StrEnum):
 
     @property
     def remedy(self) -> str:
-        """What an operator can do about it."""
+        """What an operator can usually do about it. An error may know better."""
         return _REMEDIES[self]
 
 
 _REMEDIES = {
     Reason.NO_SEED: "Expected for the first replica. Otherwise check `seeds` or `planner`, and `rfork status`.",
-    Reason.DISCOVERY_FAILED: "Check that the planner is up and that the DNS name resolves.",
+    Reason.DISCOVERY_FAILED: "Check what is named: the planner, the DNS name, or the folder of local seeds.",
     Reason.UNREACHABLE: "Check that the seed is running, and its address, port and network policy.",
     Reason.STALLED: "Check the seed and the network, or raise `stall_timeout`.",
     Reason.UNAUTHORIZED: "Give both sides the same token, in `token_file` or RFORK_TOKEN.",
     Reason.BAD_RESPONSE: "Check that the address is an rfork seed, and that both sides use TLS or neither does.",
     Reason.BAD_MANIFEST: "Run the same rfork release on both sides, and restart the seed.",
-    Reason.IDENTITY_MISMATCH: "Start both replicas with the same value of each field named.",
+    Reason.IDENTITY_MISMATCH: "If the two are meant to share weights, make each field named equal.",
     Reason.TENSOR_MISMATCH: "Build the model the same way on both sides.",
     Reason.DIGEST_MISMATCH: "Restart the seed: its memory changed, or the path to it damages data.",
     Reason.UNVERIFIED_SEED: "Run rfork on the seed, or pass allow_unverified=True to rfork.fork.",
@@ -75,13 +75,18 @@ _REMEDIES = {
     Reason.TRANSFER_FAILED: "Check the seed's log, and that the transport's ports are open (`rfork doctor`).",
     Reason.TRANSPORT_UNAVAILABLE: "Run `rfork doctor` on both sides, or set transport=stream.",
     Reason.INCOMPLETE: "None needed: every complete seed went away, so one replica reads storage.",
-    Reason.WAIT_TIMEOUT: "Raise `wait_timeout`, or the seed's `max_readers`.",
+    Reason.WAIT_TIMEOUT: (
+        "See that peer's log. If it is only slow or busy, raise `wait_timeout`, or its `max_readers` or `max_rate`."
+    ),
     Reason.RANK_FAILED: "See the report of the rank named: an instance's ranks fall back together.",
     Reason.NO_IDENTITY: "Give the replica its weight files, or set the same `weights_version` on both sides.",
-    Reason.UNSUPPORTED_MODEL: "Serve the checkpoint with `rfork-seed MODEL`, which works for any model.",
+    Reason.UNSUPPORTED_MODEL: "Keep the checkpoint in `rfork-seed MODEL`, which feeds vLLM's own loading code.",
     Reason.UNSUPPORTED_VLLM: "Use a vLLM version that this rfork lists as tested, with vLLM's own worker.",
-    Reason.NOT_RETAINED: "Give the container more memory and set retain=auto, or run `rfork-seed MODEL`.",
-    Reason.WEIGHTS_CHANGED: "Restart the replica to make it a seed of its new weights.",
+    Reason.NOT_RETAINED: "Give the container more memory, or run `rfork-seed MODEL`.",
+    Reason.WEIGHTS_CHANGED: (
+        "None needed to go on serving, and a restart would load MODEL again. For a seed of new weights, "
+        "start a replica or `rfork-seed` from a checkpoint that holds them."
+    ),
     Reason.OUT_OF_MEMORY: "Free memory on the replica.",
     Reason.CANNOT_LISTEN: "Set `host` to an address of this machine, and `listen_port` to a free range.",
     Reason.OUT_OF_DESCRIPTORS: "Raise the process's limit on open files (`ulimit -n`).",
@@ -119,13 +124,24 @@ class ForkError(RforkError):
         self.reason = reason
         self.detail = detail
         self.differences = dict(differences or {})
+        self.remedy = _REMEDIES.get(reason, "")
+
+    def with_remedy(self, remedy: str) -> "ForkError":
+        """A copy, for a case in which the reason's usual remedy would not help."""
+        error = ForkError(self.reason, self.detail, self.differences)
+        error.remedy = remedy
+        return error
+
+    def reworded(self, detail: str) -> "ForkError":
+        """A copy that says more."""
+        return ForkError(self.reason, detail, self.differences).with_remedy(self.remedy)
 
     def detached(self) -> "ForkError":
         """A copy without the traceback, whose frames would keep a discarded model's memory alive."""
-        return ForkError(self.reason, self.detail, self.differences)
+        return self.with_remedy(self.remedy)
 
     def __str__(self) -> str:
-        return f"{self.reason}: {printable(self.detail).rstrip('.')}. {self.reason.remedy}"
+        return f"{self.reason}: {printable(self.detail).rstrip('.')}. {self.remedy}"
 
 
 class LocalError(ForkError):

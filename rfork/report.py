@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict
 
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
+from rfork.progress import Bytes, Loading
 from rfork.stopwatch import Stopwatch
 from rfork.timeline import Timeline
 
@@ -23,6 +24,9 @@ MAX_RECENT_REPORTS = 16
 _MAX_ATTEMPTS = 64
 # Being told that there is nothing for us explains less than a transfer that broke.
 _LEAST_TELLING = (Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.DISCOVERY_FAILED, Reason.UNREACHABLE)
+# Seeds stop and sleep, and weights are updated, in a cluster where all is well.
+_ROUTINE = (Reason.WITHDRAWN, Reason.INCOMPLETE)
+_NO_SEED = "no seed offers these weights"
 
 
 class Attempt(BaseModel):
@@ -35,6 +39,7 @@ class Attempt(BaseModel):
     detail: str
     seconds: float = 0
     differences: dict[str, tuple[str | None, str | None]] = {}
+    remedy: str = ""
 
 
 class CacheOutcome(BaseModel):
@@ -46,8 +51,8 @@ class CacheOutcome(BaseModel):
     detail: str = ""
     seconds: float = 0
     """For which the start was held up, waiting for a peer included."""
-    bytes: int = 0
-    seeds: dict[str, int] = {}
+    bytes: Bytes = 0
+    seeds: dict[str, Bytes] = {}
     entries: dict[str, int] = {}
     """How many were installed, for each cache."""
 
@@ -59,31 +64,36 @@ class Report(BaseModel):
     source: Literal["peer", "storage"]
     reason: str | None = None
     detail: str = ""
+    remedy: str = ""
     transport: str | None = None
     path: str | None = None
     """What carried the most bytes of `transport`: `tcp`, `rdma`, `shared_memory` or `cuda_ipc`."""
     paths: dict[str, dict[str, int]] = {}
     """The bytes from peers, by transport and then by path."""
     layout: str | None = None
-    bytes: int = 0
+    bytes: Bytes = 0
     seconds: float = 0
-    seeds: dict[str, int] = {}
+    seeds: dict[str, Bytes] = {}
     phases: dict[str, float] = {}
     model: str = ""
+    model_version: str = ""
+    """Its `weights_version`, else its commit, else the start of a digest of its files."""
     rank: int = 0
     host: str = ""
     started_at: float = 0
     identity: dict[str, str | None] = {}
     attempts: list[Attempt] = []
     verified: bool = True
-    storage_bytes: int = 0
+    storage_bytes: Bytes = 0
     """What this rank read from storage itself. Ranks that share the reading each read a part."""
-    wasted_bytes: int = 0
-    retained_bytes: int = 0
+    wasted_bytes: Bytes = 0
+    retained_bytes: Bytes = 0
     not_seeding: Attempt | None = None
     failed: bool = False
     caches: dict[str, CacheOutcome] = {}
     timeline: Timeline | None = None
+    unfinished: str | None = None
+    """The phase that the load was in. Only a planner has reports of loads that have not ended."""
 
     def summary(self) -> str:
         """The log line."""
@@ -127,8 +137,12 @@ class Journal:
         )
         self.timeline_of: Callable[[Report], Timeline | None] = lambda _: None
         """Gives the whole start so far, if this load is a part of one."""
+        self.on_change: Callable[[str, Report], None] = lambda *_: None
+        """Given the load's id and a copy of its report, whenever there is news. It must not block."""
+        self._id = uuid.uuid4().hex
+        self._expected_bytes = 0
         self._started = time.monotonic()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._stopwatch = Stopwatch()
         self._path: Path | None = None
         self._failures: dict[tuple[str, Reason], ForkError] = {}
@@ -138,9 +152,36 @@ class Journal:
         """While phases nest, or overlap on several threads, time counts for the one begun last."""
         return self._stopwatch.timing(name)
 
-    def seeks(self, identity: dict[str, str | None]) -> None:
+    def seeks(self, identity: dict[str, str | None], model_version: str = "") -> None:
         """Record the fields that a seed must match."""
-        self.report.identity = identity
+        self.report.identity, self.report.model_version = identity, model_version
+
+    def expects(self, nbytes: int) -> None:
+        """Record how much is about to come from peers."""
+        self._expected_bytes = nbytes
+
+    def progress(self) -> Loading:
+        """How far the load has come."""
+        with self._lock:
+            report, total = self.report, self.report.bytes or self._expected_bytes
+            return Loading(
+                model=self.model[:4096],
+                model_version=report.model_version,
+                rank=self.rank,
+                phase=self._stopwatch.current() or "other",
+                seconds=self.elapsed,
+                bytes=min(sum(report.seeds.values()) + report.storage_bytes, total),
+                total_bytes=total,
+            )
+
+    def share_unfinished(self) -> None:
+        """Tell `on_change` what has happened so far."""
+        with self._lock:
+            if not self._finished:
+                phases, now = self._stopwatch.read(), self.progress()
+                so_far = {"phases": phases, "seconds": now.seconds, "unfinished": now.phase}
+                so_far["timeline"] = self.timeline_of(self.report.model_copy(update=so_far))
+                self.on_change(self._id, self.report.model_copy(update=so_far, deep=True))
 
     def passed_over(self, source: str, error: ForkError, seconds: float = 0) -> None:
         """Record a source that was of no use, once for each reason."""
@@ -151,8 +192,8 @@ class Journal:
                 return
             self._failures[source, error.reason] = error.detached()
             self.report.attempts.append(_attempt(source, error, seconds))
-        expected = logger.info if self.is_kept else logger.debug
-        level = expected if error.reason in _LEAST_TELLING else logger.warning
+        expected = logger.info if self.is_kept and error.reason is not Reason.NO_SEED else logger.debug
+        level = expected if error.reason in _LEAST_TELLING + _ROUTINE else logger.warning
         level("rfork: passed over %s: %s", source, error)
 
     def received(self, seed: str, transport: str, count: int, path: str = "tcp") -> None:
@@ -194,14 +235,15 @@ class Journal:
         with self._lock:
             failures = [(source, error) for (source, _), error in self._failures.items()]
         if not failures:
-            return ForkError(Reason.NO_SEED, "no seed offers these weights")
+            return ForkError(Reason.NO_SEED, _NO_SEED)
         source, error = max(failures, key=lambda failure: _weight(failure[1]))
-        return ForkError(error.reason, f"{source}: {error.detail}", error.differences)
+        detail = f"{source}: {error.detail}"
+        return error.reworded(f"{_NO_SEED}; {detail}" if error.reason is Reason.NO_SEED else detail)
 
     def read_storage(self, why: ForkError) -> None:
         """Record that the origin supplies the payload, and why."""
-        self.report.source = "storage"
-        self.report.reason, self.report.detail = why.reason.value, why.detail
+        self.report.source, self._expected_bytes = "storage", 0
+        self._give_reason(why)
         if self.is_kept:
             logger.info("rfork: %s reads storage: %s", printable(self.report.model), why)
 
@@ -209,14 +251,26 @@ class Journal:
         """Record what ended the load."""
         self.report.failed = True
         if isinstance(error, ForkError):
-            self.report.reason, self.report.detail = error.reason.value, error.detail
+            self._give_reason(error)
         else:
             self.report.detail = f"{self.report.detail}; then {error!r}".removeprefix("; ")
+
+    def _give_reason(self, why: ForkError) -> None:
+        self.report.reason, self.report.detail, self.report.remedy = why.reason.value, why.detail, why.remedy
 
     def not_seeding(self, why: ForkError) -> None:
         """Record why the payload is not on offer."""
         self.report.not_seeding = _attempt("this replica", why, 0)
-        logger.warning("rfork: %s is not offered to peers: %s", printable(self.report.model), why)
+        was_asked_for = why.reason is Reason.WITHDRAWN or (
+            self._finished and why.reason is Reason.WEIGHTS_CHANGED
+        )
+        level = logger.info if was_asked_for else logger.warning
+        level("rfork: %s is not offered to peers: %s", printable(self.report.model), why)
+        self._save()
+
+    def withdrawn(self, detail: str) -> None:
+        """Record that the payload is no longer on offer. Whoever withdraws it logs that."""
+        self.report.not_seeding = _attempt("this replica", ForkError(Reason.WITHDRAWN, detail), 0)
         self._save()
 
     def finish(self, report_dir: Path | None, seconds: float | None = None) -> Report:
@@ -242,6 +296,9 @@ class Journal:
 
     def _save(self) -> None:
         """A load has one file, which is replaced whole."""
+        with self._lock:
+            if self._finished:
+                self.on_change(self._id, self.report.model_copy(deep=True))
         if self._path is None:
             return
         folder, unfinished = self._path.parent, self._path.with_suffix(".tmp")
@@ -270,7 +327,7 @@ class CacheJournal(Journal):
         failure = self.main_failure()
         if failure.reason is Reason.IDENTITY_MISMATCH and "cache_key" in failure.differences:
             return ForkError(Reason.NO_CACHE_KEY, "a peer has them, but signs with another cache key")
-        if failure.reason is Reason.NO_SEED or "files" in failure.differences:
+        if failure.reason is Reason.NO_SEED or failure.differences.keys() & {"files", "weights_version"}:
             return ForkError(Reason.NO_SEED, "no peer has them")
         return failure
 
@@ -278,6 +335,8 @@ class CacheJournal(Journal):
 def _weight(error: ForkError) -> tuple[int, int]:
     if error.reason not in _LEAST_TELLING:
         return len(_LEAST_TELLING) + (error.reason is Reason.WAIT_TIMEOUT), 0
+    if error.reason is Reason.NO_SEED:
+        return 0, bool(error.differences)  # Among seeds of other things, the nearest is recorded first.
     return _LEAST_TELLING.index(error.reason), -len(error.differences)
 
 
@@ -288,6 +347,7 @@ def _attempt(source: str, error: ForkError, seconds: float) -> Attempt:
         detail=printable(error.detail),
         seconds=seconds,
         differences=error.differences,
+        remedy=error.remedy,
     )
 
 

@@ -219,6 +219,8 @@ class Settings(BaseModel):
         for key, why in _RFORK_KEYS_WITHOUT_EFFECT.items():
             if key in given or os.environ.get(key.upper()):
                 _warn_once(f"`{key}` has no effect here: {why}")
+        for name, nearest in misspelt_variables().items():
+            _warn_once(f"{printable(name, 80)} is ignored: did you mean {nearest}?")
         has_token = "token_file" in values or os.environ.get("RFORK_TOKEN", "").strip()
         if origins.get("planner", "").lower() == "rfork_scheduler_url" and not has_token:
             values.setdefault("insecure", True)
@@ -295,11 +297,27 @@ class Settings(BaseModel):
 
 
 _OWN_KEYS = {key: key for key in Settings.model_fields}
+_OTHER_VARIABLES = "token cache_key planner_store max_memory max_file_memory poll_interval drain_timeout"
+_INJECTED_BY_KUBERNETES = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d")
 _warned: set[str] = set()
 
 
 def _secret_in(variable: str) -> str | None:
     return clean_secret(os.environ[variable], variable) if os.environ.get(variable, "").strip() else None
+
+
+def misspelt_variables() -> dict[str, str]:
+    """Variables that nothing reads, each with the one that it resembles."""
+    known = {key.upper() for key in (*_OWN_KEYS, *_OTHER_VARIABLES.split())}
+    known |= {key.upper().removeprefix("RFORK_") for key in (*_RFORK_KEYS, *_RFORK_KEYS_WITHOUT_EFFECT)}
+    found = {}
+    for name in sorted(name for name in os.environ if name.upper().startswith("RFORK_")):
+        key = name.upper().removeprefix("RFORK_")
+        is_injected = os.environ.get(name, "").startswith("tcp://") or _INJECTED_BY_KUBERNETES.search(name)
+        if not (is_injected or (name.isupper() and key in known)):
+            for nearest in difflib.get_close_matches(key, known, n=1, cutoff=0.8):
+                found[name] = f"RFORK_{nearest}"
+    return found
 
 
 def _warn_once(message: str) -> None:

@@ -41,8 +41,16 @@ class Stopwatch:
             self._count()
             return dict(self._seconds)
 
+    def current(self) -> str | None:
+        """The activity for which this moment counts."""
+        with self._lock:
+            return self._current()
+
+    def _current(self) -> str | None:
+        return next(reversed(self._running.values()), self._background)
+
     def _count(self) -> None:
         now = time.monotonic()
-        if (name := next(reversed(self._running.values()), self._background)) is not None:
+        if (name := self._current()) is not None:
             self._seconds[name] = self._seconds.get(name, 0) + now - self._counted_until
         self._counted_until = now

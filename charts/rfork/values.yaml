@@ -138,6 +138,8 @@ monitoring:
   interval: 30s
   alerts:
     enabled: true
+    # RforkSlowStart fires for a replica that forked its weights, and still took longer than this to be ready.
+    slowStartSeconds: 600
     # Added to each alert, for routing.
     labels: {}
 

@@ -11,7 +11,7 @@ from rfork.checkpoint.locations import Location
 from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.samples import sample_tensors
-from rfork.checkpoint.side_files import config_digest, side_files_digest
+from rfork.checkpoint.side_files import config_traits, side_files_digest
 from rfork.checkpoint.stamps import changed, opened_unchanged
 from rfork.log import logger
 from rfork.payload import OfferedNames
@@ -174,7 +174,7 @@ def checkpoint_identity(content: str | None, location: Location, settings: Setti
     traits = {"layout": "checkpoint", **CONTENT_RULE}
     if settings.weights_version is not None:
         # A version alone would let two models that both call themselves "v1" be taken for each other.
-        traits |= {"config": str(config_digest(location)), "side_files": side_files_digest(location)}
+        traits |= config_traits(location) | {"side_files": side_files_digest(location)}
     return Identity.of(content, traits, settings)
 
 

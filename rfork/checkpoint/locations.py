@@ -14,13 +14,11 @@ from rfork.checkpoint.hub_file import HubFile
 from rfork.checkpoint.ranges import first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import choose_files, files_under
+from rfork.protocol.identity import COMMIT_NAME
 from rfork.threads import within
 
 if TYPE_CHECKING:
     from huggingface_hub.hf_api import ModelInfo
-
-COMMIT_NAME = "commit:"
-"""Begins the name of the weights that default settings pick at a commit."""
 
 
 class Location(ABC):

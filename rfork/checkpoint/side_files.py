@@ -8,19 +8,24 @@ from typing import Any
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import unreadable_named
+from rfork.protocol.configs import config_field
 from rfork.protocol.identity import digest_of
 
-_CONFIGS = ("config.json", "params.json")
+_CONFIGS = {"config": "config.json", "params": "params.json"}
 # vLLM takes any file whose name ends in one of these, such as hf_quant_config.json.
 _QUANTIZATION = ("quant_config.json", "quantize_config.json", "quantization_config.json")
 _DENSE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
-def config_digest(location: Location) -> str | None:
-    """Of the model's configuration, in Hugging Face's form and in Mistral's. None if it has neither."""
+def config_traits(location: Location) -> dict[str, str]:
+    """The model's configuration, in Hugging Face's form and in Mistral's. Empty if it has neither."""
     names = location.names()
-    configs = {name: _json(location, name) for name in _CONFIGS if name in names}
-    return digest_of(configs) if configs else None
+    configs = {field: _json(location, name) for field, name in _CONFIGS.items() if name in names}
+    traits = {field: config_field(config) for field, config in configs.items()}
+    if isinstance(config := configs.get("config"), dict):
+        # It outlasts saving the file again, and so leads a planner to such a seed.
+        traits["architecture"] = str(config.get("model_type"))[:200]
+    return traits
 
 
 def side_files_digest(location: Location, quantization_files: tuple[str, ...] = ()) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from rfork.discovery import open_discovery
 from rfork.discovery.crawler import Crawler, everyone
+from rfork.discovery.static import is_not_listening
 from rfork.errors import ForkError, Reason
 from rfork.protocol.messages import REPORTS_ROUTE, Status
 from rfork.report import RecentReports, Report
@@ -32,6 +33,13 @@ class Census:
     seeds: dict[str, SeedState] = field(default_factory=dict)
     silent: dict[str, ForkError] = field(default_factory=dict)
     """Seeds that gave no usable answer."""
+    absent: set[str] = field(default_factory=set)
+    """Those of them that only a planner or DNS named, and at which nothing listens."""
+
+    @property
+    def outages(self) -> dict[str, ForkError]:
+        """The failures, but for pods that have not started or have gone."""
+        return {source: error for source, error in self.failures.items() if source not in self.absent}
 
     @property
     def failures(self) -> dict[str, ForkError]:
@@ -54,6 +62,7 @@ def take_census(settings: Settings) -> Census:
             census.sources[source] = error
         else:
             census.silent[source] = _NO_SEED if error.reason is Reason.UNVERIFIED_SEED else error
+    census.absent = {url for url, why in census.silent.items() if is_not_listening(why)} - {*settings.seeds}
     # One seed may answer at two addresses, and two behind tunnels may both call themselves 127.0.0.1.
     named = [url for label in discovery for url in survey.named.get(label, ())]
     statuses, urls = survey.statuses, dict[tuple[str, ...], str]()

@@ -14,14 +14,18 @@ def narrate(report: Report, origin: str) -> None:
     """Print what happened in one load. `origin` says where its report came from."""
     say(f"{report.model} rank {report.rank} on {report.host or 'an unknown host'}: {_outcome(report)}")
     _entry("report", f"{origin}, of a load begun at {format_time(report.started_at)}")
+    if report.model_version:
+        _entry("version", report.model_version)
     if report.reason is not None:
         _entry("why", f"{report.reason}: {report.detail}")
-        _entry("remedy", _remedy(report.reason))
+        _entry("remedy", report.remedy or _remedy(report.reason))
     elif report.detail:
         _entry("why", report.detail)
     _show_nearest(report.attempts)
     for url, count in report.seeds.items():
         _entry("read", f"{format_bytes(count)} from {url}")
+    if report.storage_bytes:
+        _entry("read", f"{format_bytes(report.storage_bytes)} from storage")
     if not report.verified:
         _entry("warning", "the seed had no digests, so these bytes were not verified")
     _show_time(report)
@@ -29,7 +33,7 @@ def narrate(report: Report, origin: str) -> None:
         _entry("retained", f"{format_bytes(report.retained_bytes)} of host memory, in order to seed")
     if report.not_seeding:
         _entry("not seeding", f"{report.not_seeding.reason}: {report.not_seeding.detail}")
-        _entry("remedy", _remedy(report.not_seeding.reason))
+        _entry("remedy", report.not_seeding.remedy or _remedy(report.not_seeding.reason))
     _show_attempts(report)
     _show_start(report)
 
@@ -49,6 +53,8 @@ def _entry(label: str, text: str) -> None:
 
 
 def _outcome(report: Report) -> str:
+    if report.unfinished:
+        return f"UNFINISHED, last heard of after {report.seconds:.1f} s, in phase {report.unfinished}"
     if report.failed:
         return f"FAILED after {report.seconds:.1f} s"
     if report.source == "storage":
@@ -67,7 +73,7 @@ def _remedy(code: str) -> str:
 
 
 def _show_nearest(attempts: list[Attempt]) -> None:
-    if mismatches := [attempt for attempt in attempts if attempt.differences]:
+    if mismatches := [a for a in attempts if a.differences and a.reason != Reason.NO_SEED]:
         nearest = min(mismatches, key=lambda attempt: len(attempt.differences))
         _entry("nearest seed", f"{nearest.source}, which differs in:")
         _show_differences(nearest)
@@ -93,17 +99,19 @@ def _show_time(report: Report) -> None:
 
 
 def _show_attempts(report: Report) -> None:
-    advised = {report.reason}
-    # Seeds of other weights come first, and among them the nearest.
-    for attempt in sorted(report.attempts, key=lambda a: (not a.differences, len(a.differences))):
+    advised = {report.reason, Reason.NO_SEED}
+    # Near misses come first, and among them the nearest.
+    for attempt in sorted(
+        report.attempts, key=lambda a: (a.reason == Reason.NO_SEED, not a.differences, len(a.differences))
+    ):
         _entry("passed over", f"{attempt.source} after {attempt.seconds:.2f} s: {attempt.reason}")
+        if attempt.reason == Reason.NO_SEED or not attempt.differences:
+            _entry("", attempt.detail)
         if attempt.differences:
             _show_differences(attempt)
-        else:
-            _entry("", attempt.detail)
         if attempt.reason not in advised:
             advised.add(attempt.reason)
-            _entry("", f"Remedy: {_remedy(attempt.reason)}")
+            _entry("", f"Remedy: {attempt.remedy or _remedy(attempt.reason)}")
 
 
 def _show_start(report: Report) -> None:

@@ -2,43 +2,56 @@
 
 import argparse
 import json
-from collections import defaultdict
+import time
 from collections.abc import Iterator
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
-from rfork.cli.census import ACCESS_SETTINGS, Census, take_census
-from rfork.cli.terminal import format_time, say, table
-from rfork.flags import add_settings, resolve_settings
-from rfork.log import format_bytes
-from rfork.protocol.messages import Offer, Status
-from rfork.report import Report
+from rich.console import Group
 
-SUMMARY = "List models, seeds, readers and recent loads."
+from rfork.cli import fleet
+from rfork.cli.census import ACCESS_SETTINGS, Census, SeedState, take_census
+from rfork.cli.terminal import can_redraw, format_time, live, say, sentence, show
+from rfork.flags import add_settings, resolve_settings, seconds
+from rfork.settings import Settings
 
-_MAX_FORKS_SHOWN = 20
-_KEY_DIGITS = 12  # As in the metrics' `key` label.
+SUMMARY = "List models and their versions, caches, seeds, who is loading, and recent loads."
+
+_MAX_FORKS_SHOWN, _MAX_FORKS_WATCHED = 20, 8
+_LEAST_INTERVAL = 0.1
+# Each look waits for the slowest seed.
+_WATCH_PATIENCE_SECONDS = 3
+_PERCENT_A_LINE = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Give `parser` the flags of `rfork status`."""
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    parser.add_argument(
+        "-w",
+        "--watch",
+        action="store_true",
+        help="go on until Ctrl-C. A pipe gets a line for each change, or with --json for each look",
+    )
+    parser.add_argument(
+        "--interval", type=seconds, default=1, metavar="SECONDS", help="between looks (default: %(default)s)"
+    )
     add_settings(parser, "seeds", "planner", *ACCESS_SETTINGS, "stall_timeout")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the models, seeds and loads that can be found, and give the exit status."""
-    census = take_census(resolve_settings(arguments))
+    settings = resolve_settings(arguments)
+    if arguments.watch:
+        _watch(settings, max(arguments.interval, _LEAST_INTERVAL), arguments.json)
+    census = take_census(settings)
     if arguments.json:
         print(json.dumps(_as_json(census), indent=1))
     else:
-        _show_models(census)
-        _show_seeds(census)
-        _show_versions(census)
-        _show_loads(census)
-        for source, error in census.failures.items():
-            say()
-            say(f"{source}: {error}")
-    return 1 if census.failures else 0
+        tables = (fleet.models, fleet.caches, fleet.loading, fleet.seeds, fleet.versions)
+        sections = [*(table(census) for table in tables), fleet.loads(census, _MAX_FORKS_SHOWN)]
+        show(*fleet.joined(*sections, fleet.problems(census)))
+    return 1 if census.outages else 0
 
 
 def _as_json(census: Census) -> dict[str, Any]:
@@ -51,104 +64,68 @@ def _as_json(census: Census) -> dict[str, Any]:
         ],
         "failures": [
             {"source": source, "reason": error.reason, "detail": error.detail}
-            for source, error in census.failures.items()
+            for source, error in census.outages.items()
         ],
+        "not_listening": sorted(census.absent),
     }
 
 
-def _name(offer: Offer) -> tuple[str, int, str]:
-    return offer.model, offer.rank, offer.identity.key[:_KEY_DIGITS]
+def _watch(settings: Settings, interval: float, as_json: bool) -> NoReturn:
+    if "stall_timeout" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"stall_timeout": _WATCH_PATIENCE_SECONDS})
+    redraws, told = can_redraw() and not as_json, dict[str, str]()
+    with live() if redraws else nullcontext() as draw:
+        while True:
+            census = take_census(settings)
+            if draw:
+                draw(_frame(census))
+            elif as_json:
+                print(json.dumps(_as_json(census)))
+            else:
+                told = _tell_changes(told, dict(_states(census)))
+            time.sleep(interval)
 
 
-def _show_models(census: Census) -> None:
-    pools: dict[tuple[object, ...], list[Offer]] = defaultdict(list)
-    offers = [offer for seed in census.seeds.values() for offer in seed.status.offers]
-    for offer in sorted(offers, key=_name):
-        pools[*_name(offer), offer.layout, format_bytes(offer.bytes)].append(offer)
-    if pools:
-        table(
-            ("MODEL", "RANK", "KEY", "LAYOUT", "SIZE", "SEEDS", "LOADING", "READERS"),
-            (
-                (
-                    *pool,
-                    sum(offer.complete for offer in members),
-                    sum(not offer.complete for offer in members),
-                    sum(offer.readers for offer in members),
-                )
-                for pool, members in pools.items()
-            ),
-        )
-        say()
+def _frame(census: Census) -> Group:
+    """What changes fastest comes early, since a short terminal cuts the end off."""
+    title = f"{format_time(time.time())}  {len(census.seeds)} seeds  ({', '.join(census.sources)})"
+    tables = (fleet.models, fleet.loading, fleet.problems, fleet.caches, fleet.versions)
+    sections = [*(table(census) for table in tables), fleet.loads(census, _MAX_FORKS_WATCHED)]
+    return Group(*fleet.joined([sentence(title, "bold")], *sections))
 
 
-def _show_seeds(census: Census) -> None:
-    rows = [(url, *row) for url, seed in sorted(census.seeds.items()) for row in _seed_rows(seed.status)]
-    rows += [(url, error.reason) for url, error in sorted(census.silent.items())]
-    if rows:
-        table(("SEED", "STATE", "MODEL", "RANK", "KEY", "READERS", "QUEUED", "RETAINED", "TRANSPORTS"), rows)
-    else:
-        say(f"No seeds found. Asked: {', '.join(census.sources)}.")
+def _tell_changes(before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+    for subject in before | now:
+        if (state := now.get(subject)) != before.get(subject):
+            say(f"{format_time(time.time())}  {subject}  {state or 'gone'}")
+    return now
 
 
-def _seed_rows(status: Status) -> Iterator[tuple[object, ...]]:
-    for offer in status.offers:
+def _states(census: Census) -> Iterator[tuple[str, str]]:
+    """Each seed and discovery method, with what it is doing. Only a change that is news changes the words."""
+    for source, found in census.sources.items():
+        if isinstance(found, list):
+            yield f"({source})", "watching"
+    for source, error in census.outages.items():
         yield (
-            "seeding" if offer.complete else "loading",
-            *_name(offer),
-            f"{offer.readers}/{offer.max_readers}",
-            offer.queued,
-            format_bytes(offer.retained_bytes),
-            ",".join(offer.transports),
+            f"({source})" if source in census.sources and source not in census.silent else source,
+            error.reason,
         )
-    for key, intent in status.intents.items():
-        yield "reading storage" if intent == "reading" else "electing", "-", "-", key[:_KEY_DIGITS]
-    if not status.offers and not status.intents:
-        yield ("drained" if status.draining else "no offer",)
+    for url, seed in census.seeds.items():
+        yield url, "; ".join(_doings(seed)) or ("drained" if seed.status.draining else "no offer")
 
 
-def _show_versions(census: Census) -> None:
-    rows = [
-        (url, replica.version, (replica.digest or "-")[:_KEY_DIGITS], replica.updates, replica.failed_updates)
-        for url, seed in sorted(census.seeds.items())
-        if (replica := seed.status.replica)
-    ]
-    if rows:
-        say()
-        table(("REPLICA", "VERSION", "DIGEST", "UPDATES", "FAILED"), rows)
-
-
-def _is_notable(report: Report) -> bool:
-    return report.failed or report.reason is not None or report.not_seeding is not None
-
-
-def _show_loads(census: Census) -> None:
-    loads = [(url, report) for url, seed in census.seeds.items() for report in seed.reports]
-    if not loads:
-        return
-    loads.sort(key=lambda load: load[1].started_at)
-    # The one pod that read storage must not scroll away behind a hundred that forked.
-    older, newest = loads[:-_MAX_FORKS_SHOWN], loads[-_MAX_FORKS_SHOWN:]
-    shown = [load for load in older if _is_notable(load[1])] + newest
-    say()
-    table(
-        ("LOADED AT", "HOST", "SEED", "MODEL", "RANK", "SOURCE", "SECONDS", "REASON"),
-        (_load_row(url, report) for url, report in shown),
-    )
-    if len(shown) < len(loads):
-        say(f"{len(loads) - len(shown)} earlier loads from peers are left out; --json has them.")
-    if notable := [url for url, report in shown if _is_notable(report)]:
-        say(f"For the whole story of a load: rfork explain {notable[-1]}")
-
-
-def _load_row(url: str, report: Report) -> tuple[object, ...]:
-    reasons = [report.reason, f"not seeding: {report.not_seeding.reason}" if report.not_seeding else None]
-    return (
-        format_time(report.started_at),
-        report.host,
-        url,
-        report.model,
-        report.rank,
-        "failed" if report.failed else report.source,
-        f"{report.seconds:.1f}",
-        ", ".join(filter(None, reasons)) or "-",
-    )
+def _doings(seed: SeedState) -> Iterator[str]:
+    for load in fleet.starts_of(seed):
+        percent = 100 * load.bytes // max(load.total_bytes, 1) // _PERCENT_A_LINE * _PERCENT_A_LINE
+        # Waiting is looking around again and again.
+        phase = "waiting" if load.phase in ("discover", "wait", "other") else load.phase
+        yield f"loading {load.model} rank {load.rank}: {phase}{f' {percent}%' if load.total_bytes else ''}"
+    for offer in seed.status.offers:
+        if offer.complete:
+            version = f" version {offer.model_version}" if offer.model_version else ""
+            yield f"seeding {offer.model}{version} rank {offer.rank}"
+    for report in seed.reports[-1:]:
+        yield f"{'failed' if report.failed else f'loaded from {report.source}'} in {report.seconds:.1f} s"
+        if report.timeline and report.timeline.ready:
+            yield f"ready after {report.timeline.seconds:.0f} s"

@@ -4,11 +4,13 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
 from rich.padding import Padding
 from rich.progress_bar import ProgressBar
+from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -83,7 +85,19 @@ def live() -> Iterator[Callable[[RenderableType], None]]:
         yield lambda _: None
         return
     with Live(console=_console(), auto_refresh=False) as display:
-        yield lambda drawing: display.update(drawing, refresh=True)
+        yield lambda drawing: display.update(_Cropped(drawing), refresh=True)
+
+
+@dataclass
+class _Cropped:
+    """Loses its right edge on a narrow terminal, where a table would lose a part of every column."""
+
+    drawing: RenderableType
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for line in console.render_lines(self.drawing, options.update_width(_ANY_WIDTH), pad=False):
+            yield from Segment.adjust_line_length(line, options.max_width, pad=False)
+            yield Segment.line()
 
 
 def format_time(seconds: float) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
+from rfork.report import Report
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Discovery(ABC):
 
     def announce(self, status: Status) -> None:  # noqa: B027
         """Make this process findable, with its offers as they are now. Never blocks on the network."""
+
+    def keep_report(self, load_id: str, url: str | None, report: Report) -> None:  # noqa: B027
+        """Have a load's report outlast this process, in place of its last one. Never blocks on the network."""
 
     def flush(self) -> None:  # noqa: B027
         """Wait until what was announced has been sent, or has failed."""

@@ -8,6 +8,11 @@ from rfork.net.addresses import join_host_port, split_url
 from rfork.net.resolver import resolve
 
 
+def is_not_listening(error: ForkError) -> bool:
+    """Whether the host answered that no process has the port."""
+    return isinstance(error.__cause__, ConnectionRefusedError)
+
+
 class FixedSeed(Discovery):
     """One seed at a known address."""
 

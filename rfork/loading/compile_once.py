@@ -22,7 +22,6 @@ from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
 from rfork.weights.inspecting import attempt, inspecting
 
-_SUBJECT = "compile caches"
 _DRAIN_SECONDS = 10
 # Most of what requests compile, the first ones do.
 _LOOK_SECONDS, _LOOK_SECONDS_LATER, _EARLY_SECONDS = 1, 30, 300
@@ -32,7 +31,7 @@ class CompileOnce:
     """Nothing here stops a start: whatever fails, the engine compiles as it would without rfork."""
 
     def __init__(
-        self, identity: Identity, key: CacheKey, node: SwarmNode, ranks: Ranks, early: list[Cache]
+        self, identity: Identity, key: CacheKey, node: SwarmNode, ranks: Ranks, early: list[Cache], model: str
     ) -> None:
         """Starts fetching. The `early` caches are installed on arrival, since loading may compile too."""
         self.files: FileSet | None = None
@@ -42,6 +41,7 @@ class CompileOnce:
         """Why there is no set for this identity, or it could not be installed."""
         self.held_up_seconds = 0.0
         self._identity, self._key, self._node, self._ranks, self._early = identity, key, node, ranks, early
+        self._subject = f"compile caches of {model}"
         self._seeds: dict[str, int] = {}
         self._own: FileSet | None = None
         self._publication: Publication | None = None
@@ -59,7 +59,7 @@ class CompileOnce:
             wait([self._fetching], 0 if is_warm else self._node.settings.wait_timeout)
             if all(self._ranks.gather("caches", is_warm or self.has_exact_set or not waits)):
                 return
-            journal, conclusions = CacheJournal(_SUBJECT, self._ranks.rank), list[Callable[[], None]]()
+            journal, conclusions = CacheJournal(self._subject, self._ranks.rank), list[Callable[[], None]]()
             destination = FilesDestination(self._identity, self._key, self._packed, also_ask)
             load(destination, lambda _: None, self._node, journal, self._ranks, conclusions.append)
 
@@ -114,7 +114,7 @@ class CompileOnce:
         for identity in (self._identity, self._identity.named(None)):
             destination, journal = (
                 FilesDestination(identity, self._key),
-                CacheJournal(_SUBJECT, self._ranks.rank),
+                CacheJournal(self._subject, self._ranks.rank),
             )
             fetch_files(destination, self._node, journal)
             self._replace_publication(destination.publication)
@@ -139,7 +139,7 @@ class CompileOnce:
 
     def _offer_afresh(self) -> None:
         with suppress(ForkError):  # Drained, or short of memory: the earlier set stays.
-            journal = CacheJournal(_SUBJECT, self._ranks.rank)
+            journal = CacheJournal(self._subject, self._ranks.rank)
             self._replace_publication(offer(lambda: self._packed().payload(), self._node, journal))
 
     def _replace_publication(self, publication: Publication | None) -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from rfork.errors import ForkError
 from rfork.loading.destination import Destination, Origin
+from rfork.loading.following import following
 from rfork.loading.search import Kind, Search
 from rfork.payload import Payload
 from rfork.ranks import Ranks
@@ -61,7 +62,7 @@ def load(
             ranks.gather("published", None)  # Replicas that wait for this instance need all of its ranks.
         finish(seconds)
 
-    with reporting_failure():
+    with reporting_failure(), following(journal, node):
         search = _fill(destination, origin, node, journal, ranks, searches)
     filled_after = journal.elapsed
     when_ready(conclude)
@@ -78,7 +79,7 @@ def offer(describe: Callable[[], Payload], node: SwarmNode, journal: Journal) ->
         payload = describe()
         publication = node.seeder.publish(payload, journal.model, journal.rank)
         node.seeder.flush_announcements()  # The caller may start a replica next.
-    journal.offered(payload.manifest.layout, payload.manifest.nbytes, payload.retained_bytes)
+    node.seeder.report_on(publication, journal)
     return publication
 
 

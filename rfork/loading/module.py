@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from rfork.errors import ForkError
+from rfork.errors import ForkError, Reason
 from rfork.loading.destination import Destination
 from rfork.loading.search import Search, Wanted
 from rfork.loading.unverified import fork_unverified
@@ -37,7 +37,7 @@ class ModuleDestination(Destination[TensorManifest]):
             self._weights = ModuleWeights(self.module, self.meta)
         except ForkError as error:
             self.undoable, self.unverified_keys = False, ()
-            return Wanted(self.identity, obstacle=error)
+            return Wanted(self.identity, obstacle=_for_a_module(error))
         # torch counts the writes to each tensor, but for those made in inference mode.
         tensors = self._weights.inventory.tensors.values()
         return Wanted(
@@ -61,5 +61,15 @@ class ModuleDestination(Destination[TensorManifest]):
             self._before_loading = self._weights.plain_values()
 
     def describe(self) -> Payload:
-        weights = ModuleWeights(self.module)
-        return Payload(weights.describe(self.identity, self._before_loading), weights.inventory.extents)
+        try:
+            weights = ModuleWeights(self.module)
+            return Payload(weights.describe(self.identity, self._before_loading), weights.inventory.extents)
+        except ForkError as error:
+            error.remedy = _for_a_module(error).remedy
+            raise
+
+
+def _for_a_module(error: ForkError) -> ForkError:
+    """The usual remedy is a checkpoint seed, which cannot fill a module."""
+    remedy = "Change what is named: rfork moves plain, dense tensors that have values. Or use `rfork.read_checkpoint`."
+    return error.with_remedy(remedy) if error.reason is Reason.UNSUPPORTED_MODEL else error

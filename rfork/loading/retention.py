@@ -33,7 +33,8 @@ def room_for_copy(nbytes: int, ranks_on_host: int, settings: Settings) -> Iterat
     What will be dropped is not known beforehand, so all of it is copied, by every rank at once.
     """
     if settings.retain == "never":
-        yield ForkError(Reason.NOT_RETAINED, "seeding needs a host-memory copy, and `retain` is never")
+        refusal = ForkError(Reason.NOT_RETAINED, "seeding needs a host-memory copy, and `retain` is never")
+        yield refusal.with_remedy("To seed from this replica, set retain=auto. Or run `rfork-seed MODEL`.")
         return
     deadline, instance = time.monotonic() + settings.stall_timeout, nbytes * ranks_on_host
     while True:

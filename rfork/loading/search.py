@@ -11,7 +11,7 @@ from rfork.discovery.static import FixedSeed
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.payload import Manifest, Payload, Segment
-from rfork.protocol.identity import Identity
+from rfork.protocol.identity import ContentNames, Identity
 from rfork.ranks import Ranks
 from rfork.report import Journal
 from rfork.swarm.election import PLANNER, SUCCESSOR, Election, Step
@@ -58,7 +58,8 @@ class Search(Generic[Kind]):
     ) -> None:
         """If it `stands`, this instance may be elected to use the origin."""
         self.wanted = wanted
-        journal.seeks(wanted.identity.as_dict())
+        names = wanted.content.names if wanted.content else ContentNames()
+        journal.seeks(wanted.identity.as_dict(), wanted.identity.model_version(names))
         only = {url: FixedSeed(url) for url in wanted.only_from}
         self.finder = Finder(node, journal, wanted.content, only or None)
         self.finder.acquaintances.update(wanted.also_ask)
@@ -148,7 +149,7 @@ class Search(Generic[Kind]):
             return None
         relay, self._relay = self._relay, None
         self._seeder.complete(relay)
-        self._journal.offered(relay.manifest.layout, relay.manifest.nbytes, 0)
+        self._seeder.report_on(relay, self._journal)
         return relay
 
     def release(self, drain_seconds: float = 0) -> None:
@@ -227,6 +228,7 @@ class Search(Generic[Kind]):
         with self._journal.phase("manifest"):
             self.manifest = self.finder.manifest_of(candidate, self.wanted.identity, self._kind)
         self.release()
+        self._journal.expects(self.manifest.nbytes)
         with self._journal.phase("prepare"):
             segments = self._place(self.manifest)
             payload = Payload(self.manifest, segments, self.finder.names_after(candidate), filled=False)
@@ -271,7 +273,9 @@ class Search(Generic[Kind]):
                     seeder.failed_keys.remove(key)
 
     def _explain(self) -> None:
-        self.finder.note_mismatches(self.survey, self._sought)
+        self.finder.note_mismatches(
+            self.survey, self._sought, has_origin=self._stands and self.wanted.has_origin
+        )
         for url, why in self._ranks.gather("given up", self._election.given_up)[0].items():
             self._journal.passed_over(url, why)
         own = self.wanted.obstacle or self._journal.main_failure()

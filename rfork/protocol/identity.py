@@ -3,17 +3,25 @@
 import hashlib
 import json
 from functools import cached_property
+from itertools import islice
 from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field
 
 from rfork.errors import Differences, ForkError, Reason
 from rfork.parsing import PeerInput
+from rfork.protocol.configs import by_key
 from rfork.settings import Settings
 
 _Text = Annotated[str, Field(max_length=4096)]
 _Name = Annotated[str, Field(max_length=64)]
 _MAX_NAMES = 8
+_MAX_FIELDS_NAMED = 32
+_VERSION_DIGITS = 12
+_UPGRADE = "None needed during an upgrade of rfork: the first new replica is a seed for the rest."
+
+COMMIT_NAME = "commit:"
+"""Begins the name of the weights that default settings pick at a commit of the hub."""
 
 CONTENT_RULE = {"content_rule": "2"}
 """The trait of identities whose content covers every byte. The first release, which lacks it, took samples."""
@@ -38,6 +46,12 @@ class ContentNames(PeerInput):
     """More names are being worked out."""
     formats: Annotated[tuple[_Name, ...], Field(max_length=_MAX_NAMES)] = ()
     """The values of `storage_format` that pick this family of files, for a replica that has none."""
+
+    @property
+    def commit(self) -> str | None:
+        """Of the hub, if these are its usual weights."""
+        commits = (name.removeprefix(COMMIT_NAME) for name in self.origins if name.startswith(COMMIT_NAME))
+        return next(commits, None)
 
     def proves_different(self, other: "ContentNames") -> bool:
         """Whether the two cannot be the same bytes."""
@@ -92,6 +106,13 @@ class Identity(PeerInput):
         content = self.content if self.weights_version is None else None
         return digest_of([content, self.weights_version, self.traits])
 
+    def model_version(self, names: ContentNames) -> str:
+        """What tells versions of one model apart, for people: the label, else the commit, else a digest."""
+        if self.weights_version or names.commit:
+            return self.weights_version or str(names.commit)[:_VERSION_DIGITS]
+        digest = (names.sha256 or self.content or "").partition(":")[2]
+        return digest and f"files-{digest[: _VERSION_DIGITS // 2]}"
+
     def named(self, content: str | None) -> "Identity":
         """The same, under another name of its content."""
         return Identity(content=content, weights_version=self.weights_version, traits=self.traits)
@@ -119,6 +140,7 @@ class Identity(PeerInput):
 
 def mismatch(differences: Differences) -> ForkError:
     """The error that names each field and both its values."""
+    differences = dict(islice(by_key(differences).items(), _MAX_FIELDS_NAMED))
     described = [
         f"{name} is {ours!r} here and {theirs!r} on the seed" for name, (ours, theirs) in differences.items()
     ]
@@ -126,6 +148,7 @@ def mismatch(differences: Differences) -> ForkError:
     is_api = differences.get("layout", (None, None))[1] == "module"
     if not is_api and any(name in differences and differences[name][1] is None for name in CONTENT_RULE):
         described.insert(0, "the seed runs an older rfork release, which identifies weights less exactly")
+        return ForkError(Reason.IDENTITY_MISMATCH, "; ".join(described), differences).with_remedy(_UPGRADE)
     return ForkError(Reason.IDENTITY_MISMATCH, "; ".join(described), differences)
 
 

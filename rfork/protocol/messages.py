@@ -6,6 +6,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from rfork.net.addresses import clean_url
 from rfork.parsing import PeerInput
+from rfork.progress import Loading
 from rfork.protocol.identity import ContentNames, Identity
 
 STATUS_ROUTE = "/rfork/v1/status"
@@ -24,6 +25,7 @@ MAX_CHUNKS = 1 << 21
 MAX_OFFERS = 1024
 MAX_PEERS = 32
 MAX_FAILED_KEYS = 64
+MAX_LOADS = 64
 
 Url = Annotated[str, Field(max_length=512), AfterValidator(clean_url)]
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
@@ -73,6 +75,11 @@ class Offer(Message):
     transports: Annotated[list[Annotated[str, Field(max_length=32)]], Field(max_length=8)]
     sharing: Sharing | None = None
 
+    @property
+    def model_version(self) -> str:
+        """For people."""
+        return self.identity.model_version(self.content_names)
+
 
 Ticket = tuple[Count, Key]
 """Orders updates: of two, the greater wins."""
@@ -115,6 +122,8 @@ class Status(Message):
     """Its offers are copies, and so no sign that anybody wants them."""
     takes_models: bool = False
     """It is an rfork-seed, to which models can be added."""
+    host: Annotated[str, Field(max_length=256)] = ""
+    loads: Annotated[list[Loading], Field(max_length=MAX_LOADS)] = []
     replica: ReplicaState | None = None
 
     def offers_like(self, identity: Identity) -> list[Offer]:

@@ -1,11 +1,13 @@
-"""The messages of the planner's own routes. They carry digests of an identity, never the identity."""
+"""The messages of the planner's own routes. All but reports carry only digests of an identity."""
 
+from collections import Counter
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from rfork.protocol.identity import Identity, digest_of
 from rfork.protocol.messages import Count, Key, Message, Offer, Status, Url
+from rfork.report import Report
 
 HELLO_ROUTE = "/rfork/v1/planner"
 HEARTBEAT_ROUTE = "/rfork/v1/planner/heartbeat"
@@ -14,9 +16,12 @@ LOOKUP_ROUTE = "/rfork/v1/planner/lookup"
 SEEDS_ROUTE = "/rfork/v1/planner/seeds"
 ELECT_ROUTE = "/rfork/v1/planner/elect"
 RESIGN_ROUTE = "/rfork/v1/planner/resign"
+REPORTS_ROUTE = "/rfork/v1/planner/reports"
 
 MAX_REQUEST_BYTES = 2 << 20
 MAX_PAGE = 1000
+MAX_REPORT_BYTES = 64 << 10
+MAX_REPORTS_A_PAGE = 50
 PROMPT_SECONDS = 1
 """How often seeds announce themselves to a planner that has time for it, so that a restart goes unfelt."""
 _MAX_LISTINGS = 1024
@@ -170,3 +175,45 @@ class Resignation(Message):
 
     keys: Keys
     candidate: Url
+
+
+class KeptReport(Message):
+    """A load's report, for the planner to keep in place of the last one with its id."""
+
+    version: Literal[1] = 1
+    id: Key
+    url: Url | None = None
+    """Of the process's seed, if it had one."""
+    report: Report
+
+    def abridged(self) -> Self:
+        """Within MAX_REPORT_BYTES, unless it is not the lists of sources that are too long."""
+        kept = self
+        while len(kept.model_dump_json().encode()) > MAX_REPORT_BYTES:
+            report = kept.report
+            shorter = {
+                "attempts": report.attempts[: len(report.attempts) // 2],
+                "seeds": dict(Counter(report.seeds).most_common(max(len(report.seeds) // 2, 64))),
+                "detail": report.detail[:2000],
+            }
+            if (abridged := report.model_copy(update=shorter)) == report:
+                break
+            kept = kept.model_copy(update={"report": abridged})
+        return kept
+
+
+class ReportQuery(Message):
+    """Asks for kept reports."""
+
+    of: Annotated[str, Field(min_length=1, max_length=2048)] = "*"
+    """A host, a seed's address, a model or a version, with a shell's wildcards."""
+    before: Count | None = None
+    limit: Annotated[int, Field(ge=1, le=MAX_REPORTS_A_PAGE)] = MAX_REPORTS_A_PAGE
+
+
+class ReportPage(Message):
+    """Some kept reports, the last to arrive first."""
+
+    reports: Annotated[list[KeptReport], Field(max_length=MAX_REPORTS_A_PAGE)]
+    before: Count | None = None
+    """Asks for the next page. None on the last."""

@@ -8,19 +8,23 @@ from functools import partial
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 from typing import TypeVar
 
+from rfork.checkpoint import resaved
 from rfork.checkpoint.content import Content
 from rfork.discovery import Discovery
 from rfork.discovery.crawler import Crawler, LookUp, Survey
+from rfork.discovery.static import DnsSeeds, is_not_listening
 from rfork.errors import Differences, ForkError, Reason
 from rfork.net.client import Client
 from rfork.payload import Manifest, OfferedNames
 from rfork.protocol.identity import ContentNames, Identity, mismatch
 from rfork.protocol.messages import FILES, MANIFEST_ROUTE, MAX_MANIFEST_BYTES, STATUS_ROUTE, Offer, Status
 from rfork.report import Journal
+from rfork.swarm.near_misses import Seeker
 from rfork.swarm.node import SwarmNode
 
 _ASKED_AT_FIRST = 64
 _ASKED_AT_EASE = 4
+_OTHER_SEEDS_REPORTED = 3
 _FOLLOW_POLL_SECONDS = 1
 _LONGEST_HASH_SECONDS = 6 * 3600
 
@@ -62,6 +66,7 @@ class Finder:
         self.failed_generations: set[str] = set()
         self.unverified: list[str] = []
         """Seeds that have only RFork's routes."""
+        self._from_dns: set[str] = set()
 
     def survey(self, *identities: Identity, at_ease: bool = False) -> Survey:
         """Start asking around for these identities. `at_ease` begins with fewer seeds."""
@@ -72,7 +77,9 @@ class Finder:
             others = [ours.named(name) for ours in identities for name in names if name != ours.content]
             for asked in (*identities, *others) if method.is_keyed else identities[:1]:
                 look_ups.append(
-                    LookUp(label, partial(method.find, asked), f"{asked.key} {asked.content}", at_first)
+                    LookUp(
+                        label, partial(self._find, method, asked), f"{asked.key} {asked.content}", at_first
+                    )
                 )
         return self._crawler.survey(look_ups, self.watched)
 
@@ -134,14 +141,28 @@ class Finder:
             for identity in identities
         )
 
-    def note_mismatches(self, survey: Survey, identities: list[Identity]) -> None:
-        """Put each seed's nearest offer into the report."""
+    def note_mismatches(self, survey: Survey, identities: list[Identity], *, has_origin: bool = True) -> None:
+        """Put each near miss into the report, and the nearest few of the seeds that offer something else."""
+        seeker = Seeker(
+            self.journal.model, self.content.names if self.content else ContentNames(), has_origin
+        )
+        refusals, matching = [], set()
         for url, status in survey.statuses.items():
-            each = (
-                self.differences(ours, offer) for ours in identities for offer in status.offers_like(ours)
-            )
-            if nearest := min(each, key=len, default=None):
-                self.journal.passed_over(url, mismatch(nearest))
+            for ours, offer in ((i, offer) for i in identities for offer in status.offers_like(i)):
+                if differences := self.differences(ours, offer):
+                    error = seeker.why_not(ours, offer, differences)
+                    refusals.append((error.reason is Reason.NO_SEED, len(differences), url, error))
+                else:
+                    matching.add(url)
+        nearest: dict[str, ForkError] = {}
+        for *_, url, error in sorted(refusals, key=lambda refusal: refusal[:3]):
+            nearest.setdefault(url, error)
+        others = [url for url, error in nearest.items() if error.reason is Reason.NO_SEED]
+        for url, error in nearest.items():
+            if url not in matching and (
+                error.reason is not Reason.NO_SEED or url in others[:_OTHER_SEEDS_REPORTED]
+            ):
+                self.journal.passed_over(url, error)
 
     def differences(self, identity: Identity, offer: Offer) -> Differences:
         """What rules the offer out, if anything does."""
@@ -158,6 +179,8 @@ class Finder:
             differences.pop("content", None)
         elif "content" not in differences:
             differences["content"] = ours.sha256 or ours.samples, theirs.sha256 or theirs.samples
+        if differences.keys() == {resaved.FIELD}:
+            return resaved.real_differences(*differences[resaved.FIELD])
         return differences
 
     def names_after(self, candidate: Candidate) -> OfferedNames:
@@ -199,7 +222,17 @@ class Finder:
             raise ForkError(Reason.BAD_MANIFEST, "the manifest and the offer differ in size")
         return manifest
 
+    def _find(self, method: Discovery, identity: Identity) -> list[str]:
+        urls = method.find(identity)
+        if isinstance(method, DnsSeeds):
+            self._from_dns.update(urls)
+        return urls
+
     def _note_silence(self, source: str, error: ForkError, seconds: float) -> None:
+        if source in self._from_dns and is_not_listening(error):
+            error = ForkError(
+                Reason.NO_SEED, "nothing listens there yet"
+            )  # A pod that starts beside this one.
         self.journal.passed_over(source, error, seconds)
         if error.reason is Reason.UNVERIFIED_SEED and source not in self.unverified:
             self.unverified.append(source)

@@ -12,6 +12,7 @@ from rfork.errors import ForkError, Reason, SettingsError
 from rfork.net.addresses import join_host_port, listen
 from rfork.net.connections import spare_descriptors
 from rfork.net.server import HttpServer
+from rfork.report import Report
 from rfork.settings import Settings
 from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.introductions import Introductions
@@ -59,6 +60,11 @@ class SwarmNode:
         if self.seeder is not None:
             self.seeder.drain(drain_seconds)
         self._undo.close()
+
+    def share_report(self, load_id: str, report: Report) -> None:
+        """Leave a load's report with the planner, if there is one."""
+        for method in self.discovery.values():
+            method.keep_report(load_id, self.seeder.url if self.seeder else None, report)
 
     def __enter__(self) -> Self:
         return self

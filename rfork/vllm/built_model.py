@@ -59,6 +59,8 @@ class BuiltModel:
                 failure = attempt("inspecting the model", lambda: self._choose_layouts(best))
             if obstacle := self.ranks.agree_on_failure("obstacle", failure):
                 self.layouts = None
+                if obstacle.reason is Reason.UNSUPPORTED_MODEL and self.inputs.checkpoint is None:
+                    obstacle = obstacle.with_remedy("None: `rfork-seed` cannot feed this model either.")
             self.obstacle = obstacle
 
     def discard(self) -> None:

@@ -29,6 +29,7 @@ from rfork.report import CacheOutcome
 from rfork.swarm.node import SwarmNode
 from rfork.vllm import cache_identity
 from rfork.vllm.kernel_caches import prepare_kernel_caches
+from rfork.vllm.storage import weights_location
 from rfork.weights.inspecting import attempt, together
 
 _COMPILED_FOR = "compiled_for"
@@ -64,7 +65,8 @@ class WorkerCaches:
         self._graphs = GraphCache("graphs", root / "torch_compile_cache")
         inductor = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()).absolute()
         self._kernels.insert(0, InductorCache("inductor", inductor))
-        self._swarm = CompileOnce(self._identity, key, node, ranks, list(self._kernels))
+        model = weights_location(self._config.model_config)
+        self._swarm = CompileOnce(self._identity, key, node, ranks, list(self._kernels), model)
 
     @contextmanager
     def profile(self, *_: object, **__: object) -> Iterator[None]:

@@ -29,6 +29,7 @@ _IN_A_LAYER = re.compile(r"(^|\.)layers\.\d+\.")
 _DECODER_LAYER = re.compile(r"(?:model\.|language_model\.)*layers\.(\d+)\.(?!.*(?:mtp|nextn))")
 # For a replica that is a moment behind, until this one is a live seed.
 _LINGER_SECONDS = 2
+_CHECK_THE_CHECKPOINT = "Check that the checkpoint fits the model's configuration."
 
 
 class FeedRefused(ForkError):
@@ -72,11 +73,14 @@ class CheckpointFeed(DefaultModelLoader):  # type: ignore[misc]
             # Without files there is nothing to go on with, and vLLM's own error would hide the cause.
             if not self._has_storage:
                 raise
-            refusal = error.reason, error.detail
+            refusal = error.detached()
         except Exception as error:  # noqa: BLE001 - if the model is at fault, vLLM's own loader raises it again
-            refusal = Reason.TENSOR_MISMATCH, f"rank {ranks.rank} could not load the tensors: {error!r}"
+            detail = f"rank {ranks.rank} could not load the tensors: {error!r}"
+            refusal = ForkError(Reason.TENSOR_MISMATCH, detail).with_remedy(_CHECK_THE_CHECKPOINT)
         if first := next(filter(None, ranks.gather("fed", refusal)), None):
-            raise FeedRefused(*first)
+            refused = FeedRefused(first.reason, first.detail)
+            refused.remedy = first.remedy
+            raise refused
 
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
@@ -86,7 +90,7 @@ class CheckpointFeed(DefaultModelLoader):  # type: ignore[misc]
         if self.load_config.safetensors_load_strategy == "torchao":
             raise ForkError(
                 Reason.UNSUPPORTED_MODEL, "only vLLM's own loader puts torchao's tensors together"
-            )
+            ).with_remedy("None needed: a replica that has read storage is a seed for the others.")
         self.reading = self._begin()
         needs = partial(self._needs, model, self._layers_of_the_target(model_config))
         yield from self._streams.enter_context(closing(stream_tensors(self.reading, needs, _LINGER_SECONDS)))

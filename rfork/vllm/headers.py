@@ -11,9 +11,9 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from rfork.checkpoint.locations import COMMIT_NAME
 from rfork.errors import ForkError
 from rfork.loading.search import Search
+from rfork.protocol.identity import COMMIT_NAME
 from rfork.swarm.finder import Candidate
 from rfork.vllm.built_model import BuiltModel
 from rfork.weights.manifest import TensorManifest

@@ -7,14 +7,13 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.checkpoint.content import Content, Selection, checkpoint_identity
-from rfork.checkpoint.locations import COMMIT_NAME
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.side_files import check_dense_weights, config_depends_on_weights, side_files_digest
 from rfork.checkpoint.stored.speed import is_slow
 from rfork.errors import ForkError, Reason
 from rfork.payload import OfferedNames
-from rfork.protocol.identity import CONTENT_RULE, Identity, digest_of
+from rfork.protocol.identity import COMMIT_NAME, CONTENT_RULE, Identity, digest_of
 from rfork.settings import Settings
 from rfork.vllm import side_inputs
 from rfork.vllm.checkpoint_feed import CheckpointFeed
@@ -128,7 +127,9 @@ class Inputs:
             if self._side_files() != self.traits["side_files"]:
                 raise CheckpointError("the files beside the weights changed while they were being read")
         except CheckpointError as error:
-            raise ForkError(Reason.WEIGHTS_CHANGED, str(error)) from None
+            raise ForkError(Reason.WEIGHTS_CHANGED, str(error)).with_remedy(
+                Reason.STORAGE_CHANGED.remedy
+            ) from None
 
     def _side_files(self) -> str:
         endings = tuple(self._quantization.get_config_filenames()) if self._quantization else ()

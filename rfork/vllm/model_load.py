@@ -35,7 +35,7 @@ def load_model(
     if obstacle is None and type(storage).load_model is not BaseModelLoader.load_model:
         obstacle = ForkError(
             Reason.UNSUPPORTED_MODEL, f"the {settings.storage_format} loader builds its own model"
-        )
+        ).with_remedy("To fork this model, use a `storage_format` that reads a checkpoint, such as auto.")
     if obstacle:
         models: list[nn.Module] = []
         arguments = {"vllm_config": vllm_config, "model_config": model_config, "prefix": prefix}

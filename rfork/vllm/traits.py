@@ -1,10 +1,8 @@
 """The fields of an identity under vLLM. None has a default: a renamed one must fail, not merge two pools."""
 
-import json
 import os
 import re
 import shlex
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,12 +11,12 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from rfork.errors import ForkError, Reason
+from rfork.protocol.configs import as_json, config_field, without_origin
 from rfork.protocol.identity import digest_of
 from rfork.protocol.messages import Layout
 from rfork.vllm import versions
 from rfork.weights.layouts.state import walk_model, weight_names
 
-_WHERE_IT_CAME_FROM = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 # Which files they pick is in the content.
 _DIFFER_ONLY_IN_FILES = {
     "auto",
@@ -57,7 +55,7 @@ def config_traits(
             "kv_cache_dtype": vllm_config.cache_config.cache_dtype,
             "moe_backend": vllm_config.kernel_config.moe_backend,
             "linear_backend": vllm_config.kernel_config.linear_backend,
-            "linear_backend_per_quant": _as_json(vllm_config.kernel_config.linear_backend_per_quant),
+            "linear_backend_per_quant": as_json(vllm_config.kernel_config.linear_backend_per_quant),
             "attention_backend": vllm_config.attention_config.backend,
             "vllm_version": versions.vllm_version(),
             "torch_version": torch.__version__,
@@ -107,7 +105,7 @@ def _bounded(text: str) -> str:
 
 
 def _model_traits(model_config: ModelConfig) -> dict[str, object]:
-    config = _without_origin(model_config.hf_config.to_dict())
+    config = without_origin(model_config.hf_config.to_dict())
     if model_config.word_embeddings_untied_by_checkpoint:
         # That is the checkpoint's doing, which a replica without its files has yet to learn.
         for level in (config, config.get("text_config") or {}):
@@ -115,7 +113,7 @@ def _model_traits(model_config: ModelConfig) -> dict[str, object]:
                 level["tie_word_embeddings"] = True
     return {
         "architecture": ",".join(model_config.architectures),
-        "model_config": digest_of(_as_json(config)),
+        "model_config": config_field(config),
         "untied_by_checkpoint": model_config.word_embeddings_untied_by_checkpoint,
         "task": f"{model_config.runner_type}/{model_config.convert_type}/{model_config.model_impl}",
         "dtype": model_config.dtype,
@@ -152,19 +150,3 @@ def _device_kind() -> str:
         major, minor = torch.cuda.get_device_capability()
         return f"{current_platform.device_name} {major}.{minor}"
     return f"{current_platform.device_type} {os.uname().machine}"
-
-
-def _without_origin(config: Any) -> Any:
-    if hasattr(config, "to_dict"):
-        config = config.to_dict()
-    if not isinstance(config, dict):
-        return config
-    return {
-        str(key): _without_origin(value) for key, value in config.items() if key not in _WHERE_IT_CAME_FROM
-    }
-
-
-def _as_json(value: object) -> str:
-    return json.dumps(
-        value, sort_keys=True, default=lambda odd: sorted(odd) if isinstance(odd, set) else str(odd)
-    )

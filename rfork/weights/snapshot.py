@@ -13,7 +13,7 @@ from rfork.weights.digests import digest_in_parallel
 from rfork.weights.extent import Extent, finish_device_work
 from rfork.weights.manifest import TensorManifest
 
-CHANGED = ForkError(Reason.WEIGHTS_CHANGED, "vLLM did so after loading")
+CHANGED = ForkError(Reason.WEIGHTS_CHANGED, "that happened after loading")
 """Why there is no copy, where none was expected to be needed."""
 
 
@@ -55,7 +55,7 @@ class Snapshot:
                 self._copies.pop(index, None)
             elif (extent := self._copies.get(index)) is None:
                 name = self.manifest.name_of(index)
-                raise ForkError(self._no_copy.reason, f"{name} was changed or freed: {self._no_copy.detail}")
+                raise self._no_copy.reworded(f"{name} was changed or freed: {self._no_copy.detail}")
             extents.append(extent)
         return extents
 

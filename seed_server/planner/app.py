@@ -14,6 +14,7 @@ from seed_server.planner.election import Election
 from seed_server.planner.metrics import Metrics, Stopwatch
 from seed_server.planner.own_routes import own_routes
 from seed_server.planner.registry import Registry
+from seed_server.planner.reports import Reports
 from seed_server.planner.rfork_routes import LEASE_SECONDS, rfork_routes
 from seed_server.planner.store import Store, StoreFull, StoreUnavailable
 
@@ -22,7 +23,7 @@ def create_app(store: Store, security: Security, lease_seconds: int = LEASE_SECO
     """The planner as an ASGI application, with its state in `store`."""
     registry, metrics = Registry(store), Metrics()
     routers = (
-        own_routes(registry, Election(store), metrics),
+        own_routes(registry, Election(store), Reports(store), metrics),
         rfork_routes(store, registry, metrics, lease_seconds),
     )
     app = FastAPI(openapi_url=None)

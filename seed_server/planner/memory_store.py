@@ -6,7 +6,7 @@ import math
 import random
 import time
 
-from seed_server.planner.store import KIND_PREFIX, Capacity, Entry, Store, StoreFull
+from seed_server.planner.store import KIND_PREFIX, LEAST_COST, Capacity, Entry, Store, StoreFull
 
 
 class _Deadlines:
@@ -37,6 +37,39 @@ class _Deadlines:
         return expired
 
 
+class _Reports:
+    """A report's stamp is its deadline in milliseconds, moved on until it is the highest."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._free = max_bytes
+        self._stamps: list[int] = []
+        self._stamp_of: dict[str, int] = {}
+        self._records: dict[int, tuple[str, bytes]] = {}
+
+    def keep(self, name: str, record: bytes, lifetime: float) -> None:
+        stamp = max([int(1000 * (time.monotonic() + lifetime)), *(last + 1 for last in self._stamps[-1:])])
+        if name in self._stamp_of:
+            self._drop(self._stamp_of[name])
+        self._stamps.append(stamp)
+        self._stamp_of[name], self._records[stamp] = stamp, (name, record)
+        self._free -= max(len(record), LEAST_COST)
+        self._sweep()
+
+    def page(self, before: int | None, count: int) -> list[tuple[int, str]]:
+        self._sweep()
+        end = len(self._stamps) if before is None else bisect.bisect_left(self._stamps, before)
+        return [(s, self._records[s][1].decode()) for s in reversed(self._stamps[max(end - count, 0) : end])]
+
+    def _sweep(self) -> None:
+        while self._stamps and (self._free < 0 or self._stamps[0] <= 1000 * time.monotonic()):
+            self._drop(self._stamps[0])
+
+    def _drop(self, stamp: int) -> None:
+        name, record = self._records.pop(stamp)
+        del self._stamp_of[name], self._stamps[bisect.bisect_left(self._stamps, stamp)]
+        self._free += max(len(record), LEAST_COST)
+
+
 class MemoryStore(Store):
     """A store in this process's memory, bounded by a `Capacity`."""
 
@@ -50,6 +83,7 @@ class MemoryStore(Store):
         self._seed_deadlines = _Deadlines()
         self._claims: dict[str, str] = {}
         self._claim_deadlines = _Deadlines()
+        self._reports = _Reports(capacity.report_bytes)
 
     async def put(self, entry: Entry, lifetime: float) -> None:
         self._sweep()
@@ -116,6 +150,12 @@ class MemoryStore(Store):
         del self._claims[name]
         self._claim_deadlines.discard(name)
         return True
+
+    async def keep_report(self, name: str, record: str, lifetime: float) -> None:
+        self._reports.keep(name, record.encode(), lifetime)
+
+    async def reports(self, before: int | None, count: int) -> list[tuple[int, str]]:
+        return self._reports.page(before, count)
 
     def _sweep(self) -> None:
         for name in self._seed_deadlines.pop_expired():

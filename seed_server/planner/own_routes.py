@@ -14,6 +14,7 @@ from rfork.protocol import planner as wire
 from seed_server.planner.election import Election
 from seed_server.planner.metrics import Metrics
 from seed_server.planner.registry import Registry
+from seed_server.planner.reports import Reports
 
 _BODY_SECONDS = 5
 _MAX_PROMPT_SEEDS = 50
@@ -25,8 +26,8 @@ class _PageQuery(BaseModel):
     limit: Annotated[int, Field(ge=1, le=wire.MAX_PAGE)] = wire.MAX_PAGE
 
 
-def own_routes(registry: Registry, election: Election, metrics: Metrics) -> APIRouter:
-    """The router for heartbeats, look-ups, listings and elections."""
+def own_routes(registry: Registry, election: Election, reports: Reports, metrics: Metrics) -> APIRouter:
+    """The router for heartbeats, look-ups, listings, elections and reports."""
     router = APIRouter()
     heard_at: deque[float] = deque(maxlen=_MAX_PROMPT_SEEDS)
 
@@ -76,6 +77,16 @@ def own_routes(registry: Registry, election: Election, metrics: Metrics) -> APIR
         await election.resign(await _read(request, wire.Resignation))
         return Response()
 
+    @router.post(wire.REPORTS_ROUTE)
+    async def keep_report(request: Request) -> Response:
+        await reports.keep(await _read(request, wire.KeptReport, wire.MAX_REPORT_BYTES))
+        return Response()
+
+    @router.get(wire.REPORTS_ROUTE)
+    async def kept_reports(request: Request) -> Response:
+        query = wire.ReportQuery.model_validate(dict(request.query_params))
+        return Response(await reports.page(query), media_type="application/json")
+
     @router.get(wire.HELLO_ROUTE)
     async def hello() -> Response:
         await election.epoch()  # Clients take this answer to mean that the store works too.
@@ -84,17 +95,17 @@ def own_routes(registry: Registry, election: Election, metrics: Metrics) -> APIR
     return router
 
 
-async def _read(request: Request, model: type[_Model]) -> _Model:
+async def _read(request: Request, model: type[_Model], limit: int = wire.MAX_REQUEST_BYTES) -> _Model:
     """FastAPI's own parsing has no limit on size or time, and echoes what it refuses."""
-    too_large = HTTPException(413, f"the body is over the limit of {wire.MAX_REQUEST_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > wire.MAX_REQUEST_BYTES:
+    too_large = HTTPException(413, f"the body is over the limit of {limit} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
-                if len(body) > wire.MAX_REQUEST_BYTES:
+                if len(body) > limit:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} s") from None

@@ -3,13 +3,13 @@
 The script takes a JSON list of steps, each a name and its arguments, and answers with a JSON list.
 """
 
-from seed_server.planner.store import KIND_PREFIX
+from seed_server.planner.store import KIND_PREFIX, LEAST_COST
 
 # Change the version with the meaning of any key, so that two releases can share a server during an upgrade.
 KEY_PREFIX = "rfork:v1:"
 
 SCRIPT = (
-    f"local PREFIX, KIND = '{KEY_PREFIX}', '{KIND_PREFIX}'"
+    f"local PREFIX, KIND, LEAST_COST = '{KEY_PREFIX}', '{KIND_PREFIX}', {LEAST_COST}"
     + """
 local RECORDS = PREFIX .. 'records'        -- hash: name to record
 local FILINGS = PREFIX .. 'filings'        -- hash: name to its cost and pools
@@ -20,6 +20,9 @@ local POOL = PREFIX .. 'pool:'             -- one for each pool, sorted by load
 local KINDS = PREFIX .. 'kinds'            -- set of pool names
 local CLAIMS = PREFIX .. 'claims'          -- hash: name to holder
 local CLAIMS_DUE = PREFIX .. 'claims-due'  -- sorted by deadline
+local REPORTS = PREFIX .. 'reports'        -- hash: name to record
+local STAMPS = PREFIX .. 'reports-due'     -- sorted by stamp: a deadline in milliseconds, made unique
+local REPORTS_USED = PREFIX .. 'reports-used'
 
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
@@ -45,6 +48,22 @@ end
 local function free(name)
   redis.call('HDEL', CLAIMS, name)
   redis.call('ZREM', CLAIMS_DUE, name)
+end
+
+local function drop_report(name)
+  local size = redis.call('HSTRLEN', REPORTS, name)
+  redis.call('ZREM', STAMPS, name)
+  if redis.call('HDEL', REPORTS, name) == 0 then return end
+  if redis.call('DECRBY', REPORTS_USED, math.max(size, LEAST_COST)) <= 0 then redis.call('DEL', REPORTS_USED) end
+end
+
+local function sweep_reports(capacity)
+  while true do
+    local oldest = redis.call('ZRANGE', STAMPS, 0, 0, 'WITHSCORES')
+    local fit = tonumber(redis.call('GET', REPORTS_USED) or 0) <= capacity
+    if not oldest[1] or (fit and tonumber(oldest[2]) > 1000 * now) then return end
+    drop_report(oldest[1])
+  end
 end
 
 local steps = {}
@@ -120,6 +139,26 @@ function steps.resign(name, holder)
   if redis.call('HGET', CLAIMS, name) ~= holder then return false end
   free(name)
   return true
+end
+
+function steps.keep_report(name, record, lifetime, capacity)
+  local last = redis.call('ZREVRANGE', STAMPS, 0, 0, 'WITHSCORES')[2] or 0
+  drop_report(name)
+  redis.call('HSET', REPORTS, name, record)
+  redis.call('ZADD', STAMPS, math.max(math.floor(1000 * (now + lifetime)), last + 1), name)
+  redis.call('INCRBY', REPORTS_USED, math.max(#record, LEAST_COST))
+  sweep_reports(capacity)
+  return true
+end
+
+function steps.reports(before, count, capacity)
+  sweep_reports(capacity)
+  local page, found = {}, redis.call('ZREVRANGEBYSCORE', STAMPS, before, '-inf', 'WITHSCORES', 'LIMIT', 0, count)
+  for place = 1, #found, 2 do
+    local record = redis.call('HGET', REPORTS, found[place])
+    if record then page[#page + 1] = {found[place + 1], record} end
+  end
+  return page
 end
 
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', SEEDS_DUE, '-inf', now)) do drop(name, filing_of(name)) end

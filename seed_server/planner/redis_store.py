@@ -92,6 +92,14 @@ class RedisStore(Store):
     async def resign(self, name: str, holder: str) -> bool:
         return bool(await self._run("resign", name, holder))
 
+    async def keep_report(self, name: str, record: str, lifetime: float) -> None:
+        await self._run("keep_report", name, record, lifetime, self._capacity.report_bytes)
+
+    async def reports(self, before: int | None, count: int) -> list[tuple[int, str]]:
+        below = "+inf" if before is None else f"({before}"
+        page = await self._run("reports", below, count, self._capacity.report_bytes)
+        return [(int(float(stamp)), record) for stamp, record in page]
+
     async def close(self) -> None:
         await self._redis.connection_pool.disconnect()
 

@@ -8,7 +8,7 @@ from rfork.errors import RforkError
 KIND_PREFIX = "kind:"
 """Pools whose names start with this can be listed."""
 
-_LEAST_COST = 1024
+LEAST_COST = 1024
 
 
 class StoreUnavailable(RforkError):
@@ -24,10 +24,11 @@ class StoreFull(RforkError):
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that a store holds: bytes of seeds, and a number of claims."""
+    """The most that a store holds: bytes of seeds, a number of claims, and bytes of reports."""
 
     seed_bytes: int = 64 << 20
     claims: int = 1 << 16
+    report_bytes: int = 32 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ class Entry:
     @property
     def cost(self) -> int:
         """Its share of `Capacity.seed_bytes`. The floor bounds the number of seeds as well."""
-        return max(len(self.record) + sum(map(len, self.pools)), _LEAST_COST)
+        return max(len(self.record) + sum(map(len, self.pools)), LEAST_COST)
 
 
 class Store(ABC):
@@ -91,3 +92,11 @@ class Store(ABC):
     @abstractmethod
     async def resign(self, name: str, holder: str) -> bool:
         """Free a claim, if `holder` has it."""
+
+    @abstractmethod
+    async def keep_report(self, name: str, record: str, lifetime: float) -> None:
+        """Add or replace a report, and drop the oldest until all fit. Every report has the same lifetime."""
+
+    @abstractmethod
+    async def reports(self, before: int | None, count: int) -> list[tuple[int, str]]:
+        """Reports with stamps below `before`, the highest first. Each that is kept gets a higher stamp."""

@@ -47,7 +47,7 @@ def test_a_new_checkpoint_at_the_old_path_is_read_from_storage(checkpoint, forks
 
 def test_an_equal_version_does_not_excuse_other_content(checkpoint, forks):
     forks.seed(checkpoint("llama"), {"weights_version": "v1"})
-    assert_read_storage(forks(checkpoint("llama", seed=1), {"weights_version": "v1"}), "identity_mismatch")
+    assert_read_storage(forks(checkpoint("llama", seed=1), {"weights_version": "v1"}), "no_seed")
 
 
 def test_no_files_and_no_version_fails_with_the_remedy(checkpoint, forks, tmp_path):
@@ -81,7 +81,7 @@ def test_another_ranks_shard_is_refused(kind, parallel, field, checkpoint, forks
     assert_forked(forks(checkpoint(kind), only_rank_1, **parallel), count=2)
     seed.rpc(hide_sibling_ranks)
     replica = forks(checkpoint(kind), only_rank_1, **parallel)
-    assert_read_storage(replica, "identity_mismatch", "rank_failed")
+    assert_read_storage(replica, "no_seed", "rank_failed")
     assert differences(replica.reports()[0])[field] == ("0", "1")
 
 

@@ -28,8 +28,8 @@ def warm_seed(host_tmpdir):
         )
 
 
-def assert_refused_by_all(replica, seeds, field):
-    assert_read_storage(replica, "identity_mismatch")
+def assert_refused_by_all(replica, seeds, field, reason="identity_mismatch"):
+    assert_read_storage(replica, reason)
     assert [list(attempt["differences"]) for attempt in replica.reports()[0]["attempts"]] == [[field]] * seeds
 
 
@@ -38,7 +38,7 @@ def test_a_few_patched_rows_are_other_weights(checkpoint, forks, expected, warm_
     warm_seed(checkpoint("llama"))
     replica = forks(checkpoint("patched"), QUIET)
     assert replica.answers() == expected.answers(checkpoint("patched")) != base.answers()
-    assert_refused_by_all(replica, 2, "content")
+    assert_refused_by_all(replica, 2, "content", "no_seed")
     assert_forked(forks(checkpoint("patched"), {"content_check": "sampled"}))
 
 
@@ -62,8 +62,24 @@ def test_mistrals_format_forks_from_a_seed_of_the_same_params(
     assert_forked(replica, "checkpoint")
     assert replica.answers() == expected.answers(folder)
     other = without_weights(checkpoint("mistral", seed=1, rope_theta=500.0), tmp_path / "empty")
-    with pytest.raises(VllmError, match=r"config is '.*' here"):
+    with pytest.raises(VllmError, match=r"rope_theta is '500.0' here"):
         forks(other, VERSION, config_format="mistral").wait_ready()
+
+
+def test_a_config_that_was_only_saved_again_forks(checkpoint, forks, expected, warm_seed, tmp_path):
+    from transformers import AutoConfig
+
+    folder = checkpoint("llama")
+    same, other = (without_weights(folder, tmp_path / name) for name in ("same", "other"))
+    AutoConfig.from_pretrained(folder).save_pretrained(same)
+    AutoConfig.from_pretrained(folder, rms_norm_eps=0.5).save_pretrained(other)
+    warm_seed(folder, "--weights-version=v1")
+    replica = forks(same, VERSION)
+    assert_forked(replica, "checkpoint")
+    assert replica.answers() == expected.answers(folder)
+    assert_forked(forks(folder, VERSION | QUIET))
+    with pytest.raises(VllmError, match=r"config.rms_norm_eps is '0.5' here"):
+        forks(other, VERSION).wait_ready()
 
 
 def test_ignored_files_of_a_hub_model_do_not_count(checkpoint, forks, expected, warm_seed, tmp_path):
@@ -89,7 +105,7 @@ def test_secondary_files_count(checkpoint, forks, expected, warm_seed):
     warm_seed(base)
     replica = forks(other, **ENCODER)
     assert replica.digests() == expected.digests(other, **ENCODER) != seed.digests()
-    assert_read_storage(replica, "identity_mismatch")
+    assert_read_storage(replica, "no_seed")
 
 
 def test_dense_modules_count(checkpoint, forks, expected, warm_seed, tmp_path):

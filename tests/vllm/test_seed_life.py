@@ -36,6 +36,8 @@ def test_reloading_a_new_checkpoint_withdraws_the_old_identity(layout, checkpoin
     assert replica.rpc(reload_and_watch, str(new)) == [[0]]
     assert replica.answers() == expected.answers(new, **kwargs)
     assert offers(replica) == []
+    why = replica.reports()[0]["not_seeding"]
+    assert why["reason"] == "weights_changed" and "a restart would load MODEL again" in why["remedy"]
     assert_read_storage(forks(old, **kwargs), "no_seed")
 
 

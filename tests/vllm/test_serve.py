@@ -1,5 +1,6 @@
 """Real `vllm serve`, whose workers are spawned processes, with rfork from the checkout or installed as users do."""
 
+import json
 import re
 import socket
 import time
@@ -11,7 +12,7 @@ import pytest
 from rfork.net.client import Client
 from rfork.net.security import Security
 from rfork.report import Report
-from testbed.cli import scrape, value
+from testbed.cli import lines_with, run, scrape, value
 from testbed.planner.processes import running_planner
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.installs import git_url_of, install, wheel_of
@@ -90,3 +91,8 @@ def test_fallback_fork_and_sigterm(packages, checkpoint, start_server, tmp_path)
         first.terminate()
         # Long before its announcement would expire, and with the other seeds of this host left alone.
         assert offers() == len(packages)
+        asking = {"RFORK_TOKEN": TOKEN, "RFORK_PLANNER": planner.url}
+        listed = json.loads(run("status", "--json", env=asking).stdout)
+        assert (len(listed["seeds"]), listed["failures"], listed["not_listening"]) == (len(packages), [], [])
+        story = run("explain", model, "--planner", env=asking)
+        assert all(lines_with(story, words) for words in ("why stalled", "not seeding withdrawn", "warm_up"))

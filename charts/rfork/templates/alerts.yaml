@@ -35,6 +35,22 @@ spec:
             {{ $loads }} > 0
             unless {{ $loads }} offset 30m
           {{- include "rfork.alert" (list . "warning" "{{ $labels.pod }} read storage because of {{ $labels.reason }}. `rfork explain` there gives the remedy.") | nindent 10 }}
+        - alert: RforkStorageReadAgain
+          {{- $read := printf `rfork_time_to_ready_seconds{%s, rank="0", source="storage"}` $job }}
+          expr: |-
+            count by (model, version) (count by (model, version, pod) ({{ $read }})) > 1
+            and count by (model, version) ({{ $read }} unless {{ $read }} offset 30m)
+          {{- include "rfork.alert" (list . "warning" "Several running replicas have each read {{ $labels.model }} from storage, and one would have been enough. Run `rfork explain` in the newest.") | nindent 10 }}
+        - alert: RforkSlowStart
+          {{- $ready := printf `rfork_time_to_ready_seconds{%s, source="peer"}` $job }}
+          expr: |-
+            max by (pod) ({{ $ready }} unless {{ $ready }} offset 30m) > {{ int .Values.monitoring.alerts.slowStartSeconds }}
+          {{- include "rfork.alert" (list . "warning" "{{ $labels.pod }} forked its weights, and still took {{ $value | humanizeDuration }} to be ready. `rfork explain` there shows where the time went.") | nindent 10 }}
+        - alert: RforkCacheMiss
+          {{- $missed := printf `rfork_start_caches{%s, source=~"origin|off", reason!~"|no_seed|identity_mismatch"}` $job }}
+          expr: |-
+            count by (pod, cache, reason) ({{ $missed }} unless {{ $missed }} offset 30m)
+          {{- include "rfork.alert" (list . "warning" "{{ $labels.pod }} did not get its {{ $labels.cache }} cache from a peer, because of {{ $labels.reason }}. `rfork explain` there gives the remedy.") | nindent 10 }}
         - alert: RforkReplicaNotSeeding
           expr: |-
             rfork_draining{ {{- $replicas }}} == 0

@@ -6,7 +6,7 @@ from rfork.checkpoint.content import Content, Selection
 from rfork.checkpoint.locations import LocalFolder
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats, choose_files, has_weights
-from rfork.checkpoint.side_files import config_digest
+from rfork.checkpoint.side_files import config_traits
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.checkpoint.stored.shards import list_local_tensors
@@ -25,7 +25,7 @@ class Folder(Checkpoint):
                 self.tensors = list_local_tensors([path / file for file in self._choose()])
                 self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
             except CheckpointError as error:
-                if settings.weights_version is None or not config_digest(self.location) or has_weights(path):
+                if settings.weights_version is None or not config_traits(self.location) or has_weights(path):
                     raise
                 self.unreadable = str(error)
         self.content = Content(self._select, settings)

@@ -1,8 +1,6 @@
 """The settings in force, and the mistakes in them that a start lets pass."""
 
-import difflib
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +8,7 @@ from pathlib import Path
 from rfork.cli.doctor.finding import Finding, Level
 from rfork.discovery.local import local_records
 from rfork.errors import ForkError
-from rfork.settings import Settings
-
-_VARIABLES = ["TOKEN", *(key.upper() for key in Settings.model_fields)]
-_INJECTED_BY_KUBERNETES = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d")
+from rfork.settings import Settings, misspelt_variables
 
 
 def check(settings: Settings) -> Iterator[Finding]:
@@ -24,7 +19,8 @@ def check(settings: Settings) -> Iterator[Finding]:
     listed = [f"{key}={','.join(v) if isinstance(v, list) else v}" for key, v in values.items()]
     token = "a token is set" if settings.security.token else "no token"
     yield Finding(Level.OK, "settings", f"{' '.join(listed) or 'the defaults'}; {token}")
-    yield from _check_spelling()
+    for name, nearest in misspelt_variables().items():
+        yield Finding(Level.NOTE, "settings", f"{name} is ignored", f"Did you mean {nearest}?")
     if settings.report_dir:
         yield _check_report_dir(settings.report_dir)
     try:
@@ -36,16 +32,6 @@ def check(settings: Settings) -> Iterator[Finding]:
             error.detail,
             "Point TMPDIR at a writable folder: `rfork drain` and peers on this host find seeds there.",
         )
-
-
-def _check_spelling() -> Iterator[Finding]:
-    for name, value in sorted(os.environ.items()):
-        key = name.removeprefix("RFORK_")
-        injected = value.startswith("tcp://") or _INJECTED_BY_KUBERNETES.search(name)
-        if key == name or key in _VARIABLES or injected:
-            continue
-        for nearest in difflib.get_close_matches(key.upper(), _VARIABLES, n=1, cutoff=0.8):
-            yield Finding(Level.NOTE, "settings", f"{name} is ignored", f"Did you mean RFORK_{nearest}?")
 
 
 def _check_report_dir(folder: Path) -> Finding:

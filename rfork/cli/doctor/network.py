@@ -7,6 +7,7 @@ from rfork.cli.census import take_census
 from rfork.cli.doctor.finding import Finding, Level, fails_if
 from rfork.discovery.local import local_records
 from rfork.discovery.planner.routes import Declined
+from rfork.discovery.static import is_not_listening
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.net.addresses import is_loopback, listen, split_url
 from rfork.settings import Settings
@@ -75,6 +76,6 @@ def _check_peers(settings: Settings) -> Iterator[Finding]:
 
 def _is_expected(source: str, error: ForkError, settings: Settings) -> bool:
     """A headless Service has no record before its first pod, and then lists pods that do not listen yet."""
-    not_listening = isinstance(error.__cause__, ConnectionRefusedError) and source not in settings.seeds
+    not_listening = is_not_listening(error) and source not in settings.seeds
     # An RFork planner works, though it cannot list its seeds.
     return error.reason is Reason.NO_SEED or not_listening or isinstance(error, Declined)

@@ -1,4 +1,4 @@
-"""The thread that keeps a planner told of this process's offers and claims.
+"""The thread that keeps a planner told of this process's offers, claims and reports.
 
 One thread sends them all, in order: a finished offer arrives before its claim goes, and no renewal
 overtakes a resignation.
@@ -16,7 +16,8 @@ from rfork.discovery.planner.routes import Declined, Routes
 from rfork.errors import ForkError
 from rfork.log import logger
 from rfork.protocol.messages import Status
-from rfork.protocol.planner import Claim, Resignation
+from rfork.protocol.planner import Claim, KeptReport, Resignation
+from rfork.report import MAX_RECENT_REPORTS
 from rfork.settings import Settings
 
 _COALESCE_SECONDS = 0.03
@@ -36,6 +37,8 @@ class Announcer:
         self._status: Status | None = None
         self._claims: dict[tuple[str, ...], Claim] = {}
         self._resignations: dict[tuple[str, ...], Resignation] = {}
+        self._reports: dict[str, KeptReport] = {}
+        """Those that no planner has taken yet."""
         self._heartbeat_due = self._renewal_due = 0.0
         self._rounds_asked = self._rounds_done = 0
         self._closed = False
@@ -72,10 +75,21 @@ class Announcer:
                 self._resignations[keys] = Resignation(keys=keys, candidate=claim.candidate)
                 self._wake()
 
+    def report(self, kept: KeptReport) -> None:
+        """Send a report now, or once a planner is back."""
+        with self._changed:
+            if not self._closed:
+                self._reports[kept.id] = kept
+                if len(self._reports) > MAX_RECENT_REPORTS:
+                    del self._reports[next(iter(self._reports))]
+                self._wake()
+
     def repeat(self) -> None:
         """Say everything again, now."""
         with self._changed:
             self._heartbeat_due = self._renewal_due = 0
+            if self._reports and not self._closed:
+                self._wake()
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -121,7 +135,8 @@ class Announcer:
     def _take_actions(self) -> list[Action[object]]:
         now = time.monotonic()
         actions: list[Action[object]] = []
-        if self._status and self._closed:
+        if self._status and (self._closed or (self._status.draining and now >= self._heartbeat_due)):
+            self._heartbeat_due = math.inf  # A drained process may be killed at any moment.
             actions.append(partial(_withdraw, self._status))
         elif self._status and now >= self._heartbeat_due:
             self._heartbeat_due = now + self._heartbeat_interval
@@ -131,7 +146,16 @@ class Announcer:
             actions += [partial(_renew, claim) for claim in self._claims.values() if self._stands(claim)]
         actions += [partial(_resign, resignation) for resignation in self._resignations.values()]
         self._resignations.clear()
-        return actions
+        return actions + [partial(self._leave_report, kept) for kept in self._reports.values()]
+
+    def _leave_report(self, kept: KeptReport, routes: Routes, deadline: float) -> None:
+        try:
+            routes.keep_report(kept, deadline)
+        except Declined as error:
+            logger.warning("rfork: the planner declined a load's report: %s", error.detail)
+        with self._changed:
+            if self._reports.get(kept.id) is kept:
+                del self._reports[kept.id]
 
     def _stands(self, claim: Claim) -> bool:
         """Won, or given to us by the peers during an outage. Renewing any other could win it unnoticed."""

@@ -1,6 +1,7 @@
 """The `planner` setting: seeds and elections through rfork-planner, or seeds through an RFork planner."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from rfork.discovery.base import Discovery, Verdict
@@ -9,7 +10,18 @@ from rfork.discovery.planner.failover import Failover
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
-from rfork.protocol.planner import Claim, Page, Resignation, Ruling, keys_of
+from rfork.protocol.planner import (
+    MAX_REPORTS_A_PAGE,
+    Claim,
+    KeptReport,
+    Page,
+    ReportPage,
+    ReportQuery,
+    Resignation,
+    Ruling,
+    keys_of,
+)
+from rfork.report import Report
 from rfork.settings import Settings
 
 _MAX_PAGES = 100
@@ -53,6 +65,19 @@ class Planner(Discovery):
 
     def announce(self, status: Status) -> None:
         self._announcer.announce(status)
+
+    def keep_report(self, load_id: str, url: str | None, report: Report) -> None:
+        self._announcer.report(KeptReport(id=load_id, url=url, report=report))
+
+    def reports(self, pattern: str, page_size: int = MAX_REPORTS_A_PAGE) -> Iterator[KeptReport]:
+        """The kept reports whose host, address, model or version matches, the last to arrive first."""
+        query = ReportQuery(of=pattern, limit=min(page_size, MAX_REPORTS_A_PAGE))
+        for _ in range(_MAX_PAGES):
+            page = self._report_page(query)
+            yield from page.reports
+            if page.before is None:
+                return
+            query = query.model_copy(update={"before": page.before})
 
     def flush(self) -> None:
         deadline = time.monotonic() + self._failover.patience
@@ -112,3 +137,6 @@ class Planner(Discovery):
 
     def _page(self, after: str) -> Page:
         return self._failover.call(lambda routes, deadline: routes.page(after, deadline))
+
+    def _report_page(self, query: ReportQuery) -> ReportPage:
+        return self._failover.call(lambda routes, deadline: routes.reports(query, deadline))

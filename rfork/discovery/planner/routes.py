@@ -60,6 +60,13 @@ class Routes(ABC):
     def resign(self, resignation: wire.Resignation, deadline: float) -> None:
         """Give a claim up."""
 
+    def keep_report(self, kept: wire.KeptReport, deadline: float) -> None:  # noqa: B027
+        """Leave a report with the planner, if it keeps any."""
+
+    def reports(self, query: wire.ReportQuery, deadline: float) -> wire.ReportPage:
+        """One page of the reports that it has kept."""
+        raise Declined(f"the planner at {self._url} keeps no reports: run the rfork-planner of this release")
+
     def _client(self, deadline: float) -> Client:
         return Client(self._settings.security, max(round(deadline - time.monotonic(), 2), 0.01))
 
@@ -112,6 +119,18 @@ class OwnRoutes(Routes):
 
     def resign(self, resignation: wire.Resignation, deadline: float) -> None:
         self._post(wire.RESIGN_ROUTE, resignation, deadline)
+
+    def keep_report(self, kept: wire.KeptReport, deadline: float) -> None:
+        response = self._client(deadline).request("POST", self._url, wire.REPORTS_ROUTE, body=kept.abridged())
+        if response.status != 404:  # The first release keeps none.
+            accepted(response)
+
+    def reports(self, query: wire.ReportQuery, deadline: float) -> wire.ReportPage:
+        asked = query.model_dump(exclude_none=True)
+        response = self._client(deadline).request("GET", self._url, wire.REPORTS_ROUTE, query=asked)
+        if response.status == 404:
+            return super().reports(query, deadline)
+        return accepted(response).parsed(wire.ReportPage)
 
     def _post(self, route: str, message: BaseModel, deadline: float) -> Response:
         return accepted(self._client(deadline).request("POST", self._url, route, body=message))

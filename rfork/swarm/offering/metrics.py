@@ -5,7 +5,7 @@ multiprocess mode, where they would end up in its files.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from prometheus_client import generate_latest
@@ -15,8 +15,10 @@ from prometheus_client.registry import Collector
 from rfork.errors import Reason, printable
 from rfork.protocol.messages import Offer, Status
 from rfork.report import Report
+from rfork.timeline import Timeline
 
 _Samples = Mapping[tuple[str, ...], float]
+_Add = Callable[[str, str, tuple[str, ...], _Samples], None]
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Totals:
     received_bytes: Counter[tuple[str, ...]] = field(default_factory=Counter)
     passed_over: Counter[tuple[str, ...]] = field(default_factory=Counter)
     wasted_bytes: int = 0
+    storage_bytes: int = 0
     start: Report | None = None
     """The first with a timeline, which goes on growing: a worker has one start, however many models."""
 
@@ -40,6 +43,7 @@ class Totals:
             self.received_bytes.update({(transport, path): count for path, count in paths.items()})
         self.passed_over.update((attempt.reason,) for attempt in report.attempts)
         self.wasted_bytes += report.wasted_bytes
+        self.storage_bytes += report.storage_bytes
         if self.start is None and report.timeline:
             self.start = report
 
@@ -77,6 +81,7 @@ def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
         (),
         {(): totals.wasted_bytes},
     )
+    add("storage_read_bytes_total", "Bytes that loads read from storage.", (), {(): totals.storage_bytes})
     add("sources_passed_over_total", "Sources that a load gave up on.", ("reason",), totals.passed_over)
     digest_failures = totals.passed_over[Reason.DIGEST_MISMATCH.value,]
     add("digest_failures_total", "Seeds dropped for bytes that did not verify.", (), {(): digest_failures})
@@ -95,18 +100,14 @@ def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
         add("updates_total", "Live updates, by their result.", ("result",), updates)
         add("update_pause_seconds_total", "Time spent applying updates.", (), {(): replica.paused_seconds})
 
-    if totals.start and (timeline := totals.start.timeline):
-        stages = {(stage,): seconds for stage, seconds in timeline.stages.items()}
-        add("start_seconds", "Time in each stage of this rank's start.", ("stage",), stages)
-        add("start_ready", "1 once this rank has warmed up.", (), {(): timeline.ready})
-        add("start_compiled_graphs", "Graphs that were in no cache.", (), {(): timeline.graphs_compiled})
-        savings = {(saving.name,): saving.seconds for saving in timeline.savings}
-        add("start_avoidable_seconds", "The most that the next start could save.", ("saving",), savings)
-        caches = {(name, c.source, c.reason or ""): 1 for name, c in list(totals.start.caches.items())}
-        add("start_caches", "1 for where each cache came from.", ("cache", "source", "reason"), caches)
+    loading = {(printable(load.model), load.phase): load.seconds for load in status.loads}
+    add("loading_seconds", "For how long a load has been going on.", ("model", "phase"), loading)
+    if totals.start and totals.start.timeline:
+        _add_start(add, totals.start, totals.start.timeline)
 
     offers: dict[tuple[str, ...], Offer] = {
-        (printable(o.model), str(o.rank), o.layout, o.identity.key[:12]): o for o in status.offers
+        (printable(o.model), str(o.rank), o.layout, o.identity.key[:12], printable(o.model_version)): o
+        for o in status.offers
     }
     for name, meaning, attribute in (
         ("offer_complete", "1 for whole weights, 0 while relaying.", "complete"),
@@ -116,5 +117,25 @@ def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
         ("queued_readers", "Replicas waiting for a place.", "queued"),
     ):
         samples = {labels: getattr(offer, attribute) for labels, offer in offers.items()}
-        add(name, meaning, ("model", "rank", "layout", "key"), samples)
+        add(name, meaning, ("model", "rank", "layout", "key", "version"), samples)
     return generate_latest(_Fixed(families))
+
+
+def _add_start(add: _Add, report: Report, timeline: Timeline) -> None:
+    started_with = printable(report.model), printable(report.model_version)
+
+    def add_labelled(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> None:
+        add(
+            name, meaning, ("model", "version", *labels), {(*started_with, *k): v for k, v in samples.items()}
+        )
+
+    stages = {(stage,): seconds for stage, seconds in timeline.stages.items()}
+    add_labelled("start_seconds", "Time in each stage of this rank's start.", ("stage",), stages)
+    add_labelled("start_ready", "1 once this rank has warmed up.", (), {(): timeline.ready})
+    whole = {(str(report.rank), report.source): timeline.seconds} if timeline.ready else {}
+    add_labelled("time_to_ready_seconds", "The whole start, once it is over.", ("rank", "source"), whole)
+    add_labelled("start_compiled_graphs", "Graphs that were in no cache.", (), {(): timeline.graphs_compiled})
+    savings = {(saving.name,): saving.seconds for saving in timeline.savings}
+    add_labelled("start_avoidable_seconds", "The most that the next start could save.", ("saving",), savings)
+    caches = {(name, c.source, c.reason or ""): 1 for name, c in list(report.caches.items())}
+    add_labelled("start_caches", "1 for where each cache came from.", ("cache", "source", "reason"), caches)

@@ -34,6 +34,7 @@ class Publication:
         self.complete = self.draining = self.withdrawn = False
         self.has_unseen_readers = False
         """Whether its addresses were given to a client that holds no place here."""
+        self.on_withdrawal: Callable[[], None] = lambda: None
         self.hops = 0
         """What `Event.hops` says."""
         self.placement: Placement
@@ -112,8 +113,10 @@ class Publication:
 
     def stop_admitting(self) -> None:
         """Leave the status, and send the queued readers away."""
-        self.draining = True
+        was_offered, self.draining = not self.draining, True
         self._on_change()
+        if was_offered:
+            self.on_withdrawal()
 
     def withdraw(self, drain_seconds: float = 0) -> bool:
         """Let readers finish for a while, then stop. Afterwards the memory may change. True if none was cut off."""

@@ -8,6 +8,7 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from rfork.net import connections
+from rfork.log import logger
 from rfork.net.server import TokenGuard
 from rfork.protocol import messages as wire
 from rfork.report import RecentReports
@@ -97,6 +98,9 @@ def create_app(seeder: Seeder) -> FastAPI:
     ) -> wire.Drained:
         if not hmac.compare_digest(drain_secret.encode(), seeder.drain_secret.encode()):
             raise HTTPException(403, "only the seed's own user, on its own host, may drain it")
+        logger.info(
+            "rfork: %s was told to drain: it seeds no more, and readers have %g s", seeder.url, timeout
+        )
         drained = wire.Drained(readers_finished=seeder.drain(timeout))
         seeder.flush_announcements()  # The caller may kill this process next.
         return drained

@@ -1,5 +1,6 @@
 """All that one process offers and intends, and its announcement."""
 
+import socket
 import threading
 import time
 import uuid
@@ -10,8 +11,8 @@ from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
 from rfork.payload import Payload
-from rfork.protocol.messages import MAX_FAILED_KEYS, MAX_OFFERS, Intent, ReplicaState, Status
-from rfork.report import MAX_RECENT_REPORTS, Report
+from rfork.protocol.messages import MAX_FAILED_KEYS, MAX_LOADS, MAX_OFFERS, Intent, ReplicaState, Status
+from rfork.report import MAX_RECENT_REPORTS, Journal, Report
 from rfork.settings import Settings
 from rfork.swarm.offering.activity import Activity
 from rfork.swarm.offering.failures import seeding_failures_named
@@ -23,6 +24,8 @@ from rfork.transfer.stream import StreamAgent
 
 # A replica that is still loading has no inference to protect.
 _MIN_READERS_OF_A_RELAY = 32
+_STOPPED = "the seed was drained or stopped"
+_TAKEN_BACK = "the weights were put to sleep, updated or dropped"
 
 
 class Seeder:
@@ -42,6 +45,8 @@ class Seeder:
         self.siblings: list[str | None] = []
         self.reports: deque[Report] = deque(maxlen=MAX_RECENT_REPORTS)
         self.totals = Totals()
+        self.loads: list[Journal] = []
+        """Those that have not ended."""
         self.origins: dict[str, Activity] = {}
         """Those in use, by identity key."""
         self.failed_keys: deque[str] = deque(maxlen=MAX_FAILED_KEYS)
@@ -55,6 +60,7 @@ class Seeder:
         """Told the URL of a peer that offers files. It must not block."""
         self._discovery = discovery
         self._intents: dict[str, Intent] = {}
+        self._is_announced = False
         self._lock = threading.RLock()
         self._transports = transports
         self._stream = stream
@@ -130,6 +136,8 @@ class Seeder:
             draining=self.draining,
             mirror=self.mirror,
             takes_models=self.takes_models,
+            host=socket.gethostname(),
+            loads=[journal.progress() for journal in self.loads[:MAX_LOADS]],
             replica=self.replica(),
         )
 
@@ -143,6 +151,20 @@ class Seeder:
         # A planner that comes back from an outage must learn who reads storage.
         if (before == "reading") != (intent == "reading"):
             self._announce()
+
+    def begin_load(self, journal: Journal) -> None:
+        """Show a load in the status, and be listed by the planner although there may be nothing on offer."""
+        self.loads.append(journal)
+        self._announce()
+
+    def report_on(self, publication: Publication, journal: Journal) -> None:
+        """Have a load's report say that its payload is on offer, and later that it no longer is."""
+        offer = publication.offer()
+        journal.report.model_version = offer.model_version
+        journal.offered(offer.layout, offer.bytes, offer.retained_bytes)
+        publication.on_withdrawal = lambda: journal.withdrawn(_STOPPED if self.draining else _TAKEN_BACK)
+        if publication.draining:
+            publication.on_withdrawal()
 
     def record(self, report: Report) -> None:
         """Keep a finished load's report, for the commands and the metrics."""
@@ -163,6 +185,8 @@ class Seeder:
         """Withdraw everything for good, once the present readers have finished or `timeout` has passed."""
         with self._lock:
             self.draining = True
+            if self._is_announced:
+                self._announce()
         return self.withdraw_all(timeout)
 
     def flush_announcements(self) -> None:
@@ -172,6 +196,6 @@ class Seeder:
 
     def _announce(self) -> None:
         with self._lock:  # Or an older status could overtake a newer one.
-            status = self.status()
+            status, self._is_announced = self.status(), True
             for method in self._discovery.values():
                 method.announce(status)

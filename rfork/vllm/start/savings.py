@@ -8,6 +8,7 @@ from rfork.timeline import Saving, Timeline
 
 _WORTH_SAYING_SECONDS = 0.5
 _KEEP_A_SEED = "Keep a replica or `rfork-seed` running, so that the next replica finds them ready."
+_KEEP_ONE_ALIKE = "The next replica with this model, options and hardware takes them from this one."
 _NOT_ACCEPTED = "vLLM compiled although it had caches. Its log says why it did not accept them."
 _TURN_ON = "Leave `caches` at `auto`, and give all replicas the same `cache_key_file` or RFORK_CACHE_KEY."
 
@@ -22,7 +23,7 @@ def savings_of(report: Report, timeline: Timeline, others: Iterable[Saving] = ()
 def _avoidable(report: Report, timeline: Timeline) -> Iterator[tuple[str, float, str]]:
     waited = report.phases.get("wait", 0)
     if report.source == "storage":
-        yield "weights", waited + report.phases.get("storage", 0), _remedy(report.reason)
+        yield "weights", waited + report.phases.get("storage", 0), _remedy(report.reason, report.remedy)
     else:
         yield "weights", waited, _KEEP_A_SEED
 
@@ -44,8 +45,10 @@ def _missed(outcome: CacheOutcome) -> bool:
 def _advice(outcome: CacheOutcome) -> str:
     if not _missed(outcome):
         return _NOT_ACCEPTED
+    if outcome.reason == Reason.IDENTITY_MISMATCH:
+        return _KEEP_ONE_ALIKE
     return _TURN_ON if outcome.source == "off" and not outcome.reason else _remedy(outcome.reason)
 
 
-def _remedy(reason: str | None) -> str:
-    return _KEEP_A_SEED if reason in (None, Reason.NO_SEED) else Reason(str(reason)).remedy
+def _remedy(reason: str | None, own: str = "") -> str:
+    return _KEEP_A_SEED if reason in (None, Reason.NO_SEED) else own or Reason(str(reason)).remedy

@@ -1,3 +1,4 @@
+import logging
 import tempfile
 
 import pytest
@@ -59,3 +60,21 @@ def test_a_frozen_seed_fails_alone_and_a_killed_one_is_forgotten(keep):
     apart.kill()
     done = run("drain")
     assert done.returncode == 0 and apart.url not in done.output
+
+
+def test_a_target_can_be_named_and_each_seed_logs_its_drain(keep, caplog):
+    caplog.set_level(logging.INFO, "rfork")
+    seeds = [keep(rfork.serve(model(), name)) for name in ("a", "a", "b", "c", "c", "d")]
+    seeds[0]._node.seeder.siblings = [seeds[0].url, seeds[1].url]
+    seeds[4]._node.seeder.takes_models = True
+
+    def drained():
+        found = [n for n, seed in enumerate(seeds) if get(f"{seed.url}/readyz").status_code == 503]
+        assert found == [n for n, seed in enumerate(seeds) if f"{seed.url} was told to drain" in caplog.text]
+        return found
+
+    done = run("drain", "b", "mistyped")
+    assert (done.returncode, drained()) == (1, []) and "is mistyped" in done.stderr
+    assert (run("drain", seeds[0].url.rpartition(":")[2], "b").returncode, drained()) == (0, [0, 1, 2])
+    assert (run("drain", "--replicas").returncode, drained()) == (0, [0, 1, 2, 3, 5])
+    assert (run("drain", seeds[4].url).returncode, drained()) == (0, [0, 1, 2, 3, 4, 5])

@@ -15,14 +15,14 @@ def test_it_tells_why_a_replica_read_storage(keep, tmp_path):
     far = keep(rfork.serve(model(), "other", weights_version="v0"))
     near = keep(rfork.serve(model(), "m", weights_version="v1"))
     dead = f"http://127.0.0.1:{free_port()}"
-    keep(load("m", weights_version="v2", seeds=[far.url, dead, near.url], report_dir=tmp_path))
+    keep(load("m", seeds=[far.url, dead, near.url], report_dir=tmp_path))
     done = run("explain", env={"RFORK_REPORT_DIR": str(tmp_path)})
     assert done.returncode == 0
     lines = lines_with(done)
     assert "read storage in" in lines[0]
     nearest = lines.index(f"nearest seed {near.url}, which differs in:")
-    assert lines[nearest + 2] == "weights_version v2 v1"
-    assert [line.split()[2] for line in lines_with(done, "passed over")] == [near.url, far.url, dead]
+    assert lines[nearest + 2] == "weights_version (not set) v1"
+    assert [line.split()[2] for line in lines_with(done, "passed over")] == [near.url, dead, far.url]
     assert "name m other" in lines
     assert lines_with(done, Reason.IDENTITY_MISMATCH.remedy) and lines_with(done, Reason.UNREACHABLE.remedy)
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import rfork
-from rfork.report import CacheOutcome, Report
+from rfork.errors import printable
+from rfork.report import CacheOutcome, Journal, Report
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.timeline import Saving, Timeline
 from testbed import ROOT
-from testbed.cli import MODEL_BYTES, TOKEN, get, load, model, run, scrape, value
+from testbed.cli import HOSTILE_NAME, MODEL_BYTES, TOKEN, get, load, model, run, scrape, value
 from testbed.planner.processes import running_planner
 
 
@@ -22,9 +23,10 @@ def started_worker(keep):
     timeline = Timeline(started_at=0, ready=False, seconds=4, stages={"weights": 4}, savings=savings)
     caches = {"compiled": CacheOutcome(source="origin", reason="no_seed")}
     seeder = keep(SwarmNode(Settings.resolve({}), listen=True)).seeder
-    report = Report(source="peer", timeline=timeline, caches=caches)
+    report = Report(source="peer", model="m", model_version="v1", timeline=timeline, caches=caches)
     for load_of_a_model in (report, report.model_copy(deep=True)):
         seeder.record(load_of_a_model)
+    seeder.begin_load(Journal("another"))
     return seeder.url, report
 
 
@@ -37,6 +39,8 @@ def test_a_start_counts_once_and_follows_the_report_until_ready(keep):
     samples = scrape(url)
     stages = {s.labels["stage"]: s.value for s in samples if s.name == "rfork_start_seconds"}
     assert (value(samples, "rfork_start_ready"), stages) == (1, {"weights": 4, "warm_up": 2})
+    assert value(samples, "rfork_time_to_ready_seconds", model="m", version="v1", source="peer") == 4
+    assert value(samples, "rfork_loading_seconds", model="another") > 0
     assert value(samples, "rfork_start_avoidable_seconds", saving="compilation") == 60
     assert value(samples, "rfork_start_caches", cache="compiled", source="origin", reason="no_seed") == 1
 
@@ -58,6 +62,12 @@ def test_the_values_follow_real_loads(keep):
     run("drain")
     drained = scrape(first.url)
     assert value(drained, "rfork_draining") == 1 and "rfork_offered_bytes" not in {s.name for s in drained}
+
+
+def test_versions_of_one_model_are_told_apart(keep):
+    for version in ("v1", HOSTILE_NAME):
+        samples = scrape(keep(load("m", weights_version=version)).url)
+        assert value(samples, "rfork_offer_complete", model="m", version=printable(version)) == 1
 
 
 def test_a_seed_whose_memory_changed_counts_as_a_digest_failure(keep):
@@ -82,8 +92,9 @@ def test_only_the_probes_are_open(keep, token_file):
 def test_the_dashboard_and_the_manual_name_what_is_exposed(keep):
     planner = keep(running_planner())
     urls = [keep(load(name, planner=planner.url)).url for name in ("m", "m", "other")]
-    exposed = {}
-    for sample in (sample for url in (*urls, started_worker(keep)[0], planner.url) for sample in scrape(url)):
+    (worker, report), exposed = started_worker(keep), {}
+    report.timeline.ready = True
+    for sample in (sample for url in (*urls, worker, planner.url) for sample in scrape(url)):
         exposed.setdefault(sample.name, {"instance"}).update(sample.labels)
 
     dashboard = json.loads((ROOT / "examples/grafana-dashboard.json").read_text())

@@ -54,7 +54,7 @@ def test_the_token_shows_nowhere(keep, tmp_path, monkeypatch, caplog):
 @pytest.mark.slow
 def test_a_hostile_model_name_stays_text(keep):
     seed = keep(load(HOSTILE_NAME))
-    keep(load("plain"))  # Its report has the hostile name as a differing field.
+    keep(load("plain"))  # Its report has the hostile name, as that of another model.
     for done in (run("status"), run("explain")):
         assert is_plain_text(done.output) and lines_with(done, r"m\x1b[2J", "模型 é [/b][link=x]:x:")
     as_json = run("status", "--json", "--seeds", seed.url).stdout
@@ -101,7 +101,7 @@ def test_it_imports_no_torch_and_uses_no_proxy(keep, command):
     [
         ([], {}, "COMMAND"),
         (["drain", "--timeout", "nan"], {}, "expected seconds"),
-        (["drain", "now"], {}, "does not take"),
+        (["status", "now"], {}, "does not take"),
         (["status"], {"RFORK_STALL_TIMEOUT": "soon"}, "from RFORK_STALL_TIMEOUT"),
     ],
 )

@@ -1,8 +1,14 @@
 """What the release left in files and in Redis."""
 
 import json
+from contextlib import closing
 
+import pytest
+
+from rfork.discovery.planner import Planner
+from rfork.discovery.planner.routes import Declined
 from rfork.report import CacheOutcome, Report
+from rfork.settings import Settings
 from rfork.timeline import Timeline
 from testbed.planner.processes import running_planner, running_redis
 from tests.integration.released.trees import assert_forked, wait_until_listed
@@ -70,3 +76,15 @@ def test_todays_planner_serves_the_seeds_leases_and_claims_that_the_release_stor
             assert ruling["holder"] == seed["url"] and holds(elect(planner), ruling)
             lease = {name: leased[name] for name in ("SEED_IP", "SEED_PORT", "SEED_RANK", "USER_ID")}
             ask(planner, "POST", "/put_seed", headers=lease)
+
+
+def test_the_releases_planner_keeps_no_reports_and_that_is_no_outage(old, caplog):
+    with (
+        running_planner(env=old.env) as planner,
+        closing(Planner(Settings.resolve({"planner": planner.url}))) as client,
+    ):
+        client.keep_report("a" * 32, None, Report(source="peer"))
+        client.flush()
+        with pytest.raises(Declined, match="keeps no reports"):
+            list(client.reports("*"))
+        assert (client.everyone(), caplog.messages) == ([], [])

@@ -50,7 +50,7 @@ def test_a_listener_that_never_answers_does_not_delay_the_next_seed(serve):
 
 def test_a_seed_of_another_model_is_refused_naming_the_field(serve):
     error = refusal(seeds=serve(name="other").url)
-    assert (error.reason, error.differences) == ("identity_mismatch", {"name": ("m", "other")})
+    assert (error.reason, error.differences) == ("no_seed", {"name": ("m", "other")})
 
 
 def test_a_seed_of_another_weights_version_is_refused_naming_the_field(serve):

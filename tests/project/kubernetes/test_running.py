@@ -121,8 +121,41 @@ def test_a_fallback_is_told_for_half_an_hour_and_a_first_load_is_not(release, tm
     check_queries(release.manifests, tmp_path, samples, expected)
 
 
+def start(pod, source, version="v1", rank="0"):
+    labels = {"job": "ml/qwen", "pod": pod, "model": "m", "version": version, "rank": rank, "source": source}
+    return series("rfork_time_to_ready_seconds", labels)
+
+
+def cache(source, reason):
+    labels = {"job": "ml/qwen", "pod": "a", "cache": "compiled", "source": source, "reason": reason}
+    return series("rfork_start_caches", labels)
+
+
+HEALTHY_STARTS = {
+    start("a", "storage"): "900x90",
+    start("a", "storage", rank="1"): "900x90",
+    start("b", "storage", "v2"): "_x5 900x85",
+    start("c", "peer"): "_x5 100x85",
+    cache("origin", "no_seed"): "1x90",
+    cache("origin", "identity_mismatch"): "1x90",
+    cache("off", ""): "1x90",
+}
+BAD_STARTS = {
+    "RforkStorageReadAgain": {start("d", "storage"): "_x35 900x55"},
+    "RforkSlowStart": {start("d", "peer"): "_x35 601x55"},
+    "RforkCacheMiss": {cache("origin", "no_cache_key"): "_x35 1x55"},
+}
+
+
+@pytest.mark.parametrize("alert", BAD_STARTS)
+def test_a_bad_start_is_told_for_half_an_hour_and_a_versions_first_is_not(alert, tmp_path):
+    manifests = render({"monitoring": {"enabled": True}, "planner": {"enabled": False}})
+    expected = [firing(10), firing(50, alert), firing(80)]
+    check_queries(manifests, tmp_path, HEALTHY_STARTS | BAD_STARTS[alert], expected)
+
+
 def test_every_alert_is_tested(release):
-    tested = {*FAULTS, "RforkFellBackToStorage", "RforkNotOverRdma"}
+    tested = {*FAULTS, *BAD_STARTS, "RforkFellBackToStorage", "RforkNotOverRdma"}
     assert {rule["alert"] for rule in rules_of(release.manifests)} == tested
 
 

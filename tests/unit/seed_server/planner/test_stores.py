@@ -37,7 +37,7 @@ def run():
 
 @pytest.fixture(params=["memory", "redis"])
 def store(request, run, redis_url, database):
-    capacity = Capacity(seed_bytes=8 * 1024, claims=4)
+    capacity = Capacity(seed_bytes=8 * 1024, claims=4, report_bytes=4 * 1024)
     if request.param == "memory":
         yield MemoryStore(capacity)
     else:
@@ -131,6 +131,27 @@ async def _come_and_go(store, numbers):
             await store.remove(f"seed {number}")
     await asyncio.sleep(2 * SHORT)
     await store.kinds(1)
+
+
+def records(store, run, before=None):
+    return [record for _, record in run(store.reports(before, 99))]
+
+
+def test_a_report_replaces_its_last_and_the_oldest_make_room(store, run):
+    for name, record in zip("abcad", ("a1", "b", "c", "a2", "d"), strict=True):
+        run(store.keep_report(name, record, LONG))
+    assert records(store, run) == ["d", "a2", "c", "b"]
+    assert records(store, run, before=run(store.reports(None, 2))[-1][0]) == ["c", "b"]
+    run(store.keep_report("e", "é" * 1024, LONG))
+    assert records(store, run) == ["é" * 1024, "d", "a2"]
+    run(store.put(Entry("seed", "r" * 8000, {}), LONG))  # Reports take none of the seeds' room.
+
+
+def test_reports_expire_and_leave_nothing(store, run, database):
+    for name in "ab":
+        run(store.keep_report(name, name, SHORT))
+    run(asyncio.sleep(2 * SHORT))
+    assert records(store, run) == database.keys() == []
 
 
 def test_redis_keys_are_versioned_and_leave_with_their_seeds(redis_url, database, run):

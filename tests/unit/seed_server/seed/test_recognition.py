@@ -133,7 +133,7 @@ def test_forks_and_mirrors_pass_on_a_hash_that_came_later(node, folder, tmp_path
 def test_a_patch_between_samples_differs_in_content_alone(node, discovery, folder, tmp_path):
     load(folder, node(**discovery))
     report = load(patched(folder, tmp_path / "patched"), node(**discovery))
-    assert (report.source, report.reason) == ("storage", "identity_mismatch")
+    assert (report.source, report.reason) == ("storage", "no_seed")
     assert [list(attempt.differences) for attempt in report.attempts] == [["content"]]
 
 

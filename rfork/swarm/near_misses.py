@@ -1,0 +1,54 @@
+"""Why a seed's offer is of no use: it is a near miss, which somebody should look at, or just something else."""
+
+from dataclasses import dataclass
+
+from rfork.errors import Differences, ForkError, Reason
+from rfork.protocol.identity import ContentNames, Identity, mismatch
+from rfork.protocol.messages import FILES, Offer
+
+_TO_A_MODEL = ("name", "architecture", "role")
+_TO_A_RANK = {"tp_rank", "pp_rank", "dp_rank", "pcp_rank"}
+_TO_A_VERSION = ("content", "weights_version")
+_OTHER_FILES = "None needed if the checkpoint was replaced on purpose. Otherwise one side has the wrong files."
+
+
+@dataclass(frozen=True)
+class Seeker:
+    """What a load knows of the weights that it wants."""
+
+    model: str
+    names: ContentNames
+    has_origin: bool
+    """If not, it cannot be a version's first load, and a seed of another version explains its failure."""
+
+    def why_not(self, identity: Identity, offer: Offer, differences: Differences) -> ForkError:
+        """`identity_mismatch` for the same weights built otherwise, or for other weights that claim to be these."""
+
+        def no_seed(what: str, *fields: str) -> ForkError:
+            telling = {field: differences[field] for field in fields if field in differences}
+            return ForkError(Reason.NO_SEED, f"it offers {what}", telling)
+
+        ours, theirs = identity.traits.get("layout"), offer.identity.traits.get("layout")
+        if ours == FILES:
+            return mismatch(differences)
+        if ours != theirs and {ours, theirs} != {"loaded", "processed"}:
+            return no_seed(f"{offer.model} in the {offer.layout} layout", "layout")
+        # A field that one side lacks shows another release, not another model.
+        if any(all(differences.get(field, (None,))) for field in _TO_A_MODEL):
+            return no_seed(f"another model, {offer.model}", *_TO_A_MODEL)
+        if "content" in differences and offer.model != self.model:
+            return no_seed(f"other weights, {offer.model}", *_TO_A_VERSION)
+        if self.has_origin and self._is_another_version(offer, differences):
+            return no_seed(f"another version, {offer.model_version}", *_TO_A_VERSION)
+        if (ranks := differences.keys() & _TO_A_RANK) and differences.keys() <= ranks | {"structure"}:
+            return no_seed("another rank's part of these weights", *sorted(ranks))
+        error = mismatch(differences)
+        return error.with_remedy(_OTHER_FILES) if differences.keys() == {"content"} else error
+
+    def _is_another_version(self, offer: Offer, differences: Differences) -> bool:
+        """By its own account. One checkpoint under two labels is not."""
+        commits = self.names.commit, offer.content_names.commit
+        is_labelled = "weights_version" in differences
+        if offer.layout == "module":
+            return is_labelled and all(differences["weights_version"])
+        return "content" in differences and (is_labelled or (all(commits) and len(set(commits)) > 1))
