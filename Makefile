@@ -5,7 +5,7 @@ PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
 .PHONY: setup setup-official-vllm test test-full test-quick test-gpu bench-gpu lint demo
 .PHONY: setup-kubernetes test-chart kustomize
-.PHONY: bench bench-swarm bench-planner bench-seed bench-shared chaos
+.PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-updates chaos
 # Side by side, the benchmarks would measure each other.
 .NOTPARALLEL:
 
@@ -70,6 +70,9 @@ bench-seed: setup
 
 bench-shared: setup
 	$(BIN)/python -m benchmarks.shared
+
+bench-updates: setup
+	$(BIN)/python -m benchmarks.updates
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos

@@ -4,23 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rfork.api import Seed, fork, load, read_checkpoint, serve
+    from rfork.api import Seed, fork, load, publish, read_checkpoint, serve, update
     from rfork.errors import ForkError, Reason, RforkError, SettingsError
     from rfork.report import Report
     from rfork.settings import Settings
+    from rfork.updates.publishing import PublishedVersion
+    from rfork.updates.rollout import UpdateResult
 
 __all__ = [
     "ForkError",
+    "PublishedVersion",
     "Reason",
     "Report",
     "RforkError",
     "Seed",
     "Settings",
     "SettingsError",
+    "UpdateResult",
     "fork",
     "load",
+    "publish",
     "read_checkpoint",
     "serve",
+    "update",
 ]
 
 # vLLM imports this package in every process, and the commands need no torch: import on first use.

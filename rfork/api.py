@@ -1,4 +1,4 @@
-"""`serve`, `fork` and `load`, for any nn.Module. `name` is the caller's word for what the weights are."""
+"""The public functions. `name` is the caller's word for what the weights are."""
 
 import os
 import re
@@ -18,6 +18,8 @@ from rfork.protocol.identity import Identity
 from rfork.report import Journal, Report
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
+from rfork.updates.publishing import PublishedVersion, Tensors
+from rfork.updates.rollout import Rollout, UpdateResult
 from rfork.weights.meta import MetaTensors
 
 
@@ -112,6 +114,32 @@ def read_checkpoint(model: str | os.PathLike[str], **settings: Any) -> Checkpoin
         raise SettingsError("`model` must be a folder, a hub id, or the URI of a folder in an object store")
     config = Settings.resolve(settings)
     return CheckpointTensors(open_checkpoint(os.fspath(model), config), config)
+
+
+def publish(named_tensors: Tensors, name: str, version: str | int, **settings: Any) -> PublishedVersion:
+    """Offer a copy of a trainer's tensors as NAME@VERSION, until the result is closed. Training may go on at once.
+
+    They bear the checkpoint's names, and may lie on any device. Raises SettingsError or ForkError.
+    """
+    return PublishedVersion(named_tensors, name, str(version), Settings.resolve(settings))
+
+
+def update(
+    model: str | os.PathLike[str] | PublishedVersion, *, at_a_time: int | None = None, **settings: Any
+) -> list[UpdateResult]:
+    """Move running replicas to a folder, a hub id, `id@revision` or NAME@VERSION, and give each one's result.
+
+    Raises ForkError if it finds no replica.
+    """
+    if not isinstance(model, str | os.PathLike | PublishedVersion):
+        raise SettingsError("`model` must be a folder, a hub id, a URI or NAME@VERSION")
+    if at_a_time is not None and not (type(at_a_time) is int and at_a_time > 0):
+        raise SettingsError("`at_a_time` must be a number of replicas, from 1")
+    config = Settings.resolve(settings)
+    # Never from the environment: in a replica's container, that names the weights which it started with.
+    label = config.weights_version if settings.get("weights_version") not in (None, "") else None
+    name = model.model if isinstance(model, PublishedVersion) else os.fspath(model)
+    return Rollout(name, config, label).run(at_a_time)
 
 
 def _checked(module: object) -> nn.Module:

@@ -6,12 +6,19 @@ import os
 import signal
 import sys
 
-from rfork.cli import doctor, drain, explain, models, status
+from rfork.cli import doctor, drain, explain, models, status, update
 from rfork.cli.terminal import complain
 from rfork.errors import ForkError, SettingsError
 from rfork.flags import add_version
 
-_COMMANDS = {"status": status, "explain": explain, "doctor": doctor, "drain": drain, "models": models}
+_COMMANDS = {
+    "status": status,
+    "explain": explain,
+    "doctor": doctor,
+    "drain": drain,
+    "models": models,
+    "update": update,
+}
 
 
 def _parse() -> argparse.Namespace:

@@ -12,11 +12,12 @@ from rfork.errors import ForkError
 from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.load import offer
 from rfork.log import logger
+from rfork.protocol.messages import FILES
 from rfork.ranks import Ranks
 from rfork.report import CacheOutcome
 from rfork.settings import Settings
-from rfork.swarm.node import SwarmNode
-from rfork.weights.snapshot import Snapshot
+from rfork.swarm.node import Routes, SwarmNode
+from rfork.weights.snapshot import CHANGED, Snapshot
 
 _loading: ContextVar["Seeding | None"] = ContextVar("rfork_seeding", default=None)
 
@@ -33,6 +34,7 @@ class Seeding:
         """The ends of the loads so far, which `loading` runs when all models are loaded."""
         self.on_joining: list[Callable[[SwarmNode, Ranks], None]] = []
         """Called on all ranks when the node is open, before the first model is built."""
+        self.more_routes: Routes | None = None
         self._unguarded = unguarded
         self._models: list[KeptWeights] = []
         self._withdrawn = False
@@ -76,7 +78,10 @@ class Seeding:
         """Open the node, at the first call: that is for the target model, which all ranks have."""
         if self.node is None:
             self.node = SwarmNode(
-                settings, listen=settings.serve and not self._unguarded, port_slot=port_slot
+                settings,
+                listen=settings.serve and not self._unguarded,
+                port_slot=port_slot,
+                more_routes=self.more_routes,
             )
             if self._unguarded and settings.serve:
                 self.node.cannot_seed = self._unguarded
@@ -110,9 +115,14 @@ class Seeding:
     def withdraw(self) -> None:
         """Afterwards nothing reads the weights, and their memory may be unmapped."""
         if seeder := self.node and self.node.seeder:
-            if seeder.offered():
+            # A checkpoint lies in host memory of its own, and stays what it is.
+            live = [p for p in seeder.publications if p.manifest.layout not in (FILES, "checkpoint")]
+            if not all(publication.draining for publication in live):
                 logger.info("rfork: withdrawing the weights")
-            seeder.withdraw_all(files_too=False)
+            for publication in live:
+                publication.stop_admitting()
+            for publication in live:
+                publication.withdraw()
         self._withdrawn = True
 
     def withdraw_for_update(self) -> None:
@@ -120,6 +130,12 @@ class Seeding:
         self.withdraw()
         for kept in self._models:
             kept.forget_copy()
+
+    def forget_weights(self) -> None:
+        """As `withdraw`, for good and with no complaint: a live update offers its version instead."""
+        self.withdraw()
+        for kept in self._models:
+            kept.snapshot = CHANGED
 
     def offer_again(self) -> None:
         """Offer what is, digest for digest, as it was when it was published."""

@@ -87,7 +87,7 @@ class BuiltModel:
         model = self.builder.model
         self.inputs.identify(model)
         self._add_traits(self.inputs.traits)
-        _check_weights_stay_put(self.vllm_config)
+        check_weights_stay_put(self.vllm_config)
         return self.settings.layout == "auto" and processed_layout.is_possible(model, self.builder.device)
 
     def _choose_layouts(self, best: Layout) -> None:
@@ -97,7 +97,8 @@ class BuiltModel:
             self.layouts.processed = None
 
 
-def _check_weights_stay_put(vllm_config: VllmConfig) -> None:
+def check_weights_stay_put(vllm_config: VllmConfig) -> None:
+    """Raises ForkError if vLLM moves the weights, or must see them being loaded."""
     offload = vllm_config.offload_config
     for applies, feature in (
         (vllm_config.parallel_config.enable_eplb, "expert load balancing moves weights while serving"),

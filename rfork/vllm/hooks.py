@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from rfork.errors import ForkError, Reason
+from rfork.errors import ForkError, Reason, SettingsError
 from rfork.log import logger
-from rfork.vllm import LOAD_FORMAT, versions
+from rfork.vllm import LOAD_FORMAT, updates, versions
 from rfork.vllm.patching import patch_functions
 from rfork.vllm.small_files import patches as small_files
 from rfork.vllm.start import front_end, precompiled_header, spare_engine
@@ -83,6 +83,20 @@ WORKER_PATCHES = {
 _CACHE_PATCHES = {"determine_available_memory": "profile", "compile_or_warm_up_model": "warm_up"}
 _LOAD_ARTIFACT = ("vllm.compilation.decorators", "_try_load_aot_compiled_fn")
 
+# Likewise, with the methods of `WorkerUpdates`, on a worker that has `updates` or uses rfork's back end.
+_UPDATE_PATCHES = {
+    "load_model": "load",
+    "compile_or_warm_up_model": "warm_up",
+    "reload_weights": "reload",
+    "start_weight_update": "transfer",
+    "reset_weights": "change",
+    "elastic_ep_execute": "change",
+    "sleep": "sleep",
+    "discard": "discard",
+    "shutdown": "stop",
+}
+_ENGINE_LOOP = ("vllm.v1.engine.core", "EngineCoreProc.run_busy_loop")
+
 # Any other public method with such a name may change or unmap the weights behind a seed's back.
 _MAY_TOUCH_WEIGHTS = re.compile(
     "weight|param|state_dict|checkpoint|sleep|wake|suspend|resume|hibernat|discard|restore|refit|quantiz"
@@ -111,6 +125,9 @@ def install() -> None:
     register_model_loader(LOAD_FORMAT)(RforkModelLoader)
     _patch_class(*_VERIFY_CONFIG, _verify_config)  # `versions.unsupported` checks this one,
     _patch_class(*_INIT_DEVICE, _init_device)  # and `unwrapped_worker` this one.
+    updates.register_backend()
+    if _ENGINE_LOOP[0] in sys.modules:
+        patch_functions(((*_ENGINE_LOOP, _run_engine),))
     # The timers go on last, so they count the fetching of small files too.
     for patches in (_SMALL_FILE_PATCHES, _FRONT_END_PATCHES):
         patch_functions(tuple(patch for patch in patches if patch[0] in sys.modules))
@@ -181,6 +198,12 @@ def _verify_config(vllm_config: "VllmConfig", original: Callable[[], None]) -> N
 
     settings = settings_of(load_config)
     patch_functions(_LAUNCH_PATCHES)
+    if settings.updates:
+        if not (settings.security.token and settings.serve):
+            raise SettingsError("`updates` needs `serve`, and a token in `token_file` or RFORK_TOKEN")
+        if lacking := [".".join(name) for name in versions.FOR_UPDATES if versions.find(*name) is None]:
+            raise SettingsError(f"`updates` needs {lacking[0]}, which vLLM {versions.vllm_version()} lacks")
+        patch_functions(((*_ENGINE_LOOP, _run_engine),))  # For an engine that is forked from this process.
     if settings.serve:
         settings.checked_bind_host()
         _drain_before_stopping(settings.security)
@@ -211,6 +234,7 @@ def _drain_before_stopping(security: "Security") -> None:
 
 def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> Any:
     """Patch this one worker: much that changes weights never reaches a loader."""
+    seeding = None
     if wrapper.vllm_config.load_config.load_format == LOAD_FORMAT:
         start = WorkerStart()
         from rfork.loading.seeding import Seeding
@@ -230,7 +254,27 @@ def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> A
         _patch_worker(wrapper.worker, "compile_or_warm_up_model", start.warming_up)
         setattr(wrapper.worker, front_end.SERVING_METHOD, start.serving)
         patch_functions(_COMPILER_PATCHES)
+    if updates.takes_orders(wrapper.vllm_config) or updates.uses_backend(wrapper.vllm_config):
+        _patch_for_updates(wrapper.worker, seeding)
     return original()
+
+
+def _patch_for_updates(worker: object, seeding: "Seeding | None") -> None:
+    from rfork.loading.seeding import Seeding
+    from rfork.vllm.updates.worker import WorkerUpdates
+
+    worker_updates = WorkerUpdates(worker, seeding or Seeding())
+    for name, around in _UPDATE_PATCHES.items():
+        _patch_worker(worker, name, getattr(worker_updates, around))
+    setattr(worker, updates.WORKER_METHOD, worker_updates.call)
+
+
+def _run_engine(run_busy_loop: Callable[[Any], None], engine: Any) -> None:
+    if updates.takes_orders(engine.vllm_config):
+        from rfork.vllm.updates.engine_loop import EngineLoop
+
+        EngineLoop(engine)
+    run_busy_loop(engine)
 
 
 def _time_warm_up(worker: object, start: WorkerStart, stage: str) -> None:

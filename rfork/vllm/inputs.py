@@ -1,12 +1,15 @@
 """Everything that a storage load of one model would read, as the parts of its identities."""
 
 from functools import partial
+from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.checkpoint.content import Content, Selection, checkpoint_identity
+from rfork.checkpoint.locations import COMMIT_NAME, Location
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.side_files import check_dense_weights, config_depends_on_weights, side_files_digest
@@ -27,6 +30,9 @@ _OWN_READERS = ("fastsafetensors", "instanttensor")
 class Inputs:
     """Lasts for one load, however often the model is built. Failures are ForkErrors."""
 
+    of_loaded: ClassVar[WeakKeyDictionary[nn.Module, "Inputs"]] = WeakKeyDictionary()
+    """Those of each model that rfork has loaded."""
+
     def __init__(
         self, storage: BaseModelLoader, vllm_config: VllmConfig, model_config: ModelConfig, settings: Settings
     ) -> None:
@@ -41,6 +47,11 @@ class Inputs:
         self._ignore_patterns = storage.load_config.ignore_patterns
         self._load_strategy = storage.load_config.safetensors_load_strategy
         self._quantization = vllm_config.quant_config
+
+    @property
+    def location(self) -> Location:
+        """Of the model's small files. Raises CheckpointError."""
+        return self._selector.configuration()
 
     def note_side_files(self) -> None:
         """Call before the model is built, which reads them."""

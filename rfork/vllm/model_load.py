@@ -67,6 +67,7 @@ def load_model(
         when_ready(kept.release_registration)
         seeding.own(built.builder.model, kept)
         if not built.is_draft:
+            built.inputs.of_loaded[built.builder.model] = built.inputs
             summary = Summary.of(vllm_config.load_config)
             journal.report.caches |= summary.outcomes
             if node.seeder and ranks.leads:

@@ -49,6 +49,13 @@ FOR_CACHES = (
     ("vllm.config", "CompilationMode"),
     ("torch._inductor.runtime.cache_dir_utils", "default_cache_dir"),
 )
+FOR_UPDATES = (
+    (f"{_LOADERS}.reload.inplace", "reload_weights"),
+    (f"{_LOADERS}.reload.layerwise", "_place_kernel_tensors"),
+    ("vllm.v1.engine.core", "EngineCoreProc.run_busy_loop"),
+    ("vllm.v1.engine.core", "EngineCoreProc._handle_client_request"),
+    ("vllm.v1.engine.core", "EngineCoreProc.set_weight_version"),
+)
 
 
 def vllm_version() -> str:

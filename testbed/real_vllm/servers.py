@@ -1,14 +1,19 @@
-"""A real `vllm serve`, with none of the short cuts that `Instance` takes."""
+"""A real `vllm serve`. `Server` takes none of the short cuts that `Instance` does."""
 
+import functools
 import json
+import os
 import socket
 import subprocess
 import sys
+import traceback
+from multiprocessing import Pipe
 from pathlib import Path
 
+import cloudpickle
 import httpx
 
-from testbed.real_vllm.instances import PROMPTS
+from testbed.real_vllm.instances import PROMPTS, Instance
 from testbed.real_vllm.options import DEFAULTS
 from testbed.real_vllm.processes import ProcessGroup, environment
 
@@ -22,9 +27,13 @@ class Server(ProcessGroup):
             port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         flags = _flags(DEFAULTS | {"host": "127.0.0.1", "port": port} | options)
+        self._launch(python, ["serve", str(model), *flags])
+        self._client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def _launch(self, python, arguments):
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [python or sys.executable, Path(sys.executable).with_name("vllm"), "serve", model, *flags],
+                [python or sys.executable, Path(sys.executable).with_name("vllm"), *arguments],
                 cwd=self._scratch,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -33,7 +42,6 @@ class Server(ProcessGroup):
                 process_group=0,
             )
         self.pid = self._process.pid
-        self._client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 
     @property
     def returncode(self):
@@ -70,6 +78,39 @@ class Server(ProcessGroup):
             return self._client.get("/health", timeout=1).is_success
         except httpx.TransportError:
             return False
+
+
+class ForkedServer(Server):
+    """`vllm serve` too, but spared its imports by the fork server of `like`. It takes `prepare`."""
+
+    def __init__(self, model, *, like=Instance, prepare=None, **options):
+        self._forks, self._prepare = like._fork_server(), prepare
+        super().__init__(model, **options)
+
+    @property
+    def returncode(self):
+        return self._forks.returncode(self.pid)
+
+    def _launch(self, python, arguments):
+        ours, theirs = Pipe()
+        with ours, theirs, self._log.open("ab") as log:
+            self.pid = self._forks.fork(theirs, log)
+            for message in (self._env, (functools.partial(_run_command, self._prepare, arguments), {})):
+                ours.send_bytes(cloudpickle.dumps(message))
+
+
+def _run_command(prepare, arguments):
+    from vllm.entrypoints.cli.main import main
+
+    if prepare:
+        prepare()
+    sys.argv = ["vllm", *arguments]
+    try:
+        main()
+    except BaseException:  # noqa: BLE001 - nobody is listening for a reply
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
 
 
 def _flags(options):

@@ -94,7 +94,7 @@ def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
     add("draining", "1 once the seed has been drained.", (), {(): status.draining})
 
     if replica := status.replica:
-        version = {(printable(replica.version), (replica.digest or "")[:12]): 1}
+        version: _Samples = {(printable(replica.version), (replica.digest or "")[:12]): 1}
         add("version", "1 for the version that the replica runs.", ("version", "digest"), version)
         updates: _Samples = {("updated",): replica.updates, ("failed",): replica.failed_updates}
         add("updates_total", "Live updates, by their result.", ("result",), updates)

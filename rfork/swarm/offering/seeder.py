@@ -171,10 +171,10 @@ class Seeder:
         self.reports.append(report)
         self.totals.add(report)
 
-    def withdraw_all(self, drain_seconds: float = 0, *, files_too: bool = True) -> bool:
+    def withdraw_all(self, drain_seconds: float = 0) -> bool:
         """Withdraw every publication. True if no reader was cut off."""
         deadline = time.monotonic() + drain_seconds
-        publications = [p for p in self.publications if files_too or not p.holds_files]
+        publications = list(self.publications)
         for publication in publications:
             publication.stop_admitting()
         drained = [p.withdraw(max(0, deadline - time.monotonic())) for p in publications]

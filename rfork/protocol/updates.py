@@ -1,0 +1,99 @@
+"""The messages of a live update, between `rfork update` and a replica's first rank."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rfork.errors import ForkError, Reason
+from rfork.protocol.identity import ContentNames, Identity
+from rfork.protocol.messages import Count, Key, Message, Ticket, Url
+
+UPDATE_ROUTE = "/rfork/v1/update"
+MAX_HINTS = 64
+
+# A hub id with a revision has its owner and a slash before the `@`, and a folder's path has one too.
+_PUBLISHED = re.compile(r"(\w[\w.-]{0,127})@(\w[\w.:+-]{0,127})", re.ASCII)
+_Text = Annotated[str, Field(max_length=4096)]
+_Seconds = Annotated[float, Field(ge=0, le=86400)]
+
+State = Literal["waiting", "staging", "staged", "switching", "updated", "current", "failed"]
+
+
+def is_published(model: str) -> bool:
+    """Whether this is NAME@VERSION, rather than a folder, a hub id or a URI."""
+    return _PUBLISHED.fullmatch(model) is not None
+
+
+def published_identity(model: str, digest: str | None = None) -> Identity:
+    """Of NAME@VERSION. Without the digest of its tensors, it matches whatever was published under that name."""
+    return Identity(content=digest, weights_version=model, traits={"layout": "published"})
+
+
+class Pin(Message):
+    """One exact version, as the first replica found it. The others take it from peers."""
+
+    identity: Identity
+    names: ContentNames = ContentNames()
+    digest: Key | None = None
+    """Of its tensors. None if no replica had room to hold them."""
+    configuration: Annotated[dict[_Text, Annotated[str, Field(max_length=1 << 21)]], Field(max_length=8)] = (
+        Field(default={})
+    )
+    """The JSON of the files that say what model they are for. A published version has none."""
+
+
+class Order(Message):
+    """Tells a replica how far to go with an update. It is sent again and again, and answered with `Progress`."""
+
+    version: Literal[1] = 1
+    ticket: Ticket
+    model: Annotated[str, Field(min_length=1, max_length=4096)]
+    step: Literal["stage", "apply", "cancel"] = "stage"
+    label: Annotated[str, Field(max_length=1024)] | None = None
+    """The `weights_version` to offer a stored checkpoint under."""
+    pin: Pin | None = None
+    seeds: Annotated[list[Url], Field(max_length=MAX_HINTS)] = Field(default=[])
+    """To ask beside those that the replica's own discovery names."""
+    wait_seconds: _Seconds = 300
+    """For a version to be published, and for running requests to end."""
+
+
+class Progress(Message):
+    """How far one replica has come with an update."""
+
+    state: State = "waiting"
+    reason: Annotated[str, Field(max_length=64)] | None = None
+    detail: _Text = ""
+    pin: Pin | None = None
+    streams: bool = False
+    """The version does not fit into host memory, and is read during the pause."""
+    is_current: bool = False
+    """The replica runs these very tensors already."""
+    total_bytes: Count = 0
+    ready_bytes: Count = 0
+    peer_bytes: Count = 0
+    storage_bytes: Count = 0
+    drain_seconds: _Seconds = 0
+    pause_seconds: _Seconds = 0
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it can change no more."""
+        return self.state in ("updated", "current", "failed")
+
+    @property
+    def error(self) -> ForkError | None:
+        """Why it failed. A reason that only a later release knows keeps its detail."""
+        if self.state != "failed":
+            return None
+        known = {reason.value: reason for reason in Reason}
+        return ForkError(known.get(self.reason or "", Reason.CANNOT_UPDATE), self.detail)
+
+    def changed(self, **fields: object) -> "Progress":
+        """A copy with these fields."""
+        return self.model_copy(update=fields)
+
+    def failed(self, error: ForkError) -> "Progress":
+        """A copy that says why the update ended."""
+        return self.changed(state="failed", reason=error.reason.value, detail=error.detail[:4096], pin=None)

@@ -1,0 +1,163 @@
+"""Bringing a version into host memory while the replica serves, moving only what it lacks."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+from rfork.errors import ForkError, Reason, RforkError
+from rfork.loading.checkpoint_reading import CheckpointReading
+from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
+from rfork.loading.destination import Destination
+from rfork.loading.load import load, offer
+from rfork.loading.retention import room_for_copy
+from rfork.loading.search import Search, Wanted
+from rfork.payload import Payload
+from rfork.payload.chunks import chunk_size_for
+from rfork.protocol.updates import Pin
+from rfork.swarm.node import SwarmNode
+from rfork.updates.blocks import MappedBlock, Region, map_blocks
+from rfork.updates.difference import difference_identity, rebuild, take_difference
+from rfork.updates.source import Halt, Source, Tally
+from rfork.updates.version import Version, capture, digest_of_tensors
+from rfork.weights.manifest import TensorManifest, is_contiguous
+
+Check = Callable[[TensorManifest], None]
+"""Raises ForkError if a version is of no use. It is called before any byte moves."""
+
+
+class NoRoom(RforkError):
+    """The version passed its check, but may not be held in host memory."""
+
+    def __init__(self, why: str, manifest: TensorManifest) -> None:
+        super().__init__(why)
+        self.manifest = manifest
+
+
+def stage(source: Source, base: Version | None, node: SwarmNode, tally: Tally, check: Check) -> Version:
+    """The version, verified and on offer. It shares what has not changed with `base`. Raises RforkError."""
+    with closing(_Staging(source, base, node, tally, check)) as staging:
+        has_files = source.content and source.content.has_files
+        load(staging, (lambda _: staging.read()) if has_files else None, node, tally.journal(source.name))
+        return staging.result()
+
+
+class _Staging(Destination[TensorManifest]):
+    kind = TensorManifest
+
+    def __init__(
+        self, source: Source, base: Version | None, node: SwarmNode, tally: Tally, check: Check
+    ) -> None:
+        self._source = source
+        self._base = base
+        self._node = node
+        self._tally = tally
+        self._check = check
+        self._room = ExitStack()
+        self._version: Version | None = None
+        self._difference: Version | None = None
+
+    def wanted(self) -> Wanted:
+        source = self._source
+        reads = bool(source.content and source.content.has_files)
+        return Wanted(source.pin.identity, source.content, also_ask=source.seeds, waits=reads)
+
+    def place(self, manifest: TensorManifest) -> list[MappedBlock]:
+        _check_form(manifest)
+        if self._source.pin.digest not in (None, digest_of_tensors(manifest)):
+            raise ForkError(Reason.DIGEST_MISMATCH, "the seed has other tensors under this name")
+        self._version = None
+        held = self._base.unchanged_blocks(manifest) if self._base else [None] * len(manifest.storages)
+        pairs, region = list(zip(held, manifest.storages, strict=True)), Region()
+        self._admit(manifest, sum(storage.nbytes for block, storage in pairs if block is None))
+        extents = map_blocks([block or region.reserve(storage.nbytes) for block, storage in pairs])
+        self._version = Version(manifest, extents)
+        return extents
+
+    def prefill(self, payload: Payload) -> None:
+        if self._base and self._version:
+            manifest = self._version.manifest
+            self._fetch_difference(self._base, manifest)
+            rebuild(payload, manifest, self._base, self._difference)
+            self._tally.ready_bytes = int(manifest.chunks.length[~payload.missing].sum())
+
+    def adopt(self, search: Search[TensorManifest]) -> None:
+        if self._version and search.payload:
+            self._version.names = search.payload.names
+
+    def read(self) -> None:
+        """The origin. Which tensors have changed is not known until they have been read."""
+        self._drop_difference()
+        self._version, content = None, self._source.content
+        reading = self._source.reading(self._node, self._tally)
+        self._admit(reading.manifest, reading.manifest.nbytes)
+        with closing(self._tensors(reading)) as tensors:
+            version = capture(tensors, lambda _: reading.manifest.identity, self._base, reading.names)
+        if content and reading.begun_with is None:
+            content.check_unchanged()
+        self._check(version.manifest)  # Now with its digests.
+        self._version = version
+        if self._base and (difference := take_difference(self._base, version)):
+            name = f"changes to {self._source.name}"
+            with suppress(ForkError):  # Peers then take whole chunks.
+                difference.publication = offer(difference.payload, self._node, self._tally.journal(name))
+            self._difference = difference
+
+    def describe(self) -> Payload:
+        return self._version.payload() if self._version else super().describe()
+
+    def result(self) -> Version:
+        """Call once the load has succeeded."""
+        if (version := self._version) is None:
+            raise ForkError(Reason.INCOMPLETE, "nothing was staged")
+        version.publication, version.difference, self._difference = self.publication, self._difference, None
+        return version
+
+    def close(self) -> None:
+        """Let go of all memory now: a search refers to this object until the next collection."""
+        self._room.close()
+        self._drop_difference()
+        self._version = self._base = None
+
+    def _tensors(self, reading: CheckpointReading) -> NamedTensors:
+        with closing(stream_tensors(reading)) as tensors:
+            for named in tensors:
+                self._tally.check()
+                yield named
+
+    def _admit(self, manifest: TensorManifest, nbytes: int) -> None:
+        try:
+            self._check(manifest)
+        except ForkError as error:
+            raise Halt(error) from None
+        self._tally.total_bytes = max(self._tally.total_bytes, manifest.nbytes)
+        self._room.close()
+        if no_room := self._room.enter_context(room_for_copy(nbytes, 1, self._node.settings)):
+            raise NoRoom(no_room.detail.replace("seeding", "staging"), manifest)
+
+    def _fetch_difference(self, base: Version, manifest: TensorManifest) -> None:
+        def check(found: TensorManifest) -> None:
+            if found.nbytes > manifest.nbytes:
+                raise ForkError(Reason.BAD_MANIFEST, "the difference is larger than the version")
+
+        self._drop_difference()
+        if None in base.unchanged_blocks(manifest):
+            pin = Pin(identity=difference_identity(base, manifest))
+            source = Source(f"changes to {self._source.name}", pin, None, self._source.seeds)
+            with suppress(RforkError):  # Whole chunks will do.
+                self._difference = stage(source, None, self._node, self._tally, check)
+        self._tally.check()
+
+    def _drop_difference(self) -> None:
+        difference, self._difference = self._difference, None
+        if difference:
+            difference.withdraw()
+
+
+def _check_form(manifest: TensorManifest) -> None:
+    """As `capture` and rfork-seed describe a checkpoint."""
+    if (
+        manifest.digests_follow
+        or (manifest.algorithm, manifest.chunk_size) != ("xxh3", chunk_size_for(manifest.nbytes))
+        or any(len(views) != 1 or views[0].offset for views in manifest.views_by_storage)
+        or not all(is_contiguous(view.shape, view.stride) for view in manifest.views)
+    ):
+        raise ForkError(Reason.BAD_MANIFEST, "the manifest is not that of a whole checkpoint")

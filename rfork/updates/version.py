@@ -1,0 +1,146 @@
+"""A version: a whole checkpoint in host memory, with a digest for each chunk."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+
+from rfork.checkpoint.stored.shards import StoredTensor
+from rfork.errors import ForkError, Reason
+from rfork.loading.stored_chunks import views_of
+from rfork.memory import host_view
+from rfork.payload import Integers, OfferedNames, Payload
+from rfork.payload.manifest import Storage
+from rfork.protocol.identity import Identity, digest_of
+from rfork.swarm.offering.publication import Publication
+from rfork.updates.blocks import Block, MappedBlock, Place, Region, map_blocks, map_privately
+from rfork.weights.inventory import describe
+from rfork.weights.manifest import DTYPE_NAMES, DTYPES, TensorManifest, View
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class Loan(NamedTuple):
+    """A version as any rank on its host can map it, for as long as its holder keeps it."""
+
+    views: list[View]
+    places: list[Place]
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Maps it at once. Raises ForkError."""
+        extents = map_privately(self.places)
+
+        def tensor(view: View) -> torch.Tensor:
+            if view.storage is None:
+                return torch.empty(view.shape, dtype=DTYPES[view.dtype], device="cpu")
+            return extents[view.storage].as_tensor(DTYPES[view.dtype], 0, view.shape, view.stride)
+
+        return ((view.name, tensor(view)) for view in self.views)
+
+
+class Version:
+    """Nothing writes to it once it is whole."""
+
+    def __init__(
+        self, manifest: TensorManifest, extents: Sequence[MappedBlock], names: OfferedNames | None = None
+    ) -> None:
+        self.manifest = manifest
+        self.extents = extents
+        self.names = names
+        self.difference: Version | None = None
+        """From the version before, for peers that hold that one."""
+        self.publication: Publication | None = None
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for equal tensors, whatever their order and their source."""
+        return digest_of_tensors(self.manifest)
+
+    def payload(self) -> Payload:
+        """To offer."""
+        return Payload(self.manifest, self.extents, self.names, retained_bytes=self.manifest.nbytes)
+
+    def lend(self) -> Loan:
+        """To this rank, or to another."""
+        return Loan(self.manifest.views, [extent.block.place for extent in self.extents])
+
+    def storage_of(self, name: str, nbytes: int) -> int | None:
+        """That of the tensor with this name, if it has this size."""
+        storage = self._storages.get(name)
+        return storage if storage is not None and self.extents[storage].nbytes == nbytes else None
+
+    def unchanged_blocks(self, later: TensorManifest) -> list[Block | None]:
+        """For each storage of a later version, the block here that has its bytes, if any."""
+
+        def block(index: int, storage: Storage) -> Block | None:
+            ours = self.storage_of(later.name_of(index), storage.nbytes)
+            is_same = ours is not None and self.manifest.storages[ours].digests == storage.digests
+            return self.extents[cast(int, ours)].block if is_same else None
+
+        return [block(index, storage) for index, storage in enumerate(later.storages)]
+
+    def counterparts(self, later: TensorManifest) -> Integers:
+        """For each chunk of a later version, the one here at the same place in the same tensor, or -1."""
+        chunks, firsts = later.chunks, np.full(len(later.storages), -1)
+        for index, storage in enumerate(
+            later.storages if later.chunk_size == self.manifest.chunk_size else ()
+        ):
+            if (ours := self.storage_of(later.name_of(index), storage.nbytes)) is not None:
+                firsts[index] = self.manifest.chunks.first[ours]
+        return np.where(firsts[chunks.storage] < 0, -1, firsts[chunks.storage] + chunks.position)
+
+    def withdraw(self, drain_seconds: float = 0) -> None:
+        """Stop offering it. Its memory goes with the last reference."""
+        for version in filter(None, (self, self.difference)):
+            if version.publication:
+                version.publication.withdraw(drain_seconds)
+
+    @cached_property
+    def _storages(self) -> dict[str, int | None]:
+        return {view.name: view.storage for view in self.manifest.views}
+
+
+class _Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+def digest_of_tensors(manifest: TensorManifest) -> str:
+    """Of their names, types, shapes and bytes."""
+    digests = {index: storage.digests for index, storage in enumerate(manifest.storages)}
+    return digest_of({v.name: [v.dtype, v.shape, digests.get(cast(int, v.storage))] for v in manifest.views})
+
+
+def capture(
+    tensors: NamedTensors,
+    identify: Callable[[str], Identity],
+    base: Version | None = None,
+    names: OfferedNames | None = None,
+) -> Version:
+    """Copy the tensors, from any device, but for those that `base` holds. `identify` gets the version's digest."""
+    entries, blocks, region = [], list[Block](), Region()
+    for name, tensor in tensors:
+        values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        address, nbytes = values.data_ptr(), values.nbytes
+        entries.append(_Entry(name, DTYPE_NAMES[values.dtype], tuple(values.shape), nbytes))
+        storage = base.storage_of(name, nbytes) if base else None
+        if base and storage is not None and not _memcmp(base.extents[storage].address, address, nbytes):
+            blocks.append(base.extents[storage].block)
+        elif nbytes:
+            try:
+                blocks.append(region.write(host_view(address, nbytes)))
+            except OSError as error:
+                raise ForkError(Reason.OUT_OF_MEMORY, f"cannot copy {name}: {error.strerror}") from None
+    extents = map_blocks(blocks)
+    views = views_of(cast(list[StoredTensor], entries))
+    unnamed = describe(extents, views, Identity(content=None), "checkpoint")
+    manifest = unnamed.model_copy(update={"identity": identify(digest_of_tensors(unnamed))})
+    return Version(manifest, extents, names)

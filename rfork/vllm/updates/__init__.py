@@ -1,0 +1,38 @@
+"""Live updates under vLLM: in each worker, in the engine's loop, and as a weight-transfer back end."""
+
+from typing import TYPE_CHECKING
+
+from rfork.vllm import LOAD_FORMAT, versions
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+BACKEND = "rfork"
+WORKER_METHOD = "rfork_update"
+
+_FACTORIES = "vllm.distributed.weight_transfer.factory"
+_HALVES = (
+    ("WeightTransferEngineFactory", "rfork.vllm.updates.backend", "RforkWeightTransferEngine"),
+    ("WeightTransferTrainerFactory", "rfork.vllm.trainer", "RforkTrainerEngine"),
+)
+
+
+def register_backend() -> None:
+    """Name both halves to vLLM, which imports each when it is chosen."""
+    for factory_name, module, name in _HALVES:
+        if (factory := versions.find(_FACTORIES, factory_name)) and BACKEND not in factory._registry:
+            factory.register_engine(BACKEND, module, name)
+
+
+def takes_orders(config: "VllmConfig") -> bool:
+    """Whether `rfork update` may move this instance."""
+    if config.load_config.load_format != LOAD_FORMAT:
+        return False
+    from rfork.vllm.storage import settings_of
+
+    return settings_of(config.load_config).updates
+
+
+def uses_backend(config: "VllmConfig") -> bool:
+    """Whether rfork is its weight-transfer back end."""
+    return getattr(getattr(config, "weight_transfer_config", None), "backend", None) == BACKEND

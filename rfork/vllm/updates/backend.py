@@ -1,0 +1,84 @@
+"""The workers' half of vLLM's weight-transfer back end `rfork`."""
+
+import os
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+
+from rfork.errors import SettingsError, first_problem
+from rfork.log import logger
+from rfork.protocol.updates import Order
+from rfork.updates.replica import record
+from rfork.updates.updater import Broken, Updater
+
+
+@dataclass
+class RforkInitInfo(WeightTransferInitInfo):  # type: ignore[misc]
+    """Empty: there is no group to form, so replicas may come and go."""
+
+
+@dataclass
+class RforkUpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
+    """One whole version."""
+
+    model: str
+    """NAME@VERSION, a folder, a hub id or a URI."""
+    seeds: list[str] = field(default_factory=list)
+    """URLs to ask beside those that the worker's settings lead to, such as the publisher's."""
+
+
+class RforkWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
+    """`update_weights` stages, verifies and applies a version in one call, so a failure leaves the old one whole."""
+
+    init_info_cls = RforkInitInfo
+    update_info_cls = RforkUpdateInfo
+    supports_draft_weight_update = False
+    updater: Updater
+    """The worker's, set once its model is loaded."""
+
+    def init_transfer_engine(self, init_info: RforkInitInfo) -> None:
+        """Nothing to do."""
+
+    def start_weight_update(self) -> None:
+        """Nothing changes before the version has been verified."""
+
+    def update_weights(self, update_info: dict[str, object]) -> None:
+        """Unlike vLLM's own, this needs no accelerator."""
+        self.receive_weights(self.parse_update_info(update_info))
+
+    def receive_weights(self, update_info: RforkUpdateInfo) -> None:
+        """Called on all ranks. Raises ForkError on all of them, with the old version in place."""
+        updater = self.updater
+        try:
+            order = Order(
+                ticket=(0, uuid.uuid4().hex),
+                model=update_info.model,
+                seeds=update_info.seeds,
+                wait_seconds=updater.node.settings.wait_timeout,
+            )
+        except ValidationError as error:
+            raise SettingsError(f"bad update_info: {first_problem(error)}") from None
+        began = time.monotonic()
+        updater.stage(order)
+        updater.wait()
+        try:
+            result = updater.apply(order, paused=True)
+        except Broken as error:
+            logger.critical("rfork: stopping, so as not to serve a mixture of two versions: %s", error)
+            os._exit(1)
+        record(updater, order, result.changed(pause_seconds=time.monotonic() - began))
+        if failure := result.error:
+            raise failure
+
+    def finish_weight_update(self) -> None:
+        """Nothing is left to do."""
+
+    def shutdown(self) -> None:
+        """The worker stays a seed."""

@@ -1,0 +1,209 @@
+"""The engine's part in an update: holding new requests, letting the others end, and switching between two steps.
+
+A replica's first rank hears of updates, but only the engine's loop can pause. So that rank sends its steps here over
+a private socket, and a thread hands each to the loop. vLLM's own pause would not do: it lets a preempted request
+resume on the new weights, and 0.35 turns new requests away.
+"""
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from rfork import threads
+from rfork.errors import ForkError, Reason
+from rfork.protocol.updates import Order, Progress
+from rfork.updates.replica import Engine
+from rfork.vllm.updates import WORKER_METHOD
+
+_POLL_SECONDS = 0.005
+_LONGEST_SWITCH_SECONDS = 3600
+# For whoever ordered the update to hear why the replica stops.
+_LAST_WORDS_SECONDS = 1.5
+
+_Result = TypeVar("_Result")
+
+
+class Step(BaseModel):
+    """What every rank is to do."""
+
+    name: Literal["stage", "cancel", "apply"]
+    order: Order
+    pauses: bool = False
+
+
+class Outcome(BaseModel):
+    """Of a step, on one rank or on all."""
+
+    ranks: list[Progress]
+    is_broken: bool = False
+
+
+class EngineLink(Engine):
+    """The first rank's end of the socket."""
+
+    def __init__(self, address: str, key: str) -> None:
+        """Raises OSError unless the engine runs on this host."""
+        self._connection = Client(address, "AF_UNIX", key.encode())
+
+    def stage(self, order: Order) -> list[Progress]:
+        return self._ask(Step(name="stage", order=order))
+
+    def cancel(self, order: Order) -> None:
+        self._ask(Step(name="cancel", order=order))
+
+    def switch(self, order: Order, *, pauses: bool) -> Progress:
+        return self._ask(Step(name="apply", order=order, pauses=pauses))[0]
+
+    def _ask(self, step: Step) -> list[Progress]:
+        with suppress(OSError, EOFError):
+            self._connection.send_bytes(step.model_dump_json().encode())
+            if self._connection.poll(step.order.wait_seconds + 2 * _LONGEST_SWITCH_SECONDS):
+                return Outcome.model_validate_json(self._connection.recv_bytes()).ranks
+        self._connection.close()  # A late answer would be taken for the next one.
+        raise ForkError(Reason.CANNOT_UPDATE, "the engine has stopped")
+
+
+@dataclass
+class _Call:
+    function: Callable[[], Any]
+    result: Future[Any] = field(default_factory=Future)
+
+
+class EngineLoop:
+    """Wraps one `EngineCoreProc`. All that touches the engine runs on its own thread."""
+
+    def __init__(self, engine: Any) -> None:
+        """Call on that thread, before its loop begins."""
+        from vllm.v1.engine import EngineCoreRequestType
+
+        self._types = EngineCoreRequestType
+        self._engine = engine
+        self._handle, engine._handle_client_request = engine._handle_client_request, self._intercept
+        self._held: list[tuple[Any, Any]] | None = None
+        self._fatal: str | None = None
+        address, key = f"\0rfork-engine-{uuid.uuid4().hex}", os.urandom(32).hex()
+        threads.start("engine-link", self._serve, Listener(address, "AF_UNIX", authkey=key.encode()))
+        engine.collective_rpc(WORKER_METHOD, kwargs={"link": (address, key)})
+
+    def _serve(self, listener: Listener) -> None:
+        connection: Connection | None = None
+        with listener:
+            while connection is None:
+                with suppress(AuthenticationError, EOFError, ConnectionError):
+                    connection = listener.accept()
+        with connection, suppress(EOFError, OSError):
+            while True:
+                step = Step.model_validate_json(connection.recv_bytes())
+                try:
+                    outcome = self._switch(step) if step.pauses else self._on_loop(self._on_ranks, step)
+                except ForkError as error:
+                    outcome = Outcome(ranks=[Progress().failed(error)])
+                connection.send_bytes(outcome.model_dump_json().encode())
+
+    def _switch(self, step: Step) -> Outcome:
+        began = time.monotonic()
+        while (outcome := self._on_loop(self._try_switch, step, began)) is None:
+            time.sleep(_POLL_SECONDS)
+        return outcome
+
+    def _on_loop(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        call = _Call(lambda: function(*arguments))
+        self._engine.input_queue.put_nowait((self._types.UTILITY, call))
+        result: _Result = call.result.result()  # The first rank has the deadline.
+        return result
+
+    def _intercept(self, request_type: Any, request: Any) -> None:
+        if isinstance(request, _Call):
+            return self._run(request)
+        if self._held is not None:
+            if request_type == self._types.ADD and not self._has_begun(request[0].request_id):
+                return self._held.append((request_type, request))
+            if request_type == self._types.ABORT:  # It may be for one that is held.
+                self._held.append((request_type, request))
+        self._handle(request_type, request)
+
+    def _run(self, call: _Call) -> None:
+        try:
+            call.result.set_result(call.function())
+        except Exception as error:  # noqa: BLE001 - vLLM raises a worker's failure as any exception
+            reason = Reason.APPLY_FAILED if self._fatal else Reason.CANNOT_UPDATE
+            call.result.set_exception(
+                error if isinstance(error, ForkError) else ForkError(reason, repr(error))
+            )
+        if self._fatal:
+            time.sleep(_LAST_WORDS_SECONDS)
+            raise RuntimeError(
+                f"rfork: stopping, so as not to serve a mixture of two versions: {self._fatal}"
+            )
+
+    def _has_begun(self, request_id: str) -> bool:
+        """More input for a session, or another of the `n` samples of a request, which come one by one."""
+        running = self._engine.scheduler.requests
+        number, _, parent = request_id.partition("_")
+        earlier = range(int(number)) if number.isdecimal() and len(number) < 6 else ()
+        return request_id in running or any(f"{sample}_{parent}" in running for sample in earlier)
+
+    def _try_switch(self, step: Step, began: float) -> Outcome | None:
+        engine, self._held = self._engine, self._held or []
+        # An engine that its owner has paused has no work, but may have requests that are half done.
+        is_busy = engine.has_work() or any(
+            request.num_computed_tokens or request.num_output_tokens
+            for request in engine.scheduler.requests.values()
+        )
+        if is_busy and time.monotonic() - began < step.order.wait_seconds:
+            return None
+        try:
+            if is_busy:
+                detail = f"its running requests did not end within {step.order.wait_seconds:g} s"
+                raise ForkError(Reason.CANNOT_UPDATE, f"{detail}: raise `wait_timeout`")
+            return self._apply(step, began)
+        finally:
+            held, self._held = self._held, None
+            for request in () if self._fatal else held:
+                self._handle(*request)
+
+    def _apply(self, step: Step, began: float) -> Outcome:
+        engine, paused_at = self._engine, time.monotonic()
+        if "weights" in engine.model_executor.sleeping_tags:
+            raise ForkError(Reason.CANNOT_UPDATE, "its weights are asleep: wake it first")
+        # First, so that a cache which cannot be dropped leaves the weights as they are.
+        if not engine.reset_prefix_cache(reset_connector=True):
+            raise ForkError(
+                Reason.CANNOT_UPDATE, "its prefix cache, or its KV connector's, cannot be dropped"
+            )
+        engine.reset_encoder_cache()
+        with self._kv_cache_on_loan():
+            self._fatal = "a rank failed or hung while applying"
+            outcome = self._on_ranks(step)
+            self._fatal = outcome.ranks[0].detail if outcome.is_broken else None
+        times = {"drain_seconds": paused_at - began, "pause_seconds": time.monotonic() - paused_at}
+        return Outcome(ranks=[outcome.ranks[0].changed(**times)])
+
+    def _on_ranks(self, step: Step) -> Outcome:
+        answers = self._engine.collective_rpc(
+            WORKER_METHOD, _LONGEST_SWITCH_SECONDS, kwargs={"step": step.model_dump_json()}
+        )
+        outcomes = list(map(Outcome.model_validate_json, answers))
+        if outcomes[0].ranks[0].state in ("updated", "current"):
+            self._engine.set_weight_version(step.order.model)
+        return Outcome(ranks=[o.ranks[0] for o in outcomes], is_broken=any(o.is_broken for o in outcomes))
+
+    @contextmanager
+    def _kv_cache_on_loan(self) -> Iterator[None]:
+        """0.35 can reload in the memory of an empty KV cache."""
+        lend = getattr(self._engine, "_set_kv_cache_reclaimable", lambda _: None)
+        before = getattr(self._engine, "_kv_cache_reclaimable", False)
+        lend(True)
+        try:
+            yield
+        finally:
+            lend(before)

@@ -1,0 +1,55 @@
+"""A steady stream of requests to one server."""
+
+import threading
+
+from testbed.processes import eventually
+
+PROMPT = list(range(100, 240))
+"""Longer than a block of the CPU's prefix cache."""
+TOKENS = 24
+OPTIONS = {"max_model_len": 256}
+
+
+def fresh_answer(instance):
+    """What `Traffic` would get from this `Instance`."""
+    (answer,) = instance.answers(prompts=[PROMPT], tokens=TOKENS)
+    return _flat(answer["logprobs"])
+
+
+def _flat(steps):
+    return [value for step in steps for value in sorted(step.values())]
+
+
+class Traffic:
+    """One request after another, so that no answer depends on its batch. Each is the top log-probabilities."""
+
+    def __init__(self, server, prompt=PROMPT, tokens=TOKENS):
+        self._prompt, self._tokens = prompt, tokens
+        self.answers, self.failures = [], []
+        self._server = server.wait_ready(600)
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopped = True
+        self._thread.join(120)
+
+    def next(self):
+        """The answer to a request that begins after now."""
+        wanted = len(self.answers) + 2
+        eventually(lambda: self.failures or len(self.answers) >= wanted, 120)
+        assert not self.failures
+        return self.answers[wanted - 1]
+
+    def _run(self):
+        while not (self._stopped or self.failures):
+            try:
+                self.answers.append(
+                    _flat(self._server.complete(self._prompt, tokens=self._tokens, timeout=120)["logprobs"])
+                )
+            except Exception as error:  # noqa: BLE001 - for the test to look at
+                self.failures.append(error)

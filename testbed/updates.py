@@ -1,0 +1,139 @@
+"""Replicas that take live updates with no vLLM: the real updater and routes, around a dict of tensors."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors.torch import load_file, save_file
+
+import rfork
+from rfork.protocol.updates import Order, Progress
+from rfork.ranks import Ranks
+from rfork.settings import Settings
+from rfork.swarm.node import SwarmNode
+from rfork.updates.replica import Engine, Replica
+from rfork.updates.source import Source
+from rfork.updates.updater import Broken, Model, Updater
+
+TOKEN = "the-token-of-the-updates"
+CONFIG = {"model_type": "toy", "rope_theta": 10000}
+
+_state = {}
+
+
+def tensors(seed=0, count=50, size=1 << 16):
+    generator = torch.Generator().manual_seed(seed)
+    return {f"layers.{n}.weight": torch.randn(size, generator=generator).bfloat16() for n in range(count)}
+
+
+def stepped(weights, share=0.02, seed=0):
+    """As after a step of RL: that share of the values, all over the model, has moved to a neighbour."""
+    generator, moved = torch.Generator().manual_seed(seed), {}
+    for name, tensor in weights.items():
+        words = tensor.view(torch.int16).flatten().clone()
+        places = torch.randint(len(words), (int(share * len(words)),), generator=generator)
+        words[places] ^= torch.randint(1, 4, places.shape, generator=generator, dtype=torch.int16)
+        moved[name] = words.view(tensor.dtype).view(tensor.shape)
+    return moved
+
+
+def write(folder, weights, config=CONFIG):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def digest(weights):
+    each = (name.encode() + weights[name].view(torch.uint8).numpy().tobytes() for name in sorted(weights))
+    return xxhash.xxh3_64_hexdigest(b"".join(each))
+
+
+class Toy(Model, Engine):
+    """Its next `failures` loads stop halfway."""
+
+    def __init__(self, weights):
+        self.weights, self.failures, self.is_broken = weights, 0, False
+        self.may_switch = threading.Event()
+        self.may_switch.set()
+
+    def load(self, named):
+        for number, (name, tensor) in enumerate(named):
+            if self.failures and number == len(self.weights) // 2:
+                self.failures -= 1
+                raise RuntimeError("out of luck")
+            self.weights[name].copy_(tensor)
+            if self.scribbles:
+                tensor.zero_()
+
+    scribbles = True
+    """As a model's `load_weights` may."""
+
+    def stage(self, order):
+        return [self.updater.stage(order)]
+
+    def cancel(self, order):
+        self.updater.cancel(order)
+
+    def switch(self, order, *, pauses):
+        self.may_switch.wait()
+        began = time.monotonic()
+        try:
+            return self.updater.apply(order, paused=pauses).changed(pause_seconds=time.monotonic() - began)
+        except Broken as error:
+            self.is_broken = True
+            return Progress().failed(error)
+
+
+def be_replica(folder, scribbles=True, **given):
+    """Gives its URL, once it holds its checkpoint."""
+    settings, replica = Settings.resolve(given), Replica()
+    node = SwarmNode(settings, listen=True, more_routes=replica.add_routes)
+    node.seeder.siblings = [node.seeder.url]
+    toy = Toy({name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()})
+    toy.scribbles = scribbles
+    start = Source.ordered(
+        Order(ticket=(0, "0" * 32), model=str(folder), label=settings.weights_version), settings
+    )
+    replica.updater = toy.updater = Updater(node, Ranks(), toy, start)
+    replica.engine = _state["toy"] = toy
+    toy.updater.hold()
+    toy.updater.wait()
+    return node.seeder.url
+
+
+def running():
+    """The digest of the replica's weights, or None if it must not answer."""
+    toy = _state["toy"]
+    return None if toy.is_broken else digest(toy.weights)
+
+
+def fail(times):
+    _state["toy"].failures = times
+
+
+def allow_switch(allowed):
+    event = _state["toy"].may_switch
+    event.set() if allowed else event.clear()
+
+
+def held_bytes():
+    """The memory that this process's versions take, once it is at rest."""
+    if "toy" in _state:
+        _state["toy"].updater.wait()
+    total = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            total += link.stat().st_blocks * 512 if "rfork-version" in os.fspath(link.readlink()) else 0
+    return total
+
+
+def publish(weights, name, version, **settings):
+    """Until this process ends. Gives its URL."""
+    _state[name, version] = rfork.publish(weights, name, version, **settings)
+    return _state[name, version].url
