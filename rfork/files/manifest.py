@@ -91,7 +91,8 @@ class FileManifest(Manifest):
     def signed_anew(self, key: CacheKey) -> Self:
         """The same set, as those who have only this key seek it. Check the present signature first."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}
-        return self.model_construct(**fields | {"identity": under_key(self.identity, key.id)}).signed(key)
+        fields["identity"] = under_key(self.identity, key.id)
+        return self.model_construct(**fields).signed(key)
 
     def check_signature(self, key: CacheKey) -> None:
         """Raises ForkError unless a holder of the key wrote all of this."""

@@ -57,7 +57,7 @@ def parse_config(field: str | None) -> dict[str, Any] | None:
 
 def flattened(config: Mapping[str, Any], depth: int = _MAX_DEPTH) -> dict[str, str]:
     """Each value as JSON, by its dotted key."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in config.items():
         if isinstance(value, dict) and value and depth:
             flat |= {f"{key}.{inner}": text for inner, text in flattened(value, depth - 1).items()}

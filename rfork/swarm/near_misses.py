@@ -9,7 +9,9 @@ from rfork.protocol.messages import FILES, Offer
 _TO_A_MODEL = ("name", "architecture", "role")
 _TO_A_RANK = {"tp_rank", "pp_rank", "dp_rank", "pcp_rank"}
 _TO_A_VERSION = ("content", "weights_version")
-_OTHER_FILES = "None needed if the checkpoint was replaced on purpose. Otherwise one side has the wrong files."
+_OTHER_FILES = (
+    "None needed if the checkpoint was replaced on purpose. Otherwise one side has the wrong files."
+)
 
 
 @dataclass(frozen=True)

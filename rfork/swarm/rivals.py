@@ -33,7 +33,7 @@ class Rivals:
         """Take in a survey."""
         self._statuses, self._unanswered = {status.url: status for status in statuses.values()}, unanswered
         self._reached_at |= {status.url: url for url, status in statuses.items()}
-        self._readers -= set(filter(self.has_gone, self._readers))
+        self._readers = {url for url in self._readers if not self.has_gone(url)}
         self._since = {
             (url, intent): since
             for (url, intent), since in self._since.items()

@@ -48,7 +48,7 @@ class Transports:
 
         `on_gpus` says that both sides have device memory.
         """
-        allowed = [self._settings.transport]
+        allowed: list[str] = [self._settings.transport]
         if self._automatic:
             engines = self._over_rdma(split_url(seed_url)[0])
             if self._is_on_this_host(seed_url):
@@ -96,7 +96,8 @@ class Transports:
 
     def serve(self, payload: Payload, audience: Audience) -> Hold | None:
         """Have an engine serve the payload beside `stream`, if the setting asks for one."""
-        host, engines = self._settings.advertised_host, [self._settings.transport]
+        host = self._settings.advertised_host
+        engines: list[str] = [self._settings.transport]
         if self._automatic:
             on_gpu = any(device != HOST for _, _, device in payload.ranges)
             engines = [*self._over_rdma(host), *(self._between_gpus() if on_gpu else ())]

@@ -167,7 +167,7 @@ class Channel:
 
     def send(self, buffers: list[memoryview] | list[bytes]) -> None:
         """Send all of `buffers`, in order."""
-        views = list(map(memoryview, buffers))
+        views = [memoryview(buffer) for buffer in buffers]
         if self._encrypted:
             self._pump(views, lambda batch: self._socket.send(guarded_copy(batch[0][: 1 << 16])))
         else:

@@ -88,8 +88,8 @@ class _Journal(Journal):
         self._tally.check()
         return super().phase(name)
 
-    def received(self, seed: str, transport: str, count: int) -> None:
-        super().received(seed, transport, count)
+    def received(self, seed: str, transport: str, count: int, path: str = "tcp") -> None:
+        super().received(seed, transport, count, path)
         self._tally.check()
 
 

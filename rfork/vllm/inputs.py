@@ -9,7 +9,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.checkpoint.content import Content, Selection, checkpoint_identity
-from rfork.checkpoint.locations import COMMIT_NAME, Location
+from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.side_files import check_dense_weights, config_depends_on_weights, side_files_digest

@@ -100,7 +100,7 @@ def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
         add("updates_total", "Live updates, by their result.", ("result",), updates)
         add("update_pause_seconds_total", "Time spent applying updates.", (), {(): replica.paused_seconds})
 
-    loading = {(printable(load.model), load.phase): load.seconds for load in status.loads}
+    loading: _Samples = {(printable(load.model), load.phase): load.seconds for load in status.loads}
     add("loading_seconds", "For how long a load has been going on.", ("model", "phase"), loading)
     if totals.start and totals.start.timeline:
         _add_start(add, totals.start, totals.start.timeline)
@@ -129,13 +129,13 @@ def _add_start(add: _Add, report: Report, timeline: Timeline) -> None:
             name, meaning, ("model", "version", *labels), {(*started_with, *k): v for k, v in samples.items()}
         )
 
-    stages = {(stage,): seconds for stage, seconds in timeline.stages.items()}
+    stages: _Samples = {(stage,): seconds for stage, seconds in timeline.stages.items()}
     add_labelled("start_seconds", "Time in each stage of this rank's start.", ("stage",), stages)
     add_labelled("start_ready", "1 once this rank has warmed up.", (), {(): timeline.ready})
-    whole = {(str(report.rank), report.source): timeline.seconds} if timeline.ready else {}
+    whole: _Samples = {(str(report.rank), report.source): timeline.seconds} if timeline.ready else {}
     add_labelled("time_to_ready_seconds", "The whole start, once it is over.", ("rank", "source"), whole)
     add_labelled("start_compiled_graphs", "Graphs that were in no cache.", (), {(): timeline.graphs_compiled})
-    savings = {(saving.name,): saving.seconds for saving in timeline.savings}
+    savings: _Samples = {(saving.name,): saving.seconds for saving in timeline.savings}
     add_labelled("start_avoidable_seconds", "The most that the next start could save.", ("saving",), savings)
-    caches = {(name, c.source, c.reason or ""): 1 for name, c in list(report.caches.items())}
+    caches: _Samples = {(name, c.source, c.reason or ""): 1 for name, c in list(report.caches.items())}
     add_labelled("start_caches", "1 for where each cache came from.", ("cache", "source", "reason"), caches)

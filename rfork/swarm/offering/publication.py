@@ -100,7 +100,7 @@ class Publication:
     def check_in_place(self) -> bool:
         """Holding a tensor does not stop `share_memory_` or `resize_` from freeing its memory. If so, withdraw."""
         if not self.complete or all(
-            s.address == at[0] for s, at in zip(self._pinned, self._ranges, strict=False)
+            s.address == at for s, at in zip(self._pinned, self.placement.addresses, strict=False)
         ):
             return True
         logger.warning(

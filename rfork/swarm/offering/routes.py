@@ -7,8 +7,8 @@ from fastapi import FastAPI, Header, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rfork.net import connections
 from rfork.log import logger
+from rfork.net import connections
 from rfork.net.server import TokenGuard
 from rfork.protocol import messages as wire
 from rfork.report import RecentReports

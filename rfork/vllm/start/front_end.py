@@ -31,8 +31,10 @@ def stages_so_far() -> list[tuple[str, float]]:
 def configure(create_engine_config: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     """Around `EngineArgs.create_engine_config`, which only a front end calls."""
     if engine_args.load_format == LOAD_FORMAT:
-        first = _imported_at and [("imports", _process_started_at()), ("config", _imported_at.pop())]
-        os.environ[_VARIABLE] = json.dumps(first or [("config", time.time())])
+        stages = [("config", time.time())]
+        if _imported_at:
+            stages = [("imports", _process_started_at()), ("config", _imported_at.pop())]
+        os.environ[_VARIABLE] = json.dumps(stages)
     else:
         os.environ.pop(_VARIABLE, None)
     return create_engine_config(engine_args, *args, **kwargs)
