@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from contextlib import ExitStack
 
@@ -13,6 +14,9 @@ pytest.register_assert_rewrite(
     "testbed.real_vllm.forks",
     "tests.integration.released.trees",
 )
+
+# A shell starts a background job with SIGINT ignored, and every process that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

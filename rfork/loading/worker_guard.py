@@ -78,6 +78,12 @@ class WorkerGuard:
         self._seeding.close(self._drain_seconds)
         yield
 
+    def leave(self) -> None:
+        """Ahead of `stop`, for a worker that may be killed without it."""
+        if (node := self._seeding.node) and node.seeder:
+            node.seeder.drain(self._drain_seconds)
+            node.seeder.flush_announcements()
+
     def _offer_if_mapped(self) -> None:
         """Offering reads every weight, and reading unmapped device memory would kill the worker."""
         if not (self._asleep or self._frozen):

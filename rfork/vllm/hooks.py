@@ -194,9 +194,10 @@ def _verify_config(vllm_config: "VllmConfig", original: Callable[[], None]) -> N
     load_config = vllm_config.load_config
     if load_config is None or load_config.load_format != LOAD_FORMAT:
         return original()
-    from rfork.vllm.storage import settings_of
+    from rfork.vllm.storage import note_front_end_addresses, settings_of
 
     settings = settings_of(load_config)
+    note_front_end_addresses(load_config, settings)
     patch_functions(_LAUNCH_PATCHES)
     if settings.updates:
         if not (settings.security.token and settings.serve):
@@ -239,6 +240,7 @@ def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> A
         start = WorkerStart()
         from rfork.loading.seeding import Seeding
         from rfork.loading.worker_guard import WorkerGuard
+        from rfork.vllm.machines import LEAVING_METHOD
         from rfork.vllm.small_files.worker import follow_front_end
 
         follow_front_end(wrapper.vllm_config)
@@ -253,6 +255,7 @@ def _init_device(wrapper: "WorkerWrapperBase", original: Callable[[], Any]) -> A
         _time_warm_up(wrapper.worker, start, "caches")
         _patch_worker(wrapper.worker, "compile_or_warm_up_model", start.warming_up)
         setattr(wrapper.worker, front_end.SERVING_METHOD, start.serving)
+        setattr(wrapper.worker, LEAVING_METHOD, guard.leave)
         patch_functions(_COMPILER_PATCHES)
     if updates.takes_orders(wrapper.vllm_config) or updates.uses_backend(wrapper.vllm_config):
         _patch_for_updates(wrapper.worker, seeding)

@@ -9,6 +9,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from rfork.checkpoint.object_stores import is_object_uri
 from rfork.errors import SettingsError
 from rfork.settings import Settings
+from rfork.vllm.machines import ADDRESSES_KEY, FrontEndAddresses
 from rfork.vllm.small_files.summary import SUMMARY_KEY
 
 
@@ -17,7 +18,20 @@ def settings_of(load_config: LoadConfig) -> Settings:
     given = load_config.model_loader_extra_config or {}
     if not isinstance(given, dict):
         raise SettingsError("--model-loader-extra-config must be a JSON object of rfork's settings")
-    return Settings.resolve({key: value for key, value in given.items() if key != SUMMARY_KEY})
+    own = {key: value for key, value in given.items() if key not in (SUMMARY_KEY, ADDRESSES_KEY)}
+    settings = Settings.resolve(own)
+    if ADDRESSES_KEY in given:
+        inherited = FrontEndAddresses.model_validate_json(given[ADDRESSES_KEY])
+        if replacements := inherited.replacements(settings):
+            return Settings.resolve(own | replacements)
+    return settings
+
+
+def note_front_end_addresses(load_config: LoadConfig, settings: Settings) -> None:
+    """Tell the workers whose `host` and `bind_host` these are, unless the front end has done so."""
+    given, noted = load_config.model_loader_extra_config or {}, FrontEndAddresses.of(settings)
+    if noted.addresses and ADDRESSES_KEY not in given:
+        load_config.model_loader_extra_config = {**given, ADDRESSES_KEY: noted.model_dump_json()}
 
 
 def weights_location(model_config: ModelConfig) -> str:

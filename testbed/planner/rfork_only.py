@@ -1,4 +1,7 @@
-"""A planner with RFork's routes alone, written from their description. Its leases never expire."""
+"""A planner with RFork's routes alone, written from their description. Its leases never expire.
+
+As vllm-ascend's does, it keeps one key for each address and rank, and lends the seed whose heartbeat is oldest.
+"""
 
 import threading
 import uuid
@@ -43,6 +46,7 @@ class RforkOnlyPlanner:
             return handler(*values) if all(values) else (400, {})
 
     def _add(self, key, ip, port, rank, references):
+        self.seeds = {seed: count for seed, count in self.seeds.items() if seed[1:] != (ip, port, rank)}
         self.seeds[key, ip, port, rank] = int(references)
         return 200, {}
 

@@ -10,6 +10,8 @@ from rfork.cli.doctor.finding import Finding, Level
 from rfork.cli.terminal import say
 from rfork.errors import SettingsError
 from rfork.flags import add_settings, resolve_settings
+from rfork.net.addresses import clean_url
+from rfork.settings import Settings
 
 SUMMARY = "Check the installation, the settings and the network, and try a transfer on each transport."
 
@@ -35,7 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="check the settings that vLLM is given; they win over the flags",
     )
     parser.add_argument("--no-transfers", action="store_true", help="skip the trial transfers")
-    add_settings(parser, "seeds", "planner", "transport", "host", "listen_port", "stall_timeout")
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="ADDRESS",
+        help="read up to 256 MiB from this seed, in place of the transfers between two processes here",
+    )
+    add_settings(parser, "seeds", "planner", "transport", "nics", "host", "listen_port", "stall_timeout")
     add_settings(parser, *ACCESS_SETTINGS, "tls_cert", "tls_key", "insecure")
 
 
@@ -55,11 +64,21 @@ def _examine(arguments: argparse.Namespace) -> Iterator[Finding]:
     yield from plugin.check()
     try:
         settings = resolve_settings(arguments, **arguments.extra_config)
+        peers = [_address(peer, settings) for peer in arguments.peer]
     except SettingsError as error:
         yield Finding(Level.FAIL, "settings", str(error), "Correct it: the other checks need the settings.")
         return
     yield from engines.check(settings)
     yield from configuration.check(settings)
     yield from network.check(settings)
-    if not arguments.no_transfers:
+    for peer in peers:
+        yield from transfers.check_peer(settings, peer)
+    if not (arguments.no_transfers or peers):
         yield from transfers.check(settings)
+
+
+def _address(peer: str, settings: Settings) -> str:
+    try:
+        return clean_url(peer, scheme=settings.peer_scheme)
+    except ValueError as error:
+        raise SettingsError(f"bad --peer: {error}") from None

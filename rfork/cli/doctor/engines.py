@@ -12,7 +12,7 @@ from rfork.cli.doctor.finding import Finding, Level, fails_if
 from rfork.log import format_bytes
 from rfork.settings import Settings
 from rfork.transfer.backends import ENGINES, is_installed
-from rfork.transfer.hardware import rdma_devices
+from rfork.transfer.hardware import gpu_count, has_peer_memory, rdma_device_faults, rdma_devices
 
 _WHEEL_PREFIXES = {"mooncake": "mooncake-transfer-engine", "nixl": "nixl-cu"}
 _EXTRAS = {
@@ -34,13 +34,15 @@ def check(settings: Settings) -> Iterator[Finding]:
         yield _check_wheel(engine, settings.transport)
     if is_installed("mooncake"):
         yield _check_libraries(settings.transport in ("auto", "mooncake"))
-    devices = rdma_devices()
+    devices = rdma_devices(settings.nics)
     uses_engine = settings.transport in ENGINES or (
         settings.transport == "auto" and bool(devices) and any(map(is_installed, ENGINES))
     )
-    yield _check_rdma(devices)
+    yield _check_rdma(devices, settings.nics)
+    if devices and gpu_count():
+        yield _check_gpu_direct()
     yield _check_memlock(uses_engine and bool(devices))
-    yield _check_allocator(uses_engine)
+    yield _check_allocator()
 
 
 def _check_wheel(engine: str, transport: str) -> Finding:
@@ -81,17 +83,25 @@ def _check_libraries(matters: bool) -> Finding:
     return Finding(Level.OK, "libraries", ", ".join(_MOONCAKE_LIBRARIES))
 
 
-def _check_rdma(devices: list[str]) -> Finding:
+def _check_rdma(devices: list[str], nics: tuple[str, ...]) -> Finding:
     if devices:
         return Finding(Level.OK, "RDMA", ", ".join(devices))
-    if any(Path("/sys/class/infiniband").glob("*")):
-        return Finding(
-            Level.NOTE,
-            "RDMA",
-            "the host has devices, but /dev/infiniband has none, so bytes move over TCP",
-            "Pass /dev/infiniband to the container; on Kubernetes, request it from an RDMA device plugin.",
-        )
+    faults = rdma_device_faults()
+    listed = ", ".join(f"{name} {fault or 'is left out by `nics`'}" for name, fault in faults.items())
+    if nics:
+        fix = "Name devices of /sys/class/infiniband in `nics`, or leave it unset."
+        return Finding(Level.FAIL, "RDMA", f"`nics` leaves no device: {listed or 'the host has none'}", fix)
+    if faults:
+        fix = "Bring a port up, and pass /dev/infiniband to the container, as an RDMA device plugin does."
+        return Finding(Level.NOTE, "RDMA", f"{listed}, so bytes move over TCP", fix)
     return Finding(Level.NOTE, "RDMA", "no devices, so bytes move over TCP, and `auto` picks stream")
+
+
+def _check_gpu_direct() -> Finding:
+    if has_peer_memory():
+        return Finding(Level.OK, "GPUDirect", "through a peer-memory module")
+    text = "no nvidia_peermem, so through DMA-BUF, which needs NVIDIA's open kernel modules and Linux 5.12"
+    return Finding(Level.NOTE, "GPUDirect", text)
 
 
 def _may_lock_any_amount() -> bool:
@@ -116,13 +126,12 @@ def _check_memlock(matters: bool) -> Finding:
     )
 
 
-def _check_allocator(matters: bool) -> Finding:
+def _check_allocator() -> Finding:
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")):
-            return Finding(
-                fails_if(matters),
-                "allocator",
-                f"{name} has expandable_segments:True, whose CUDA memory an engine cannot register; stream can",
-                f"Remove it from {name}, or set transport=stream." if matters else "",
+            text = (
+                f"{name} has expandable_segments:True. An engine registers such memory piece by piece, "
+                "which is slower and may need DMA-BUF: the trial on a card shows whether it can"
             )
+            return Finding(Level.NOTE, "allocator", text)
     return Finding(Level.OK, "allocator", "expandable_segments is off")

@@ -1,4 +1,4 @@
-"""A real fork on each transport, each in a process of its own: an engine may crash or hang."""
+"""Real transfers, each in a process of its own: an engine may crash or hang."""
 
 import json
 import os
@@ -8,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from rfork.cli.doctor.finding import Finding, Level
 from rfork.errors import Reason
 from rfork.settings import Settings
+from rfork.transfer import TransferPath
 from rfork.transfer.backends import ENGINES, is_installed
 from rfork.transfer.hardware import rdma_devices
 
@@ -22,45 +24,67 @@ _OUTPUT_SHOWN = 300
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    """The findings of a trial fork on each installed transport that `settings` allow."""
-    # One at a time: each takes a CUDA context on a card that may be serving.
+    """The findings of a transfer between two processes, on each installed transport that `settings` allow."""
+    # One at a time: each takes CUDA contexts on a card that may be serving.
     for transport in ("stream", *ENGINES) if settings.transport == "auto" else (settings.transport,):
         if is_installed(transport):
-            with tempfile.TemporaryDirectory(prefix="rfork-doctor-") as folder:
-                yield from _try(transport, settings, Path(folder))
+            yield from _try(transport, settings, None)
 
 
-def _try(transport: str, settings: Settings, folder: Path) -> Iterator[Finding]:
-    results, log = folder / "results", folder / "log"
-    results.touch()
+def check_peer(settings: Settings, url: str) -> Iterator[Finding]:
+    """The findings of a read from that seed, on the transport that a replica with `settings` would take."""
+    return _try(settings.transport, settings, url)
+
+
+def _try(transport: str, settings: Settings, peer: str | None) -> Iterator[Finding]:
     seconds = _TRIAL_IN_STALL_TIMEOUTS * settings.stall_timeout
-    with log.open("wb") as output:
-        try:
-            status = subprocess.run(
-                [sys.executable, "-P", "-m", "rfork.cli.doctor.trial", results],
-                env=_environment(transport, settings, folder),
+    with tempfile.TemporaryDirectory(prefix="rfork-doctor-") as folder:
+        results, log = Path(folder, "results"), Path(folder, "log")
+        results.touch()
+        own = _for_peer(settings) if peer else _for_two_processes(settings)
+        with log.open("wb") as output:
+            trial = subprocess.Popen(
+                [sys.executable, "-P", "-m", "rfork.cli.doctor.trial", results, *filter(None, [peer])],
+                env=own | _shared(transport, settings, folder),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                timeout=seconds,
-                check=False,
-            ).returncode
+                process_group=0,
+            )
+        try:
+            ending = _describe_ending(trial.wait(seconds))
         except subprocess.TimeoutExpired:
             ending = f"did not end within {seconds:g} s"
-        else:
-            ending = _describe_ending(status)
-    for line in results.read_text().splitlines():
-        result = json.loads(line)
-        subject = f"{transport} on {result['device']}"
-        if result["reason"] is None:
-            yield Finding(Level.OK, "transfer", f"{subject}: {result['detail']}")
-        else:
-            text = f"{subject}: {result['reason']}: {result['detail']}"
-            yield Finding(Level.FAIL, "transfer", text, _fix(transport, Reason(result["reason"])))
-    if ending:
-        last_words = " ".join(log.read_text(errors="replace").split())[-_OUTPUT_SHOWN:] or "none"
-        text = f"{transport}: the trial {ending}. Its last output: {last_words}"
-        yield Finding(Level.FAIL, "transfer", text, _fix(transport, None))
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(trial.pid, signal.SIGKILL)
+            trial.wait()
+        for line in results.read_text().splitlines():
+            yield _finding(transport, settings, peer, **json.loads(line))
+        if ending:
+            last_words = " ".join(log.read_text(errors="replace").split())[-_OUTPUT_SHOWN:] or "none"
+            text = f"{transport}: the trial {ending}. Its last output: {last_words}"
+            yield Finding(Level.FAIL, "transfer", text, _fix(transport, None))
+
+
+def _finding(
+    transport: str,
+    settings: Settings,
+    peer: str | None,
+    *,
+    where: str,
+    reason: str | None,
+    path: str | None,
+    detail: str,
+) -> Finding:
+    subject = f"{transport} {where}"
+    if reason is not None:
+        fix = Reason(reason).remedy if peer else _fix(transport, Reason(reason))
+        return Finding(Level.FAIL, "transfer", f"{subject}: {reason}: {detail}", fix)
+    if path == TransferPath.TCP and transport != "stream" and rdma_devices(settings.nics):
+        fix = "For RDMA, both sides need an engine, ibverbs-providers and devices that reach each other: see `nics`."
+        return Finding(Level.NOTE, "transfer", f"{subject}: {detail}", fix)
+    return Finding(Level.OK, "transfer", f"{subject}: {detail}")
 
 
 def _describe_ending(status: int) -> str:
@@ -79,19 +103,37 @@ def _fix(transport: str, reason: Reason | None) -> str:
     return "Check that torch works in this environment, and that `tls_ca` signs `tls_cert`."
 
 
-def _environment(transport: str, settings: Settings, folder: Path) -> dict[str, str]:
-    """With its own token and TMPDIR and no planner, the trial's seed is known to nobody else."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RFORK_")}
-    ours = {
+def _shared(transport: str, settings: Settings, folder: str) -> dict[str, str]:
+    """With a TMPDIR of its own and no planner, the trial is known to nobody else."""
+    return {
         "PYTHONPATH": os.pathsep.join(sys.path),
-        "TMPDIR": str(folder),
-        "RFORK_TOKEN": secrets.token_hex(16),
+        "TMPDIR": folder,
         "RFORK_TRANSPORT": transport,
+        "RFORK_NICS": json.dumps(sorted(settings.nics, key=lambda name: name.startswith("^"))),
+        "RFORK_STALL_TIMEOUT": str(settings.stall_timeout),
+    }
+
+
+def _inherited() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith("RFORK_")}
+
+
+def _variables(settings: Settings, *keys: str) -> dict[str, str]:
+    return {f"RFORK_{key.upper()}": str(getattr(settings, key) or "") for key in keys}
+
+
+def _for_peer(settings: Settings) -> dict[str, str]:
+    token = {"RFORK_TOKEN": os.environ.get("RFORK_TOKEN", "")}
+    return _inherited() | token | _variables(settings, "token_file", "tls_ca", "host")
+
+
+def _for_two_processes(settings: Settings) -> dict[str, str]:
+    ours = {
+        "RFORK_TOKEN": secrets.token_hex(16),
         # On loopback an engine would leave the RDMA devices out.
         "RFORK_HOST": settings.advertised_host if rdma_devices() else "127.0.0.1",
     }
     # Without a private authority, the certificate would have to name the trial's address.
     if settings.tls_cert and settings.tls_ca:
-        for key in ("tls_cert", "tls_key", "tls_ca"):
-            ours[f"RFORK_{key.upper()}"] = str(getattr(settings, key) or "")
-    return inherited | ours
+        ours |= _variables(settings, "tls_cert", "tls_key", "tls_ca")
+    return _inherited() | ours

@@ -3,12 +3,18 @@
 It lends each seed to one reader, and never takes a lease back by itself. A lease held through a transfer
 would send every other replica to storage, and one held by a killed replica would hide its seed for good.
 Seeds queue their readers themselves, so `find` returns its leases as soon as it knows the addresses.
+
+It keeps one key for each address and rank, so each key gets a rank of its own. And it says "none is free" while
+another replica is asking, so weights are filed under several keys, the lanes, of which a burst takes any.
 """
 
-import random
+import itertools
+import math
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from random import SystemRandom
+from typing import NamedTuple
 
 from rfork import threads
 from rfork.discovery.planner.routes import Declined, Routes, accepted
@@ -16,12 +22,15 @@ from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.net.addresses import clean_host, clean_url, join_host_port, split_url
 from rfork.protocol import planner as wire
-from rfork.protocol.identity import Identity
-from rfork.protocol.messages import Offer, Status
+from rfork.protocol.identity import Identity, digest_of
+from rfork.protocol.messages import FILES, Status
 from rfork.settings import Settings
 
 _LEASE_HEADERS = ("SEED_IP", "SEED_PORT", "SEED_RANK", "USER_ID")
-_SEEDS_PER_FIND = 4
+# The dead come first, since it lends the seed whose heartbeat is oldest.
+_SEEDS_PER_FIND = 64
+_LANES = 4
+_RANK_STEP = 1 << 16
 _FIND_TRIES = 5
 _FIND_PAUSE = (0.02, 0.1)
 _RETURN_TRIES = 3
@@ -29,8 +38,16 @@ _RETURN_PAUSE = 0.1
 _LATE_LEASE_SECONDS = 300
 _NOBODYS_KEY = "0" * 32
 
+_random = SystemRandom()  # vLLM seeds the global generator alike in every replica.
+
 _Lease = dict[str, str]
 _Seed = tuple[str, int]
+"""A key and a rank."""
+
+
+class _Listed(NamedTuple):
+    rank: int
+    sent_at: float
 
 
 class RforkRoutes(Routes):
@@ -40,7 +57,7 @@ class RforkRoutes(Routes):
 
     def __init__(self, url: str, settings: Settings) -> None:
         super().__init__(url, settings)
-        self._added: set[_Seed] = set()
+        self._added: dict[str, _Listed] = {}
         self._retries: set[Future[None]] = set()
 
     def check_health(self, deadline: float) -> None:
@@ -58,9 +75,10 @@ class RforkRoutes(Routes):
         last_try = (time.monotonic() + deadline) / 2
         key, *wider = wire.keys_of(identity)
         for tries in range(1, _FIND_TRIES + 1):
-            if urls := self._addresses(key, late):
-                return urls
-            pause = tries * random.uniform(*_FIND_PAUSE)
+            for lane in _random.sample(_lanes_of(key), _LANES):
+                if urls := self._addresses(lane, late):
+                    return urls
+            pause = tries * _random.uniform(*_FIND_PAUSE)
             if tries == _FIND_TRIES or time.monotonic() + pause > last_try:
                 break
             time.sleep(pause)
@@ -70,15 +88,21 @@ class RforkRoutes(Routes):
         raise Declined("an RFork planner cannot list its seeds: name them in `seeds`, or run rfork-planner")
 
     def announce(self, status: Status, deadline: float) -> None:
-        # Its clients take any seed to be whole.
-        offers = [offer for offer in status.offers if offer.complete and not status.draining]
-        seeds = [(key, offer.rank) for offer in offers for key in _keys_of(offer)]
-        self._remove(status.url, self._added.difference(seeds), deadline)
-        for seed in seeds:
-            self._added.add(seed)
-            # Whatever our readers: it may take a seed with references to be busy.
-            headers = _seed_headers(status.url, seed) | {"SEED_REFCNT": "0"}
-            accepted(self._client(deadline).request("POST", self._url, "/add_seed", headers=headers))
+        wanted = {} if status.draining else _ranks_by_key(status)
+        self._remove(status.url, self._added.keys() - wanted.keys(), deadline)
+        # The status changes with every reader, which is nothing to this planner.
+        fresh = time.monotonic() - min(self._settings.heartbeat_interval, self.longest_silence) / 2
+        for key, rank in wanted.items():
+            if key not in self._added:
+                taken = {listed.rank for listed in self._added.values()}
+                free = next(n for n in itertools.count(rank, _RANK_STEP) if n not in taken)
+                self._added[key] = _Listed(free, -math.inf)
+        for key, listed in sorted(self._added.items(), key=lambda item: item[1].sent_at):
+            if listed.sent_at <= fresh:
+                # Whatever our readers: it may take a seed with references to be busy.
+                headers = _seed_headers(status.url, (key, listed.rank)) | {"SEED_REFCNT": "0"}
+                accepted(self._client(deadline).request("POST", self._url, "/add_seed", headers=headers))
+                self._added[key] = listed._replace(sent_at=time.monotonic())
 
     def withdraw(self, status: Status, deadline: float) -> None:
         self._remove(status.url, set(self._added), deadline)
@@ -93,13 +117,12 @@ class RforkRoutes(Routes):
         """Wait for the leases that are still being given back."""
         wait(self._retries.copy(), max(deadline - time.monotonic(), 0))
 
-    def _remove(self, url: str, seeds: set[_Seed], deadline: float) -> None:
-        for seed in seeds:
+    def _remove(self, url: str, keys: set[str], deadline: float) -> None:
+        for key in keys:
             # Any answer will do: an older planner lacks the route, and lets the seed expire.
-            self._client(deadline).request(
-                "POST", self._url, "/remove_seed", headers=_seed_headers(url, seed)
-            )
-            self._added.discard(seed)
+            headers = _seed_headers(url, (key, self._added[key].rank))
+            self._client(deadline).request("POST", self._url, "/remove_seed", headers=headers)
+            del self._added[key]
 
     def _addresses(self, key: str, deadline: float) -> list[str]:
         leases: list[_Lease] = []
@@ -153,10 +176,18 @@ class RforkRoutes(Routes):
         return False
 
 
-def _keys_of(offer: Offer) -> list[str]:
-    """The widest last, since some planners keep only the last key of an address and rank."""
-    key, *wider = wire.keys_of(offer.identity)
-    return [key, *wire.other_keys_of(offer), *wider]
+def _ranks_by_key(status: Status) -> dict[str, int]:
+    """Of complete offers alone: its clients take any seed to be whole."""
+    ranks: dict[str, int] = {}
+    for offer in status.offers + status.file_offers:
+        for key in (*wire.keys_of(offer.identity), *wire.other_keys_of(offer)) if offer.complete else ():
+            # Files are also asked of the seeds that the weights came from, so they need no lanes.
+            ranks |= dict.fromkeys([key] if offer.layout == FILES else _lanes_of(key), offer.rank)
+    return ranks
+
+
+def _lanes_of(key: str) -> list[str]:
+    return [key, *(digest_of([key, lane]) for lane in range(1, _LANES))]
 
 
 def _seed_headers(url: str, seed: _Seed) -> dict[str, str]:

@@ -50,7 +50,10 @@ def launch(start_engines: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 async def serve(serve_http: Callable[..., Awaitable[Any]], app: Any, *args: Any, **kwargs: Any) -> Any:
     """Around the start of the HTTP server: tell the workers, which hold the reports."""
     if _VARIABLE in os.environ:
+        from rfork.vllm.machines import drain_before_shutdown
+
         try:
+            drain_before_shutdown(app.state.engine_client)
             await asyncio.wait_for(app.state.engine_client.collective_rpc(SERVING_METHOD), _TELLING_SECONDS)
         except Exception as error:  # noqa: BLE001 - vLLM raises a worker's failure as a bare Exception
             logger.warning("rfork: the timeline ends at warm-up, as the workers were not told: %r", error)

@@ -3,6 +3,7 @@ import resource
 import socket
 
 import pytest
+import torch
 import trustme
 
 import rfork
@@ -42,7 +43,9 @@ def test_a_healthy_host_forks_on_every_transport_and_tells_no_planner(keep):
     done = run("doctor", env={"RFORK_PLANNER": planner.url})
     assert failures(done) == []
     for transport in filter(is_installed, ("stream", *ENGINES)):
-        assert lines_with(done, f"ok transfer {transport} on cpu: 4.00 MiB forked and verified")
+        path = "shared_memory" if transport == "nixl" else "tcp"
+        words = f"ok transfer {transport} on cpu: 256.00 MiB verified, by {transport} over {path} at"
+        assert lines_with(done, words, "iB/s")
     assert lines_with(done, "ok vLLM") and lines_with(done, "ok plugin")
     assert "heartbeat" not in get(f"{planner.url}/metrics").text
 
@@ -100,12 +103,28 @@ def test_two_mooncake_wheels_fail(tmp_path):
     assert "overwrite each other" in failure
 
 
-def test_expandable_segments_fails_only_with_an_engine():
+@pytest.mark.slow
+def test_it_reads_a_named_peer_with_the_token(serve, token_file):
+    seed = serve({"large": torch.ones(260 << 18), "next": torch.ones(8)}, token_file=token_file)
+    done = run("doctor", "--peer", seed.url.removeprefix("http://"), "--token-file", token_file)
+    assert failures(done) == []
+    (line,) = lines_with(done, "ok transfer")
+    assert f"auto from {seed.url}: 256.00 MiB verified, by stream over tcp at" in line
+    (failure,) = failures(run("doctor", "--peer", seed.url))
+    assert "unauthorized" in failure
+    (failure,) = failures(examine("--peer", "no-port"))
+    assert "bad --peer: the port is missing" in failure
+
+
+def test_expandable_segments_is_left_to_the_trial():
     allocator = "max_split_size_mb:64,expandable_segments:True"
-    done = examine("--transport", "stream", env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
+    done = examine("--transport", "nixl", env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
     assert failures(done) == [] and lines_with(done, "note allocator PYTORCH_CUDA_ALLOC_CONF")
-    (failure,) = failures(examine("--transport", "nixl", env={"PYTORCH_ALLOC_CONF": allocator}))
-    assert "PYTORCH_ALLOC_CONF has expandable_segments" in failure
+
+
+def test_nics_that_leave_no_device_fail():
+    (failure,) = failures(examine("--nics", "no_such_0"))
+    assert "`nics` leaves no device" in failure
 
 
 @pytest.mark.parametrize(
@@ -121,7 +140,7 @@ def test_expandable_segments_fails_only_with_an_engine():
 )
 def test_what_is_absent_fails_only_if_it_would_be_used(monkeypatch, transport, installed, devices, failing):
     monkeypatch.setattr(engines, "is_installed", lambda _: installed)
-    monkeypatch.setattr(engines, "rdma_devices", lambda: devices)
+    monkeypatch.setattr(engines, "rdma_devices", lambda _: devices)
     monkeypatch.setattr(engines, "_may_lock_any_amount", lambda: False)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
     findings = engines.check(Settings.resolve({"transport": transport}))
@@ -132,7 +151,7 @@ def test_a_bad_setting_fails_and_a_misspelt_variable_is_a_note():
     (failure,) = failures(examine("--model-loader-extra-config", '{"seed": "x"}'))
     assert "did you mean `seeds`" in failure
     done = examine(env={"RFORK_PLANER": "x", "RFORK_PLANNER_PORT": "tcp://127.0.0.1:1223"})
-    assert failures(done) == [] and lines_with(done, "is ignored") == [
+    assert failures(done) == [] and lines_with(done, "note", "is ignored") == [
         "note settings RFORK_PLANER is ignored"
     ]
 

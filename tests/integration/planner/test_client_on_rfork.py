@@ -43,9 +43,32 @@ def test_repeated_finds_give_several_seeds_and_leave_no_lease(theirs, connect, s
 def test_replicas_that_ask_together_all_find_the_one_seed(theirs, connect, seed_of):
     identity = new_identity()
     url = seed_of(identity)
-    replicas = [connect(theirs) for _ in range(4)]
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda replica: replica.find(identity), replicas)) == [[url]] * 4
+    replicas = [connect(theirs) for _ in range(24)]
+    with ThreadPoolExecutor(24) as pool:
+        assert list(pool.map(lambda replica: replica.find(identity), replicas)) == [[url]] * 24
+
+
+def test_a_replica_that_holds_a_lease_hides_the_seed_from_nobody(theirs, connect, seed_of):
+    identity = new_identity()
+    url = seed_of(identity)
+    theirs.leases["another"] = next(seed for seed in theirs.seeds if seed[0] == identity.key)
+    assert connect(theirs).find(identity) == [url]
+
+
+def test_dead_seeds_do_not_hide_a_live_one(theirs, connect, seed_of):
+    identity = new_identity()
+    for port in range(1, 21):
+        seed_of(identity, url=f"http://127.0.0.1:{port}")
+    url = seed_of(identity)
+    assert url in connect(theirs).find(identity)
+
+
+def test_a_second_offer_does_not_hide_the_first(theirs, connect):
+    target, draft, url = new_identity(), new_identity(), new_url()
+    seed, status = connect(theirs), status_of(target, url)
+    seed.announce(status.model_copy(update={"offers": status.offers + status_of(draft, url).offers}))
+    seed.release(target)
+    assert connect(theirs).find(target) == connect(theirs).find(draft) == [url]
 
 
 def test_seeds_of_one_version_are_kept_apart_by_content(theirs, connect, seed_of):
@@ -53,7 +76,7 @@ def test_seeds_of_one_version_are_kept_apart_by_content(theirs, connect, seed_of
     others = [seed_of(other) for _ in range(4)]
     wanted = seed_of(ours)
     assert connect(theirs).find(ours) == [wanted]
-    assert connect(theirs).find(no_files) == others
+    assert connect(theirs).find(no_files) == [*others, wanted]
 
 
 @pytest.mark.parametrize(("failures", "leases_left"), [(2, 0), (9, 1)])
@@ -86,15 +109,15 @@ def test_a_withdrawn_offer_is_removed_where_the_planner_can(connect, older):
             seed.announce(status_of(identity, url))
             seed.release(identity)
         assert seed.find(second) == [url]
-        assert [key for key, *_ in theirs.seeds] == [first.key] * older + [second.key]
+        assert seed.find(first) == []
         seed.close()
-        assert len(theirs.seeds) == (2 if older else 0)
+        assert bool(theirs.seeds) == older
 
 
 def test_heartbeats_keep_to_its_limit_whatever_the_setting(theirs, connect, monkeypatch):
     monkeypatch.setattr(RforkRoutes, "longest_silence", 0.1)
     connect(theirs, heartbeat_interval=3600).announce(status_of(new_identity()))
-    eventually(lambda: theirs.requests["/add_seed"] >= 3)
+    eventually(lambda: theirs.requests["/add_seed"] >= 12)
 
 
 def test_a_stuck_planner_with_a_healthy_probe_is_waited_for_once(theirs, connect):

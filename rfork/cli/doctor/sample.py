@@ -1,0 +1,72 @@
+"""Reading a part of what a seed offers, as a replica would, to learn the path and the rate."""
+
+import time
+
+import numpy as np
+import torch
+
+from rfork.discovery.static import FixedSeed
+from rfork.errors import ForkError, Reason
+from rfork.log import format_bytes
+from rfork.payload import Payload
+from rfork.report import Journal
+from rfork.settings import Settings
+from rfork.swarm.fetching.fetcher import Fetcher
+from rfork.swarm.finder import Candidate, Finder
+from rfork.swarm.node import SwarmNode
+from rfork.weights.extent import Extent
+from rfork.weights.manifest import TensorManifest
+
+SAMPLE_BYTES = 256 << 20
+
+
+class _TimedJournal(Journal):
+    """The rate counts from the first bytes, which have waited for an engine to start."""
+
+    def __init__(self) -> None:
+        super().__init__("doctor")
+        self.arrivals: list[tuple[float, int]] = []
+
+    def received(self, seed: str, transport: str, count: int, path: str = "tcp") -> None:
+        super().received(seed, transport, count, path)
+        self.arrivals.append((time.perf_counter(), count))
+
+    def summary(self) -> str:
+        counts = [count for _, count in self.arrivals]
+        text = f"{format_bytes(sum(counts))} verified, by {self.report.transport} over {self.report.path}"
+        seconds = self.arrivals[-1][0] - self.arrivals[0][0]
+        return f"{text} at {format_bytes(int(sum(counts[1:]) / seconds))}/s" if seconds else text
+
+
+def read_sample(url: str, settings: Settings, card: str | None) -> tuple[str | None, str]:
+    """Gives the path and a summary. What lies on the seed's device lands on `card`. Raises ForkError."""
+    with SwarmNode(settings, listen=False) as node:
+        finder = Finder(node, journal := _TimedJournal(), discovery={url: FixedSeed(url)})
+        survey = finder.ask([url]).wait()
+        if url not in survey.statuses:
+            raise survey.failures[url]
+        offers = [offer for offer in survey.statuses[url].offers if offer.complete and offer.bytes]
+        if not offers:
+            raise ForkError(Reason.NO_SEED, "it offers no weights yet")
+        offer = max(offers, key=lambda offer: offer.bytes)
+        manifest = finder.manifest_of(Candidate(url, offer), offer.identity, TensorManifest)
+        with Fetcher(manifest, finder, survey, min(offer.bytes, SAMPLE_BYTES)) as fetcher:
+            fetcher.fill(_room_for_sample(manifest, card))
+    return journal.report.path, journal.summary()
+
+
+def _room_for_sample(manifest: TensorManifest, card: str | None) -> Payload:
+    """For the first chunks, in pages that are resident already."""
+    chunks = manifest.chunks
+    count = max(int(np.searchsorted(np.cumsum(chunks.length), SAMPLE_BYTES, "right")), 1)
+    sizes = np.bincount(chunks.storage[:count], chunks.length[:count])
+    extents = {
+        index: Extent.allocate(int(size), card if card and manifest.storages[index].on_accelerator else "cpu")
+        for index, size in enumerate(sizes)
+        if size
+    }
+    for extent in extents.values():
+        torch.zero_(extent.as_bytes())
+    payload = Payload(manifest, extents, filled=False)
+    payload.missing[count:] = False
+    return payload

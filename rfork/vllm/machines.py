@@ -1,0 +1,70 @@
+"""An instance whose workers run on other machines than its front end, as under Ray or with `--nnodes`."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel
+
+from rfork.log import logger
+from rfork.net.addresses import detect_host, is_wildcard, join_host_port
+from rfork.settings import Settings
+from rfork.transfer.hardware import machine_id
+
+# In the loader's extra config, which reaches workers on any machine.
+ADDRESSES_KEY = "_front_end_addresses"
+LEAVING_METHOD = "rfork_leaving"
+
+_LEAVING_SECONDS = 5
+
+
+class FrontEndAddresses(BaseModel):
+    """The settings that are true of the front end's machine alone. Ray hands them to every worker."""
+
+    machine: str
+    addresses: dict[str, str]
+
+    @classmethod
+    def of(cls, settings: Settings) -> "FrontEndAddresses":
+        """On the front end."""
+        named = {"host": settings.host, "bind_host": settings.bind_host}
+        addresses = {key: value for key, value in named.items() if value and not is_wildcard(value)}
+        return cls(machine=_this_machine(), addresses=addresses)
+
+    def replacements(self, settings: Settings) -> dict[str, str]:
+        """On another machine, for each that it has inherited, its own address on the same network."""
+        return {
+            key: detect_host([f"http://{join_host_port(address, 1)}"], settings.stall_timeout)
+            for key, address in self.addresses.items()
+            if self.machine != _this_machine() and getattr(settings, key) == address
+        }
+
+
+def drain_before_shutdown(engine_client: Any) -> None:
+    """Ray kills its workers unwarned, and the front end knows only the seeds of its own children."""
+    parallel, loop = engine_client.vllm_config.parallel_config, asyncio.get_running_loop()
+    uses_ray = "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
+    if not uses_ray and parallel.nnodes == 1:
+        return
+    shutdown: Callable[..., None] = engine_client.shutdown
+    loops_thread = threading.current_thread()
+
+    def drain_first(*args: object, **kwargs: object) -> None:
+        engine_client.shutdown = shutdown
+        try:
+            # After a signal, vLLM calls this on another thread, while the loop still runs.
+            if threading.current_thread() is not loops_thread:
+                leaving = asyncio.run_coroutine_threadsafe(engine_client.collective_rpc(LEAVING_METHOD), loop)
+                leaving.result(_LEAVING_SECONDS)
+        except Exception as error:  # noqa: BLE001 - vLLM raises a worker's failure as a bare Exception
+            logger.warning("rfork: the workers' readers may be cut off: %r", error)
+        shutdown(*args, **kwargs)
+
+    engine_client.shutdown = drain_first
+
+
+def _this_machine() -> str:
+    """Two pods of one node count as two."""
+    return f"{machine_id()} {socket.gethostname()}"
