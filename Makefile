@@ -5,7 +5,7 @@ PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
 .PHONY: setup setup-official-vllm test test-full test-quick test-gpu bench-gpu lint demo
 .PHONY: setup-kubernetes test-chart kustomize
-.PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-updates chaos
+.PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-updates chaos soak
 # Side by side, the benchmarks would measure each other.
 .NOTPARALLEL:
 
@@ -51,6 +51,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.vllm_load
 	$(BIN)/python -m benchmarks.digests
 	$(BIN)/python -m benchmarks.busy_seed
+	$(BIN)/python -m benchmarks.fetch_model
 	$(BIN)/python -m benchmarks.recognition
 
 bench-gpu:
@@ -76,3 +77,6 @@ bench-updates: setup
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak

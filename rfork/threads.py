@@ -21,7 +21,6 @@ _Args = TypeVarTuple("_Args")
 
 def worker_count() -> int:
     """How many threads are worth running on work that is bound by the CPU."""
-    """How many threads to digest or copy with."""
     return max(2, min(8, len(os.sched_getaffinity(0))))
 
 

@@ -2,25 +2,29 @@
 
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from rfork import threads
 from rfork.log import logger
-from rfork.payload import Payload
-from rfork.transfer import MemoryDescs, TransferAgent, TransferError
+from rfork.payload import HOST, Payload
+from rfork.transfer import MemoryDescs, MemoryType, TransferAgent, TransferError
 from rfork.transfer.devices import descs_by_type
 from rfork.transfer.ranges import RangeSet
 from rfork.transfer.regions import StaleRegion
 
 RESTARTING = ""
-"""Stands in a placement for the descriptor of an engine that is about to be replaced."""
+"""Stands in a placement for the descriptor of an engine that is about to be replaced, or is still registering."""
+BATCH_BYTES = 1 << 30
 
 # For the news to reach readers, and their requests to end. A read that is cut off restarts their engines too.
 _PAUSE_SECONDS = 0.4
 _MAX_RETIRED_PEERS = 256
+# Between two batches, for the reads to take the lock.
+_YIELD_SECONDS = 0.001
 
 
 class Audience(Protocol):
@@ -39,6 +43,25 @@ class _Registration:
     memory: list[MemoryDescs]
     pinned: list[object]
     holds: list["Hold"] = field(default_factory=list)
+    waiting: dict[int, MemoryDescs] = field(default_factory=dict)
+    """The batches that are not in `memory` yet."""
+    batch_of: dict[int, int] = field(default_factory=dict)
+    """By segment."""
+    failure: TransferError | None = None
+
+    @property
+    def audiences(self) -> list[Audience]:
+        return [hold.audience for hold in self.holds if hold.audience]
+
+
+def batches_of(ranges: Iterable[tuple[int, int, int]]) -> list[int | None]:
+    """For each range on a device, the number of the batch in which it is registered. None on the host."""
+    numbers: list[int | None] = []
+    total = 0
+    for _, length, device in ranges:
+        numbers.append(None if device == HOST else total // BATCH_BYTES)
+        total += 0 if device == HOST else length
+    return numbers
 
 
 @dataclass(eq=False)
@@ -47,6 +70,16 @@ class Hold:
 
     engine: "SharedEngine"
     audience: Audience | None
+    registration: _Registration
+
+    def require(self, segments: Iterable[int]) -> None:
+        """Register these now, if their turn has not come yet. Raises TransferError."""
+        registration = self.registration
+        if waiting := registration.waiting:
+            for batch in sorted(waiting.keys() & {registration.batch_of.get(index, 0) for index in segments}):
+                self.engine.register_batch(registration, batch)
+        if registration.failure:
+            raise TransferError(registration.failure.detail, registration.failure.reason)
 
     def release(self, *, was_read: bool = False, is_read: bool = False) -> None:
         """Say whether any peer has had its addresses, and whether one may be reading even now."""
@@ -71,13 +104,19 @@ class SharedEngine:
         self._was_read = self._closed = False
 
     def hold(self, payload: Payload, audience: Audience | None = None) -> Hold:
-        """Register what is not registered yet, and give `audience` the descriptor. Raises TransferError."""
+        """Register what is not registered yet, and give `audience` the descriptor. Raises TransferError.
+
+        Registering device memory takes half as long as filling it over RDMA. So while a payload is being filled,
+        that goes on in the background: `audience` waits for it, and a read needs `Hold.require`.
+        """
         with self._lock:
             agent = self.agent()
             registration = self._registration_of(payload) or self._register(agent, payload)
-            registration.holds.append(hold := Hold(self, audience))
+            hold = Hold(self, audience, registration)
+            hold.require(() if registration.waiting and payload.missing.any() else payload.segments)
+            registration.holds.append(hold)
             if audience:
-                audience.redirect(self.transport, self._descriptor())
+                audience.redirect(self.transport, RESTARTING if registration.waiting else self._descriptor())
             return hold
 
     def hold_if_registered(self, payload: Payload) -> Hold | None:
@@ -85,8 +124,31 @@ class SharedEngine:
         with self._lock:
             if (registration := self._registration_of(payload)) is None:
                 return None
-            registration.holds.append(hold := Hold(self, None))
+            registration.holds.append(hold := Hold(self, None, registration))
             return hold
+
+    def register_batch(self, registration: _Registration, batch: int) -> None:
+        """Unless that has been done. A failure is left in the registration, and ends its service."""
+        with self._lock:
+            if registration not in self._registrations:
+                registration.waiting = {}
+            if (descs := registration.waiting.get(batch)) is None:
+                return
+            try:
+                try:
+                    self.agent().register_memory(descs)
+                except StaleRegion:
+                    self.restart(self._agent)
+                    self.agent().register_memory(descs)
+            except TransferError as error:
+                logger.warning("rfork: not serving over %s: %s", self.transport, error)
+                registration.failure, registration.waiting = TransferError(error.detail, error.reason), {}
+                return self._redirect(registration.audiences, None)
+            registration.memory.append(descs)
+            # Replaced, so that `require` can look at it without the lock.
+            registration.waiting = {n: other for n, other in registration.waiting.items() if n != batch}
+            if not registration.waiting and registration.audiences:
+                self._redirect(registration.audiences, self._descriptor())
 
     def release(self, hold: Hold, was_read: bool, is_read: bool) -> None:
         """See `Hold.release`. After a payload's last hold, no peer reaches its memory through this engine."""
@@ -167,7 +229,13 @@ class SharedEngine:
         return next((found for found in self._registrations if found.ranges is payload.ranges), None)
 
     def _register(self, agent: TransferAgent, payload: Payload) -> _Registration:
-        memory = descs_by_type(payload.ranges)
+        batches = batches_of(payload.ranges)
+        if self.transport == "stream" or not (any(batches) and payload.missing.any()):
+            batches = [None] * len(batches)
+        ranges: dict[int | None, list[tuple[int, int, int]]] = defaultdict(list)
+        for batch, each in zip(batches, payload.ranges, strict=True):
+            ranges[batch or None].append(each)
+        memory = descs_by_type(ranges[None])
         self._registrations.append(new := _Registration(payload.ranges, memory, [*payload.segments.values()]))
         done = 0
         try:
@@ -185,11 +253,26 @@ class SharedEngine:
             if not (self._registrations and self._deregister(new)):
                 self.restart(self._agent)
             raise
+        new.waiting = {batch: descs_by_type(each)[0] for batch, each in ranges.items() if batch}
+        if new.waiting:
+            new.batch_of = {index: n for index, n in zip(payload.segments, batches, strict=True) if n}
+            threads.start("register", self._register_waiting, new)
         return new
+
+    def _register_waiting(self, registration: _Registration) -> None:
+        for batch in list(registration.waiting):
+            time.sleep(_YIELD_SECONDS)
+            self.register_batch(registration, batch)
 
     def _register_all(self, agent: TransferAgent) -> None:
         """First as one, or a payload could lie in a gap that another's region bridges."""
-        together = descs_by_type(each for found in self._registrations for each in found.ranges)
+        together = [
+            MemoryDescs(kind, descs)
+            for kind in MemoryType
+            if (
+                descs := [d for r in self._registrations for m in r.memory if m.type is kind for d in m.descs]
+            )
+        ]
         for descs in (*together, *(descs for found in self._registrations for descs in found.memory)):
             agent.register_memory(descs)
         for descs in together:
@@ -212,7 +295,9 @@ class SharedEngine:
         return False
 
     def _audiences(self) -> list[Audience]:
-        return [hold.audience for found in self._registrations for hold in found.holds if hold.audience]
+        """Of the payloads that are wholly registered."""
+        served = (found for found in self._registrations if not (found.waiting or found.failure))
+        return [audience for found in served for audience in found.audiences]
 
     def _descriptor(self) -> str:
         return self.agent().get_local_agent_desc().backend_agent_desc.decode()

@@ -1,6 +1,7 @@
 """A steady stream of requests to one server."""
 
 import threading
+import time
 
 from testbed.processes import eventually
 
@@ -23,8 +24,8 @@ def _flat(steps):
 class Traffic:
     """One request after another, so that no answer depends on its batch. Each is the top log-probabilities."""
 
-    def __init__(self, server, prompt=PROMPT, tokens=TOKENS):
-        self._prompt, self._tokens = prompt, tokens
+    def __init__(self, server, prompt=PROMPT, tokens=TOKENS, pause=0):
+        self._prompt, self._tokens, self._pause = prompt, tokens, pause
         self.answers, self.failures = [], []
         self._server = server.wait_ready(600)
         self._stopped = False
@@ -53,3 +54,4 @@ class Traffic:
                 )
             except Exception as error:  # noqa: BLE001 - for the test to look at
                 self.failures.append(error)
+            time.sleep(self._pause)

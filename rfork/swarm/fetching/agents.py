@@ -10,7 +10,7 @@ from typing import cast
 
 import numpy as np
 
-from rfork.errors import Reason
+from rfork.errors import ForkError, Reason
 from rfork.payload import HOST, Chunks, Integers, Payload
 from rfork.protocol.messages import Placement
 from rfork.swarm.engines import RESTARTING, Hold, SharedEngine
@@ -47,6 +47,8 @@ class _Link:
     loading: threading.Lock = field(default_factory=threading.Lock)
     loaded: tuple[TransferAgent, str] | None = None
     """The agent that has loaded the seed, and the descriptor that it was given."""
+    failure: ForkError | None = None
+    """Of the last attempt to load it."""
     recalled_at: float | None = None
 
 
@@ -99,7 +101,7 @@ class ReaderAgents:
             self._pause(source, source.pacer.delay(int(payload.manifest.chunks.length[ids].sum())))
         requests = self._requests(source, payload, ids)
         descriptor = self._descriptor(source, transport)
-        link, agent = reading = self._begin(source, transport)
+        link, agent = reading = self._begin(source, transport, payload.manifest.chunks.storage[ids])
         status = None
         try:
             self._load(link, agent, descriptor)
@@ -175,7 +177,7 @@ class ReaderAgents:
             raise TransferError(f"the seed does not serve over {transport} now", Reason.TRANSPORT_UNAVAILABLE)
         return descriptor
 
-    def _begin(self, source: Source, transport: str) -> tuple[_Link, TransferAgent]:
+    def _begin(self, source: Source, transport: str, storages: Integers) -> tuple[_Link, TransferAgent]:
         with self._lock:
             if self._payload is None:
                 raise Interrupted
@@ -186,6 +188,7 @@ class ReaderAgents:
             try:
                 if link.engine not in self._holds:
                     self._holds[link.engine] = link.engine.hold(self._payload)
+                self._holds[link.engine].require(storages.tolist())
                 self._in_flight.append(reading := (link, link.engine.agent()))
             except TransferError as error:
                 self._give_up(transport, error.detail, error.reason)
@@ -201,10 +204,19 @@ class ReaderAgents:
         return self._stream
 
     def _load(self, link: _Link, agent: TransferAgent, descriptor: str) -> None:
+        earlier = link.failure
         with link.loading:
+            if (
+                link.failure and link.failure is not earlier
+            ):  # Or each read would wait out a frozen seed in turn.
+                raise TransferError(link.failure.detail, link.failure.reason)
             if link.loaded != (agent, descriptor):
                 link.loaded = None
-                agent.load_remote_agent(link.source.name, AgentDesc(descriptor))
+                try:
+                    agent.load_remote_agent(link.source.name, AgentDesc(descriptor))
+                except TransferError as error:
+                    link.failure = error.detached()
+                    raise
                 link.loaded = agent, descriptor
 
     def _unload(self, link: _Link) -> None:

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from rfork.payload import HOST
-from rfork.swarm.engines import RESTARTING, SharedEngine
-from rfork.transfer import AgentConfig, TransferError, create_agent
+from rfork.swarm import engines
+from rfork.swarm.engines import BATCH_BYTES, RESTARTING, SharedEngine
+from rfork.transfer import AgentConfig, AgentDesc, TransferError, create_agent
 from rfork.transfer.backends import ENGINES, is_installed
 from rfork.transfer.ranges import MAX_REGIONS
+from testbed.processes import eventually
 
 MEMORY = np.zeros(1 << 20, np.uint8)
 
@@ -78,3 +80,70 @@ def test_readers_are_told_if_it_cannot_start_again(engine):
     engine._start = fail
     assert engine.restart(engine.agent())
     assert audience.heard == ["descriptor", RESTARTING, None]
+
+
+class OnACard:
+    """An agent that notes the gigabytes which it registers. No engine here can reach a device."""
+
+    refuses_deregistered = True
+
+    def __init__(self, fails_at=None):
+        self.registered, self._fails_at = [], fails_at
+
+    def register_memory(self, descs):
+        numbers = [desc.addr // BATCH_BYTES for desc in descs.descs]
+        if self._fails_at in numbers:
+            raise TransferError("out of locked memory")
+        self.registered += numbers
+
+    def deregister_memory(self, descs):
+        for desc in descs.descs:
+            self.registered.remove(desc.addr // BATCH_BYTES)
+
+    def get_local_agent_desc(self):
+        return AgentDesc("descriptor")
+
+
+def on_a_card(*, filled):
+    ranges = [(number * BATCH_BYTES, BATCH_BYTES, 0) for number in range(4)]
+    return SimpleNamespace(ranges=ranges, segments=dict(enumerate(ranges)), missing=np.array([not filled]))
+
+
+@pytest.fixture
+def background(monkeypatch):
+    """Runs when the test says so."""
+    put_off = []
+    monkeypatch.setattr(engines.threads, "start", lambda _, *call: put_off.append(partial(*call)))
+    return lambda: put_off.pop()()
+
+
+def test_a_read_from_a_card_waits_only_for_its_own_memory_to_be_registered(background):
+    engine = SharedEngine("mooncake", OnACard, serves=True)
+    hold = engine.hold(on_a_card(filled=False), audience := Audience())
+    hold.require([0, 2, 2])
+    assert (engine.agent().registered, audience.heard) == ([0, 2], [RESTARTING])
+    background()
+    assert (engine.agent().registered, audience.heard) == ([0, 2, 1, 3], [RESTARTING, "descriptor"])
+    hold.release()
+    assert engine.agent().registered == []
+
+
+def test_a_whole_payload_is_registered_before_it_is_offered():
+    engine = SharedEngine("mooncake", OnACard, serves=True)
+    engine.hold(on_a_card(filled=True), audience := Audience())
+    assert (engine.agent().registered, audience.heard) == ([0, 1, 2, 3], ["descriptor"])
+
+
+def test_nothing_is_registered_after_the_release(background):
+    engine = SharedEngine("mooncake", OnACard, serves=True)
+    engine.hold(on_a_card(filled=False)).release()
+    background()
+    assert engine.agent().registered == []
+
+
+def test_a_batch_that_fails_fails_the_reads_and_ends_the_offer():
+    engine = SharedEngine("mooncake", partial(OnACard, fails_at=2), serves=True)
+    hold = engine.hold(on_a_card(filled=False), audience := Audience())
+    eventually(lambda: audience.heard == [RESTARTING, None])
+    with pytest.raises(TransferError, match="out of locked memory"):
+        hold.require([0])
