@@ -32,5 +32,7 @@ class Timeline(BaseModel):
     def summary(self) -> str:
         """For the log."""
         stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.stages.items())
-        advice = [f". Up to {s.seconds:.1f} s of {s.name} could be saved: {s.advice}" for s in self.savings]
+        advice = [
+            f". `rfork explain` says how to save up to {s.seconds:.1f} s of {s.name}" for s in self.savings
+        ]
         return f"{self.seconds:.1f} s after its start ({stages}){''.join(advice[:1])}"

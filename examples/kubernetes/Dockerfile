@@ -15,3 +15,6 @@ COPY pyproject.toml README.md /tmp/source/
 COPY rfork /tmp/source/rfork
 COPY seed_server /tmp/source/seed_server
 RUN python3 -m pip install --no-cache-dir "/tmp/source[${EXTRAS}${ENGINE:+,$ENGINE}]" && rm -rf /tmp/source
+
+# Without bytecode, each of a pod's processes takes three times as long to import vLLM. Some files never compile.
+RUN python3 -W ignore -m compileall -qq -j 0 $(python3 -c 'import site; print(*site.getsitepackages())') || true

@@ -16,7 +16,7 @@ from rfork.discovery.planner import Planner
 from rfork.discovery.planner.routes import Declined
 from rfork.errors import ForkError, SettingsError
 from rfork.flags import add_settings, resolve_settings
-from rfork.protocol.planner import KeptReport
+from rfork.protocol.planner import MAX_REPORTS_A_PAGE, KeptReport
 from rfork.report import Report
 from rfork.settings import Settings
 
@@ -129,7 +129,9 @@ def _from_planner(arguments: argparse.Namespace) -> _Found:
     for pattern in arguments.targets or ["*"]:
         try:
             with closing(Planner(settings)) as planner:
-                matches = list(islice(planner.reports(pattern, count), count))
+                # They come by their latest news, which for an old load may be that its seed has gone.
+                recent = islice(planner.reports(pattern), count + MAX_REPORTS_A_PAGE)
+                matches = sorted(recent, key=lambda kept: kept.report.started_at)[-count:]
         except ForkError as error:
             found.problems.append(error.detail if isinstance(error, Declined) else str(error))
             break

@@ -63,7 +63,7 @@ spec:
           {{- include "rfork.alert" (list . "warning" "Replicas are waiting for a place at {{ $labels.pod }}. Raise max_readers or max_rate, or add warm seeds.") | nindent 10 }}
         {{- if and .Values.rdma.enabled (or .Values.warmSeed.rdma (not .Values.warmSeed.enabled)) }}
         - alert: RforkNotOverRdma
-          {{- $streamed := printf `rfork_received_bytes_total{%s, transport="stream"}` $replicas }}
+          {{- $streamed := printf `rfork_received_bytes_total{%s, path="tcp"}` $replicas }}
           expr: |-
             {{ $streamed }} > 0
             unless {{ $streamed }} offset 30m

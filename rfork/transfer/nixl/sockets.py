@@ -16,10 +16,12 @@ class WorkerSockets:
 
     def __init__(self, earlier: set[foreign_sockets.Endpoint], worker_address: bytes) -> None:
         """The listeners that are not in `earlier`, and whose ports the worker's address holds."""
-        self._endpoints = set()
-        for endpoint, descriptor in foreign_sockets.listeners().items():
-            if endpoint not in earlier and endpoint[1].to_bytes(2, "big") in worker_address:
-                self._endpoints.add(endpoint)
+        new = {end: found for end, found in foreign_sockets.listeners().items() if end not in earlier}
+        self._endpoints = {end for end in new if end[1].to_bytes(2, "big") in worker_address}
+        # The agent's other workers listen on the same interfaces, though no peer is told their ports.
+        interfaces = {address for address, _ in self._endpoints}
+        for (address, _), descriptor in new.items():
+            if address in interfaces:
                 foreign_sockets.keep_from_children(descriptor)
 
     def shut(self) -> None:

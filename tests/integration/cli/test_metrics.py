@@ -8,6 +8,7 @@ import torch
 
 import rfork
 from rfork.errors import printable
+from rfork.protocol.messages import ReplicaState
 from rfork.report import CacheOutcome, Journal, Report
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
@@ -94,7 +95,10 @@ def test_the_dashboard_and_the_manual_name_what_is_exposed(keep):
     urls = [keep(load(name, planner=planner.url)).url for name in ("m", "m", "other")]
     (worker, report), exposed = started_worker(keep), {}
     report.timeline.ready = True
-    for sample in (sample for url in (*urls, worker, planner.url) for sample in scrape(url)):
+    updatable = keep(load("updatable"))
+    updatable._node.seeder.replica = lambda: ReplicaState(version="v1", architecture="0" * 32)
+    updatable._node.seeder.begin_load(Journal("next"))
+    for sample in (sample for url in (*urls, updatable.url, worker, planner.url) for sample in scrape(url)):
         exposed.setdefault(sample.name, {"instance"}).update(sample.labels)
 
     dashboard = json.loads((ROOT / "examples/grafana-dashboard.json").read_text())
