@@ -51,6 +51,10 @@ class Region:
             done += os.pwrite(self.descriptor, data[done:], block.place.offset + done)
         return block
 
+    def empty(self) -> None:
+        """Give all its pages back now. Its blocks then read as zeros."""
+        _fallocate(self.descriptor, _PUNCH_HOLE, 0, self._size + mmap.PAGESIZE)
+
 
 class Block:
     """One tensor's bytes in a region. Its pages are given back once no version refers to it."""

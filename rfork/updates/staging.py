@@ -54,6 +54,8 @@ class _Staging(Destination[TensorManifest]):
         self._room = ExitStack()
         self._version: Version | None = None
         self._difference: Version | None = None
+        self._unfinished: Region | None = None
+        """What peers were to fill, until it is the result."""
 
     def wanted(self) -> Wanted:
         source = self._source
@@ -64,9 +66,10 @@ class _Staging(Destination[TensorManifest]):
         _check_form(manifest)
         if self._source.pin.digest not in (None, digest_of_tensors(manifest)):
             raise ForkError(Reason.DIGEST_MISMATCH, "the seed has other tensors under this name")
-        self._version = None
+        self._drop_version()
         held = self._base.unchanged_blocks(manifest) if self._base else [None] * len(manifest.storages)
         pairs, region = list(zip(held, manifest.storages, strict=True)), Region()
+        self._unfinished = region
         self._admit(manifest, sum(storage.nbytes for block, storage in pairs if block is None))
         extents = map_blocks([block or region.reserve(storage.nbytes) for block, storage in pairs])
         self._version = Version(manifest, extents)
@@ -86,7 +89,8 @@ class _Staging(Destination[TensorManifest]):
     def read(self) -> None:
         """The origin. Which tensors have changed is not known until they have been read."""
         self._drop_difference()
-        self._version, content = None, self._source.content
+        self._drop_version()
+        content = self._source.content
         reading = self._source.reading(self._node, self._tally)
         self._admit(reading.manifest, reading.manifest.nbytes)
         with closing(self._tensors(reading)) as tensors:
@@ -109,13 +113,21 @@ class _Staging(Destination[TensorManifest]):
         if (version := self._version) is None:
             raise ForkError(Reason.INCOMPLETE, "nothing was staged")
         version.publication, version.difference, self._difference = self.publication, self._difference, None
+        self._unfinished = None
         return version
 
     def close(self) -> None:
         """Let go of all memory now: a search refers to this object until the next collection."""
         self._room.close()
         self._drop_difference()
-        self._version = self._base = None
+        self._drop_version()
+        self._base = None
+
+    def _drop_version(self) -> None:
+        """A failure's traceback may refer to the memory until the next collection, which vLLM puts off."""
+        if self._unfinished:
+            self._unfinished.empty()
+        self._version = self._unfinished = None
 
     def _tensors(self, reading: CheckpointReading) -> NamedTensors:
         with closing(stream_tensors(reading)) as tensors:

@@ -21,19 +21,19 @@ from testbed.real_vllm.processes import ProcessGroup, environment
 class Server(ProcessGroup):
     """Starts `vllm serve` on a free loopback port and returns at once. Takes the options of `Instance`."""
 
-    def __init__(self, model, *, env=None, python=None, **options):
+    def __init__(self, model, *, env=None, **options):
         super().__init__(env)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        flags = _flags(DEFAULTS | {"host": "127.0.0.1", "port": port} | options)
-        self._launch(python, ["serve", str(model), *flags])
+        flags = flags_of(DEFAULTS | {"host": "127.0.0.1", "port": port} | options)
+        self._launch(["serve", str(model), *flags])
         self._client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 
-    def _launch(self, python, arguments):
+    def _launch(self, arguments):
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [python or sys.executable, Path(sys.executable).with_name("vllm"), *arguments],
+                [sys.executable, Path(sys.executable).with_name("vllm"), *arguments],
                 cwd=self._scratch,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -91,7 +91,7 @@ class ForkedServer(Server):
     def returncode(self):
         return self._forks.returncode(self.pid)
 
-    def _launch(self, python, arguments):
+    def _launch(self, arguments):
         ours, theirs = Pipe()
         with ours, theirs, self._log.open("ab") as log:
             self.pid = self._forks.fork(theirs, log)
@@ -113,7 +113,7 @@ def _run_command(prepare, arguments):
     os._exit(0)
 
 
-def _flags(options):
+def flags_of(options):
     for key, value in options.items():
         name = key.replace("_", "-")
         if isinstance(value, bool):

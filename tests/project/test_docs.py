@@ -7,7 +7,7 @@ import pytest
 from rfork import Settings
 from testbed import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def anchors(page):

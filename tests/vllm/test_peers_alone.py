@@ -65,11 +65,13 @@ def model_name(llm):
     return llm.llm_engine.model_config.model
 
 
-def test_from_a_replica_whatever_the_hub_does(checkpoint, forks, expected, pod, stack):
+def test_from_a_replica_whatever_the_hub_does(checkpoint, forks, expected, pod, stack, tmp_path):
     folder = checkpoint("tied_with_stored_head")
     hub = stack.enter_context(running_hub(folder))
     first = offering(forks.seed(MODEL, **pod(hub)), 3)
     assert sources(first) == ("origin", "origin")
+    # It reads the file's header last, in the background, to complete its own cache.
+    eventually(lambda: list(tmp_path.glob("home-0/hub/*/snapshots/*/model.safetensors")), 60)
     for outage in (None, "offline", 503, "silent"):
         hub.outage, hub.requests, hub.small_downloads, hub.ranges = outage, [], [], []
         replica = forks(MODEL, ALONE | {"stall_timeout": 5}, **pod(hub, offline=outage == "offline"))

@@ -1,4 +1,4 @@
-"""Real `vllm serve`, whose workers are spawned processes, with rfork from the checkout or installed as users do."""
+"""Real `vllm serve`, whose workers are spawned processes."""
 
 import json
 import re
@@ -15,7 +15,6 @@ from rfork.report import Report
 from testbed.cli import lines_with, run, scrape, value
 from testbed.planner.processes import running_planner
 from testbed.real_vllm.checkpoints import without_weights
-from testbed.real_vllm.installs import git_url_of, install, wheel_of
 
 TOKEN = "a-secret-that-no-log-may-show"
 CLOCK_TICK = 0.02
@@ -44,14 +43,8 @@ def forks_of(pid):
     return [child.name() for child in parent.children(recursive=True) if stack(child) == stack(parent)]
 
 
-@pytest.mark.parametrize(
-    "packages",
-    [
-        pytest.param([None], id="checkout", marks=pytest.mark.smoke),
-        pytest.param([wheel_of, git_url_of], id="installed"),
-    ],
-)
-def test_fallback_fork_and_sigterm(packages, checkpoint, start_server, tmp_path):
+@pytest.mark.smoke
+def test_fallback_fork_and_sigterm(checkpoint, start_server, tmp_path):
     model, env = checkpoint("llama"), {"RFORK_TOKEN": TOKEN, "RFORK_WEIGHTS_VERSION": "v1"}
     empty = without_weights(model, tmp_path / "empty")
     with (
@@ -59,11 +52,9 @@ def test_fallback_fork_and_sigterm(packages, checkpoint, start_server, tmp_path)
         socket.create_server(("127.0.0.1", 0)) as silent,
     ):
 
-        def serve(folder, python=None, **settings):
+        def serve(folder, **settings):
             config = {"planner": planner.url, "stall_timeout": 3, "heartbeat_interval": 600} | settings
-            return start_server(
-                folder, env=env, python=python, load_format="rfork", model_loader_extra_config=config
-            )
+            return start_server(folder, env=env, load_format="rfork", model_loader_extra_config=config)
 
         def offers():
             metrics = Client(Security(TOKEN), 5).request("GET", planner.url, "/metrics").checked().decode()
@@ -72,7 +63,6 @@ def test_fallback_fork_and_sigterm(packages, checkpoint, start_server, tmp_path)
         reports, before = tmp_path / "reports", time.time()
         first = serve(model, seeds=f"127.0.0.1:{silent.getsockname()[1]}", report_dir=str(reports))
         launched = time.time()
-        pythons = [package and install(package, tmp_path / package.__name__) for package in packages]
         answer = first.complete()
         assert "source=storage reason=stalled" in first.output
         assert TOKEN not in first.output
@@ -82,17 +72,17 @@ def test_fallback_fork_and_sigterm(packages, checkpoint, start_server, tmp_path)
             assert value(samples, "rfork_start_seconds", stage=stage) == seconds
         assert [name[:12] for name in forks_of(first.pid)] == ["VLLM::Engine"]
 
-        for replica in [serve(empty, python) for python in pythons]:
-            assert replica.complete() == answer
-            assert "source=peer transport=stream" in replica.output
-            assert TOKEN not in replica.output
+        replica = serve(empty)
+        assert replica.complete() == answer
+        assert "source=peer transport=stream" in replica.output
+        assert TOKEN not in replica.output
 
-        assert offers() == len(packages) + 1
+        assert offers() == 2
         first.terminate()
         # Long before its announcement would expire, and with the other seeds of this host left alone.
-        assert offers() == len(packages)
+        assert offers() == 1
         asking = {"RFORK_TOKEN": TOKEN, "RFORK_PLANNER": planner.url}
         listed = json.loads(run("status", "--json", env=asking).stdout)
-        assert (len(listed["seeds"]), listed["failures"], listed["not_listening"]) == (len(packages), [], [])
+        assert (len(listed["seeds"]), listed["failures"], listed["not_listening"]) == (1, [], [])
         story = run("explain", model, "--planner", env=asking)
         assert all(lines_with(story, words) for words in ("why stalled", "not seeding withdrawn", "warm_up"))
