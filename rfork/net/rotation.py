@@ -25,7 +25,7 @@ class Reloaded(Generic[_Value]):
     def __init__(self, read: Callable[[], _Value], *paths: Path | None) -> None:
         """Raises the SettingsError of `read`. Later ones are logged, and the last good value stays."""
         self._read = read
-        self._paths = [path for path in paths if path]
+        self._paths = [Path(path) for path in paths if path]
         self._stamps: list[_Stamp] | None = None
         self._reported: list[_Stamp] | None = None
         self._reload(self._take_stamps())

@@ -120,7 +120,7 @@ class Rollout:
         if not self._progress:
             raise ForkError(
                 Reason.NO_SEED, f"no replica with `updates` was found. Asked: {', '.join(discovery)}"
-            )
+            ).with_remedy("Start the replicas with `updates`, and name them in `seeds` or `planner`.")
         offering = [s for s in statuses.values() if any(offer.model == model for offer in s.offers)]
         offering.sort(key=lambda status: status.replica is not None)
         return list(dict.fromkeys([*publishers_here, *(status.url for status in offering)]))

@@ -180,7 +180,7 @@ class Updater:
 
     def _retire(self, version: Version | None) -> None:
         if version and not (self._held and self._held[1] is version):
-            version.withdraw(self.node.settings.stall_timeout)
+            version.discard(self.node.settings.stall_timeout)
 
     def _discard(self) -> None:
         if job := self._job:

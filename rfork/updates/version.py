@@ -101,6 +101,11 @@ class Version:
             if version.publication:
                 version.publication.withdraw(drain_seconds)
 
+    def discard(self, drain_seconds: float) -> None:
+        """Withdraw it, and let go of its memory now: a traceback may refer to it until the next collection."""
+        self.withdraw(drain_seconds)
+        self.extents, self.difference = [], None
+
     @cached_property
     def _storages(self) -> dict[str, int | None]:
         return {view.name: view.storage for view in self.manifest.views}

@@ -55,7 +55,9 @@ def test_each_load_writes_one_report_and_one_log_line(tmp_path, caplog):
         written = {
             report["source"]: report for report in map(json.loads, map(Path.read_text, folder.iterdir()))
         }
-    assert written == {seed.report.source: seed.report.model_dump(mode="json") for seed in (first, second)}
+        assert written == {
+            seed.report.source: seed.report.model_dump(mode="json") for seed in (first, second)
+        }
     assert written["storage"]["reason"] == "no_seed" and written["storage"]["detail"]
     expected = {"reason": None, "transport": "stream", "layout": "module", "bytes": 2 * models.MIB}
     assert written["peer"].items() >= expected.items()
