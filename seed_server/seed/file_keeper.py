@@ -8,7 +8,7 @@ from rfork import threads
 from rfork.errors import ForkError, Reason, printable
 from rfork.files.file_set import FileSet, HostBuffer
 from rfork.files.key import CacheKey
-from rfork.files.manifest import FileManifest
+from rfork.files.manifest import FileManifest, under_key
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
 from rfork.loading.search import Search, Wanted
@@ -67,7 +67,10 @@ class FileKeeper:
 
     def _once_each(self, offers: list[Offer]) -> list[Offer]:
         """During a rotation, a replica offers each set under every key that it has."""
-        return [offer for offer in offers if self._key_of(offer)] or offers
+        if (key := self._key) is None:
+            return offers
+        ours = [offer.identity for offer in offers if self._key_of(offer)]
+        return [o for o in offers if self._key_of(o) or under_key(o.identity, key.id) not in ours]
 
     def _key_of(self, offer: Offer) -> CacheKey | None:
         key = self._key

@@ -29,6 +29,7 @@ class Introductions(Discovery):
         self._changed = threading.Event()
         self._started = self._closed = False
         self._not_before: dict[str, float] = {}
+        self._pauses: dict[str, float] = {}
 
     def everyone(self) -> list[str]:
         urls = []
@@ -61,6 +62,10 @@ class Introductions(Discovery):
     def _introduce(self, own_url: str, url: str) -> None:
         with suppress(ForkError):
             if self._client.request("POST", url, INTRODUCE_ROUTE, query={"url": own_url}).status != 200:
-                self._not_before[url] = time.monotonic() + _LEAVE_ALONE_SECONDS
+                # A seed that has only just opened its port refuses too.
+                pause = self._pauses[url] = min(
+                    4 * self._pauses.get(url, self._interval), _LEAVE_ALONE_SECONDS
+                )
+                self._not_before[url] = time.monotonic() + pause
                 return
         del self._not_before[url]
