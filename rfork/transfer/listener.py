@@ -38,7 +38,11 @@ class Listener:
                 f"cannot listen on {host} port {config.port}: {error}", Reason.CANNOT_LISTEN
             ) from error
         self.port: int = self._socket.getsockname()[1]
-        self._accepting = threads.start("listen", self._accept)
+        try:
+            self._accepting = threads.start("listen", self._accept)
+        except RuntimeError:  # Out of threads.
+            self._socket.close()
+            raise
 
     def _accept(self) -> None:
         poller = select.poll()

@@ -89,6 +89,6 @@ def overwrite_what_is_offered(worker):
     """Everything, so that a fallback which kept anything of the failed fork would show it."""
     from rfork.loading.seeding import Seeding
 
-    for publication in Seeding.of(worker.get_model()).node.seeder.publications:
-        for extent in publication._pinned:
+    for publication in Seeding.of(worker.get_model()).node.seeder.offered():
+        for extent in publication.segments:
             extent.as_bytes().fill_(0x55)

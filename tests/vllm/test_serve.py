@@ -56,9 +56,9 @@ def test_fallback_fork_and_sigterm(checkpoint, start_server, tmp_path):
             config = {"planner": planner.url, "stall_timeout": 3, "heartbeat_interval": 600} | settings
             return start_server(folder, env=env, load_format="rfork", model_loader_extra_config=config)
 
-        def offers():
+        def seeds():
             metrics = Client(Security(TOKEN), 5).request("GET", planner.url, "/metrics").checked().decode()
-            return float(metrics.partition('rfork_planner_offers{state="complete"}')[2].split()[0])
+            return float(metrics.partition("\nrfork_planner_seeds ")[2].split()[0])
 
         reports, before = tmp_path / "reports", time.time()
         first = serve(model, seeds=f"127.0.0.1:{silent.getsockname()[1]}", report_dir=str(reports))
@@ -77,10 +77,10 @@ def test_fallback_fork_and_sigterm(checkpoint, start_server, tmp_path):
         assert "source=peer transport=stream" in replica.output
         assert TOKEN not in replica.output
 
-        assert offers() == 2
+        assert seeds() == 2
         first.terminate()
         # Long before its announcement would expire, and with the other seeds of this host left alone.
-        assert offers() == 1
+        assert seeds() == 1
         asking = {"RFORK_TOKEN": TOKEN, "RFORK_PLANNER": planner.url}
         listed = json.loads(run("status", "--json", env=asking).stdout)
         assert (len(listed["seeds"]), listed["failures"], listed["not_listening"]) == (1, [], [])

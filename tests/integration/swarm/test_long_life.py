@@ -9,6 +9,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 import trustme
 
 import rfork
@@ -101,13 +102,14 @@ def test_with_few_descriptors_the_model_loads_and_says_why_it_is_no_seed(spawn, 
 
 def test_a_model_that_cannot_be_described_loads_and_says_why_it_is_no_seed():
     module = models.weights(variant=0)
-    module.scales = {"k" * 5000: 0.5}
+    module.scales = {"k" * 5000: 0.5, "zero": torch.zeros(1)}
     with rfork.load(module, "m", lambda module: models.fill(module, 1)) as seed:
         assert seed.url is None and seed.report.not_seeding.reason == "unsupported_model"
         assert "4096 characters" in seed.report.not_seeding.detail
-    assert models.digest(module) == models.digest(models.weights())
     with pytest.raises(rfork.ForkError, match="unsupported_model"):
         rfork.serve(module, "m")
+    del module.scales
+    assert models.digest(module) == models.digest(models.weights())
 
 
 @pytest.mark.parametrize("thread", ["listen", "http", "upkeep"])

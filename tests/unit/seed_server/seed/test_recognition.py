@@ -157,5 +157,6 @@ def test_without_files_the_format_must_pick_the_seeds_family(node, folder, tmp_p
 def test_a_hub_id_takes_a_copy_of_its_files_for_itself(seed, folder, tmp_path):
     seed(folder)
     with running_hub(folder) as hub:
-        by_id = seed(MODEL, env=hub.env(tmp_path / "home"))
+        # With caches, it would ask the hub for the headers, to offer them with the small files.
+        by_id = seed(MODEL, env=hub.env(tmp_path / "home") | {"RFORK_CACHES": "off"})
     assert ([report.source for report in by_id.reports()], hub.downloads + hub.ranges) == (["peer"], [])
