@@ -36,7 +36,11 @@ class Model(ABC):
 
     @abstractmethod
     def load(self, tensors: NamedTensors) -> None:
-        """Replace every weight. After a failure it is called again, with the version before."""
+        """Replace every weight."""
+
+    def restore(self, tensors: NamedTensors) -> None:
+        """After `load` has failed, given the version before."""
+        self.load(tensors)
 
     def complete(self, config: Any) -> Any:
         """A config.json with the defaults and the spelling that the engine gives it."""
@@ -333,7 +337,7 @@ class Updater:
         if self._running is None:
             raise ForkError(Reason.APPLY_FAILED, "it came from no checkpoint")
         with ExitStack() as streams:
-            self._model.load(self._feed(loan, self._running, Tally(), streams))
+            self._model.restore(self._feed(loan, self._running, Tally(), streams))
 
     def _feed(self, loan: Loan | None, source: Source, tally: Tally, streams: ExitStack) -> NamedTensors:
         if loan:

@@ -27,13 +27,13 @@ class Case:
     extras: Callable = dict
     prepare: Callable | str | None = None
 
-    def write(self, folder):
+    def write(self, folder, seed=0):
         """Fill `folder` with the checkpoint, the same each time, and return it."""
         config = self.model.config | ({"quantization_config": self.format.config} if self.format else {})
         folder.mkdir(parents=True)
         (folder / "config.json").write_text(json.dumps(config))
         with torch.random.fork_rng():
-            torch.manual_seed(0)
+            torch.manual_seed(seed)
             save_file(dict(self._tensors()) | self.extras(), folder / "model.safetensors")
         return folder
 

@@ -1,5 +1,6 @@
 """rfork as users get it: installed outside the checkout, from a wheel or from a git URL."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -40,6 +41,7 @@ def install(package, home):
 
 
 def _run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -43,7 +43,7 @@ class Traffic:
         """The answer to a request that begins after now."""
         wanted = len(self.answers) + 2
         eventually(lambda: self.failures or len(self.answers) >= wanted, 120)
-        assert not self.failures
+        assert not self.failures, self.failures[0]
         return self.answers[wanted - 1]
 
     def _run(self):

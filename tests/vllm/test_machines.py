@@ -27,7 +27,7 @@ def test_workers_do_not_inherit_the_heads_address(checkpoint, forks, expected):
     seed = forks.seed(model, settings, prepare=with_workers_on_another_machine, **options.TP2)
     assert [rank["url"].rpartition(":")[0] for rank in seed.rpc(status)] == ["http://127.0.0.2"] * 2
     replica = forks(model, **options.TP2)
-    assert_forked(replica)
+    assert_forked(replica, count=2)
     assert replica.answers() == expected.answers(model, **options.TP2)
 
 

@@ -198,7 +198,7 @@ def test_the_weight_transfer_back_end(load_format, checkpoint, start, expected):
     assert instance.answers() == expected.answers(old)
 
 
-def reload_on_the_official_wheel(worker, poisoned, good):
+def reload_on_the_official_wheel(worker, other, good):
     from rfork.loading.seeding import Seeding
     from rfork.ranks import Ranks
     from rfork.vllm import trainer, versions
@@ -213,15 +213,22 @@ def reload_on_the_official_wheel(worker, poisoned, good):
     )
     worker._weight_update_active, worker.synchronize_device = True, lambda: None
     model = VllmModel(worker, Seeding(), Ranks())
-    with pytest.raises(RuntimeError, match="poisoned"):
-        model.load(poisoned.items())
-    model.load(good.items())
+
+    def half_of(weights):
+        for name, tensor in weights.items():
+            if name == "model.layers.1.self_attn.q_proj.weight":
+                raise RuntimeError("cut off")
+            yield name, tensor
+
+    with pytest.raises(RuntimeError, match="cut off"):
+        model.load(half_of(other))
+    model.restore(good.items())
 
 
 def test_the_official_wheel_recovers_from_half_a_reload(checkpoint, start_official, expected):
     old, new = checkpoint("llama"), checkpoint("llama", seed=1)
-    instance = start_official(old, prepare=with_a_rank_that_fails)
-    instance.rpc(reload_on_the_official_wheel, poisoned(checkpoint("llama", seed=2), POISON), weights_of(new))
+    instance = start_official(old)
+    instance.rpc(reload_on_the_official_wheel, weights_of(checkpoint("llama", seed=2)), weights_of(new))
     assert instance.digests() == expected.official_digests(new)
 
 

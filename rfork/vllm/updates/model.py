@@ -1,5 +1,6 @@
 """Replacing a running model's weights through vLLM's layerwise reload, and mending what that leaves out."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,13 +13,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload import inplace, layerwise
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from rfork.errors import ForkError, Reason
 from rfork.loading.seeding import Seeding
 from rfork.ranks import Ranks
 from rfork.updates.graphs import GraphInputs
 from rfork.updates.updater import Model
 from rfork.updates.version import NamedTensors
-from rfork.vllm import versions
+from rfork.vllm.updates.reload_gaps import LostWeight, ReloadGaps, check_reloads_whole
 
 
 class VllmModel(Model):
@@ -30,6 +30,7 @@ class VllmModel(Model):
         self._config: VllmConfig = worker.vllm_config
         self._model = worker.get_model()
         self._graph_inputs: GraphInputs | None = None
+        self._gaps = ReloadGaps(self._model)
         tables = [module for module in self._model.modules() if isinstance(module, VocabParallelEmbedding)]
         embeddings = {id(getattr(t, "weight", t)) for t in tables if not isinstance(t, ParallelLMHead)}
         self._tied_heads = [
@@ -42,12 +43,7 @@ class VllmModel(Model):
 
     def check_reloads_whole(self) -> None:
         """Raises ForkError if this vLLM's reload would leave out a step of a fresh load."""
-        repeats_hooks = versions.find(
-            "vllm.model_executor.model_loader.weight_utils", "finalize_model_weights"
-        )
-        if hasattr(self._model, "process_weights_after_loading") and not repeats_hooks:
-            name = type(self._model).__name__
-            raise ForkError(Reason.UNSUPPORTED_VLLM, f"this vLLM does not post-process a reloaded {name}")
+        check_reloads_whole(self._model)
 
     def complete(self, config: Any) -> Any:
         try:
@@ -60,11 +56,14 @@ class VllmModel(Model):
         # After a failure, the graphs still know the model as it was before that.
         self._graph_inputs = self._graph_inputs or GraphInputs(self._model, self._is_captured)
         config, worker = self._config, self._worker
-        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        with (
+            set_current_vllm_config(config),
+            set_default_torch_dtype(config.model_config.dtype),
+            self._gaps.closed(),
+        ):
             try:
-                if getattr(
-                    worker, "_weight_update_active", False
-                ):  # The session does what the worker would add.
+                # Its session does what the worker would add.
+                if getattr(worker, "_weight_update_active", False):
                     inplace.reload_weights(config, self._model, iter(tensors), None, True)
                 else:
                     type(worker).reload_weights(worker, weights_iterator=iter(tensors))
@@ -78,6 +77,11 @@ class VllmModel(Model):
         self._graph_inputs.keep_valid()
         self._graph_inputs = None
         worker.synchronize_device()
+
+    def restore(self, tensors: NamedTensors) -> None:
+        """The layer of a lost weight was left alone the first time too."""
+        with suppress(LostWeight):
+            self.load(tensors)
 
     def _is_captured(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda and self._config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE

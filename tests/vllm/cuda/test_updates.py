@@ -1,0 +1,64 @@
+"""After a live update, each case holds what vLLM's default loader gives for the new version. Or it is refused."""
+
+import pytest
+from safetensors.torch import load_file
+
+from rfork.errors import ForkError
+from testbed.cuda_lane.cases import CASES
+from testbed.cuda_lane.instances import WHEELS, CudaInstance
+from testbed.cuda_lane.state import differences, state_of
+
+pytestmark = [pytest.mark.vllm, pytest.mark.full]
+
+REFUSED = {
+    ("0.32", "deepseek_v32"): "does not reload model.layers.0.self_attn.indexer.wk_weights_proj.weight",
+    ("0.32", "gpt_oss"): "does not reload model.layers.0.attn.sinks",
+    ("0.32", "fp8_kv_scales"): "_k_scale_float would change",
+    ("0.35", "fp8_kv_scales"): "_k_scale_float would change",
+}
+# What a reload notes for itself, or rebuilds alike.
+BOOKKEEPING = ("weight_loader", "loaded_shard_ids", "do_torchao_reload", "name_or_path", "<memory>")
+
+
+def update(worker, old, new, checks):
+    """Gives the refusal, if any. The lane's memory counts as captured by CUDA graphs."""
+    from rfork.loading.seeding import Seeding
+    from rfork.ranks import Ranks
+    from rfork.vllm.updates.model import VllmModel
+
+    worker._weight_update_active, worker.synchronize_device = True, lambda: None
+    VllmModel._is_captured = lambda *_: True
+    model = VllmModel(worker, Seeding(), Ranks())
+    try:
+        if checks:
+            model.check_reloads_whole()
+    except ForkError as error:
+        return error.detail
+    try:
+        model.load(load_file(new / "model.safetensors").items())
+    except ForkError as error:
+        model.restore(load_file(old / "model.safetensors").items())
+        return error.detail
+
+
+def assert_updates(version, name, folder, refusal, checks=True):
+    case = CASES[name]
+    old, new = (case.write(folder / str(seed), seed) for seed in (0, 1))
+    options = {"version": version, "capability": case.capability, "prepare": case.prepare} | case.options
+    with CudaInstance(old, **options) as updated, CudaInstance(old if refusal else new, **options) as fresh:
+        outcome = updated.call(update, old, new, checks)
+        states = (each.call(lambda engine: state_of(engine.get_model())) for each in (fresh, updated))
+        found = [path for path, *_ in differences(*states) if not any(word in path for word in BOOKKEEPING)]
+    assert refusal in outcome if refusal else outcome is None
+    assert found == []
+
+
+# Cases for other cards differ in their kernels alone, and would each need another fork server.
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.capability == 90])
+@pytest.mark.parametrize("version", WHEELS)
+def test_an_update_equals_the_default_load(version, name, tmp_path):
+    assert_updates(version, name, tmp_path, REFUSED.get((version, name)))
+
+
+def test_a_weight_that_the_reload_would_lose_is_noticed_even_if_it_is_not_known(tmp_path):
+    assert_updates("0.32", "gpt_oss", tmp_path, "would lose model.layers.0.attn.sinks", checks=False)
