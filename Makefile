@@ -2,6 +2,9 @@
 BIN := .venv/bin
 # Those two run wherever there is torch and a card, so they never build .venv.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
+# Most tests wait on other processes, so even two cores run several files at a time.
+JOBS ?= 3
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 
 .PHONY: setup setup-official-vllm test test-full test-quick test-gpu bench-gpu lint demo
 .PHONY: setup-kubernetes test-chart kustomize
@@ -19,13 +22,13 @@ setup-kubernetes: setup
 	@scripts/kubernetes-tools.sh
 
 test: setup-official-vllm
-	$(BIN)/python -m pytest -m "not full"
+	$(PYTEST) -m "not full"
 
 test-full: setup-official-vllm setup-kubernetes
-	$(BIN)/python -m pytest -m full
+	$(PYTEST) -m full
 
 test-quick: setup
-	$(BIN)/python -m pytest -m "not vllm and not slow and not full"
+	$(PYTEST) -m "not vllm and not slow and not full"
 
 test-chart: setup-official-vllm setup-kubernetes
 	$(BIN)/python -m pytest tests/project/kubernetes

@@ -13,7 +13,10 @@ PATIENCE = 60
 
 def free_port():
     """With the next ones, which a seed takes too. Below the range that outgoing connections draw from."""
-    for first in random.SystemRandom().sample(range(20000, 32000, 8), 100):
+    # A port may be bound a minute after it is chosen, so pytest's workers each draw from a share of their own.
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    share = range(20000, 32000, 8)[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]
+    for first in random.SystemRandom().sample(share, min(len(share), 100)):
         with suppress(OSError), ExitStack() as probes:
             for port in range(first, first + 8):
                 probes.enter_context(socket.create_server(("127.0.0.1", port)))

@@ -273,10 +273,10 @@ class SharedEngine:
                 descs := [d for r in self._registrations for m in r.memory if m.type is kind for d in m.descs]
             )
         ]
-        for descs in (*together, *(descs for found in self._registrations for descs in found.memory)):
-            agent.register_memory(descs)
-        for descs in together:
-            agent.deregister_memory(descs)
+        for memory in (*together, *(memory for found in self._registrations for memory in found.memory)):
+            agent.register_memory(memory)
+        for memory in together:
+            agent.deregister_memory(memory)
 
     def _deregister(self, leaving: _Registration) -> bool:
         """False if only the engine's end will do."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from testbed.processes import eventually
 from testbed.real_vllm import options, workers
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.forks import as_on_a_gpu, assert_forked, assert_read_storage
@@ -135,4 +136,4 @@ def test_a_hub_model_forks_and_downloads_no_weights(forks, expected, tmp_path):
         options.EMBEDDING_MODEL, {"weights_version": "2"}, download_dir=str(downloads), **options.EMBEDDING
     )
     assert_read_storage(reader, "identity_mismatch")
-    assert list(downloads.rglob("*.safetensors"))
+    eventually(lambda: list(downloads.rglob("*.safetensors")), 60)

@@ -59,9 +59,10 @@ def test_a_checkpoint_seed_tells_it_of_the_headers(
 
 
 def test_a_dense_layer_is_not_left_out(checkpoint, forks, offline, tmp_path, host_tmpdir):
+    without_small_files = {"TMPDIR": str(host_tmpdir), "RFORK_CACHES": "off"}
     with (
         running_hub(checkpoint("with_dense")) as hub,
-        running_seed(MODEL, env=hub.env(tmp_path / "seed") | {"TMPDIR": str(host_tmpdir)}),
+        running_seed(MODEL, env=hub.env(tmp_path / "seed") | without_small_files),
         pytest.raises(VllmError, match="files of a Dense layer"),
     ):
         forks(MODEL, ALONE, **offline(hub), **options.EMBEDDING).wait_ready()

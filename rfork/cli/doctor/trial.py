@@ -67,13 +67,13 @@ def _between_two_processes() -> Iterator[_Attempt]:
         yield f"from cuda:0 to {card}", partial(read_from, "cuda:0")
 
 
+def _from_a_peer(peer: str) -> Iterator[_Attempt]:
+    yield f"from {peer}", lambda: read_sample(peer, Settings.resolve(), _last_card())
+
+
 def main(results: Path, peer: str | None = None) -> None:
     """Read from `peer`, or else from a second process on each device, and write the outcomes to `results`."""
-    attempts = (
-        [(f"from {peer}", lambda: read_sample(peer, Settings.resolve(), _last_card()))]
-        if peer
-        else _between_two_processes()
-    )
+    attempts = _from_a_peer(peer) if peer else _between_two_processes()
     # Line by line, so that a crash on the card keeps the result for host memory.
     with results.open("w", buffering=1) as file:
         for where, attempt in attempts:
