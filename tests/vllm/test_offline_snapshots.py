@@ -39,7 +39,7 @@ def test_it_takes_its_commit_and_no_other(checkpoint, forks, expected, offline, 
     replica = forks(MODEL, ALONE, **pod)
     assert_forked(replica)
     assert replica.answers() == expected.answers(folder)
-    with pytest.raises(VllmError, match="content is 'commit:bbb"):
+    with pytest.raises(VllmError, match=r"no_seed.*it offers other weights"):
         forks(MODEL, ALONE, **later).wait_ready()
 
 

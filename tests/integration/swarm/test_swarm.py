@@ -16,7 +16,8 @@ def test_a_read_is_striped_over_all_seeds_and_the_slow_one_gives_least(spawn):
     report = replica.call(roles.fork, 48, seeds=urls)
     slow, *fast = (report.seeds[url] for url in urls)
     assert slow < min(fast)
-    assert (slow + sum(fast), report.wasted_bytes) == (48 * MIB, 0)
+    assert slow + sum(fast) == 48 * MIB
+    assert report.wasted_bytes < 0.1 * 48 * MIB  # The slow one's last requests may be recalled.
     assert holds(replica, 48)
 
 
