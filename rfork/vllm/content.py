@@ -47,7 +47,8 @@ class Selector:
         self._storage = storage
         self._model_config = model_config
         self._settings = settings
-        self._listings: dict[tuple[str, str], Files] = {}
+        self._listings: dict[Path, Files] = {}
+        """By snapshot folder, since a listed file knows which cache it is downloaded to."""
         # Not their subclasses, which may read anything.
         self.can_ask = type(storage) in (DefaultModelLoader, RunaiModelStreamerLoader) and (
             settings.storage_format != "npcache"
@@ -156,10 +157,10 @@ class Selector:
         if not COMMIT.fullmatch(commit):
             raise StorageUnreachable(f"the commit of {where} is not known: pass it as --revision")
         hub, timeout = HubCommit(where, commit, cache), self._settings.stall_timeout
-        if (where, commit) not in self._listings:
+        if hub.snapshot not in self._listings:
             with suppress(Exception):  # As for vLLM, the cache must then do.
                 info = HfApi().model_info(where, revision=commit, files_metadata=True, timeout=timeout)
                 hub.take_listing(info, timeout)
-        hub.listing = self._listings.setdefault((where, commit), hub.listing)
+        hub.listing = self._listings.setdefault(hub.snapshot, hub.listing)
         recall_listing(hub)
         return hub

@@ -104,7 +104,7 @@ def test_rfork_takes_its_flags_and_variables_and_they_lead_to_the_services(name,
 
 def test_settings_keep_their_types(pods):
     settings = settings_of(pods("everything")["warm-seed"])
-    given = VARIANTS["everything"]["settings"] | {"caches": "off"}
+    given = VARIANTS["everything"]["settings"] | {"caches": "off", "nics": ("^mlx5_bond*",)}
     assert settings.model_dump(include=set(given)) == given
     assert pods("everything")["warm-seed"].command[1] == f"{REQUIRED['model']}@v1.10"
 
