@@ -1,5 +1,7 @@
 """Ports, environments and waits, for whatever starts a process."""
 
+import functools
+import itertools
 import os
 import random
 import signal
@@ -11,12 +13,17 @@ from pathlib import Path
 PATIENCE = 60
 
 
-def free_port():
-    """With the next ones, which a seed takes too. Below the range that outgoing connections draw from."""
-    # A port may be bound a minute after it is chosen, so pytest's workers each draw from a share of their own.
+@functools.cache
+def _ports_in_turn():
+    """A port may be bound a minute after it is chosen, so each of pytest's workers goes round a share of its own."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     share = range(20000, 32000, 8)[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]
-    for first in random.SystemRandom().sample(share, min(len(share), 100)):
+    return itertools.cycle(random.SystemRandom().sample(share, len(share)))
+
+
+def free_port():
+    """With the next ones, which a seed takes too. Below the range that outgoing connections draw from."""
+    for first in itertools.islice(_ports_in_turn(), 100):
         with suppress(OSError), ExitStack() as probes:
             for port in range(first, first + 8):
                 probes.enter_context(socket.create_server(("127.0.0.1", port)))

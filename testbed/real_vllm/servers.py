@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import socket
 import subprocess
 import sys
 import traceback
@@ -13,6 +12,7 @@ from pathlib import Path
 import cloudpickle
 import httpx
 
+from testbed.processes import free_port
 from testbed.real_vllm.instances import PROMPTS, Instance
 from testbed.real_vllm.options import DEFAULTS
 from testbed.real_vllm.processes import ProcessGroup, environment
@@ -23,8 +23,7 @@ class Server(ProcessGroup):
 
     def __init__(self, model, *, env=None, **options):
         super().__init__(env)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         flags = flags_of(DEFAULTS | {"host": "127.0.0.1", "port": port} | options)
         self._launch(["serve", str(model), *flags])
