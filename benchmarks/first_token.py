@@ -45,7 +45,8 @@ def log_probabilities(pod):
 
 def sources(report):
     caches = (f"{name}: {outcome.source}" for name, outcome in report.caches.items())
-    return ", ".join((f"weights: {report.source}", *caches))
+    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in report.phases.items())
+    return ", ".join((f"weights: {report.source} ({phases})", *caches))
 
 
 class Starts:
@@ -156,8 +157,7 @@ def scale_to_zero(model, arguments):
 
 
 def holds_everything(seed, report):
-    status = seed.status()
-    return any(o.complete for o in status.offers) and len(status.file_offers) >= len(report.caches)
+    return seed.offers() and len(seed.file_offers()) >= len(report.caches)
 
 
 def main():

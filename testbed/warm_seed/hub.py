@@ -114,6 +114,8 @@ class Hub(ThreadingHTTPServer):
         self.push(folder, COMMIT, refs=("main", "v2"))
 
     def push(self, folder, commit, repository=MODEL, refs=("main",)):
+        for weights in folder.glob("*.safetensors"):
+            _read(weights)  # Hashed while a client waits, a real model would make the hub seem down.
         self.folders[commit] = folder
         self.revisions.setdefault(repository, {}).update(dict.fromkeys((commit, *refs), commit))
 
