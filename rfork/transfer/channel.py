@@ -22,6 +22,7 @@ _HELLO = struct.Struct("!8s32s16s")
 _LENGTH = struct.Struct("!I")
 _MAX_BUFFERS_A_CALL = 1024
 _TICK_SECONDS = 0.25
+_CACHED_SEND_BYTES = 256 << 10
 _READ_AHEAD_BYTES = 1 << 15
 
 
@@ -67,12 +68,15 @@ class Channel:
 
     _connect_again: Callable[[], "Channel"]
     _aborted = False
+    _is_within_host = False
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         self._socket = connection
         self._timeout = timeout
         self._ahead = memoryview(b"")
         self._encrypted = isinstance(connection, ssl.SSLSocket)
+        with suppress(OSError):  # The peer may have gone already.
+            self._is_within_host = connection.getsockname()[0] == connection.getpeername()[0]
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._encrypted:
             connection.settimeout(timeout)
@@ -193,6 +197,11 @@ class Channel:
                 first += 1
             if moved:
                 buffers[first] = buffers[first][moved:]
+
+    def keep_sends_in_cache(self) -> None:
+        """Within a host, bytes are read faster if they have not waited in a large buffer. A network needs one."""
+        if self._is_within_host:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CACHED_SEND_BYTES)
 
     def abort(self) -> None:
         """Wake whichever thread is using the channel, with an error."""

@@ -202,5 +202,6 @@ class StreamAgent(TransferAgent):
             for address, length, _ in wanted.slices(step):
                 send(host_view(address, length))
         else:
+            channel.keep_sends_in_cache()
             unsent += host_views(wanted.descs)
         channel.send(unsent)
