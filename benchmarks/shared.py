@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,7 +18,7 @@ from benchmarks import weights
 from benchmarks.hosts import NoNamespaces, network
 from benchmarks.vllm_load import set_page_cache
 from benchmarks.vllm_runs import SMALL_MODEL, download, instances, load_seconds, source_of, through_rfork
-from benchmarks.weights import MIB, print_machine, print_table, processes, verdict
+from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, verdict
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.stores import running_store
 from testbed.warm_seed import checkpoints, readers
@@ -58,7 +59,7 @@ class Cluster:
 
 
 @contextmanager
-def from_storage(folder, count, rate=STORAGE_RATE):
+def from_storage(folder, count, rate):
     with ExitStack() as stack:
         cluster = Cluster(stack, count, FAST_LINK, None)
         with cluster.source.inside():
@@ -69,10 +70,10 @@ def from_storage(folder, count, rate=STORAGE_RATE):
 
 
 @contextmanager
-def from_a_seed(folder, count):
+def from_a_seed(folder, count, rate):
     """The replicas have no weight files, and know only the seed."""
     with ExitStack() as stack:
-        cluster = Cluster(stack, count, SEED_LINK, SEED_LINK)
+        cluster = Cluster(stack, count, rate, rate)
         env, source = cluster.env | {"TMPDIR": str(cluster.scratch)}, cluster.source
         arguments = folder, "--weights-version=v1", "--host", source.address
         stack.enter_context(running_seed(*arguments, env=env, prefix=source.command()))
@@ -161,7 +162,11 @@ def load_alone(model, uses_rfork, also=(), **options):
     """Seconds in `load_weights`, and in the whole `load_model`."""
     with instances() as start:
         replica = start(
-            model, also=[*also, time_load_weights], **options, **through_rfork() if uses_rfork else {}
+            model,
+            touch=GIB,
+            also=[*also, time_load_weights],
+            **options,
+            **through_rfork() if uses_rfork else {},
         )
         whole = load_seconds(replica)
         if source_of(replica) != ("storage" if uses_rfork else None):
@@ -210,7 +215,12 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--mib", type=int, default=256, help="of the checkpoint that `read_checkpoint` reads")
     parser.add_argument("--rounds", type=int, default=3, help="of one replica alone")
+    parser.add_argument(
+        "--slower", type=float, default=1, help="divides the limited rates, for when the CPU is the limit"
+    )
     arguments = parser.parse_args()
+    cold = partial(from_storage, rate=STORAGE_RATE / arguments.slower)
+    seeded = partial(from_a_seed, rate=SEED_LINK / arguments.slower)
     print_machine()
     with tempfile.TemporaryDirectory() as scratch:
         folder = checkpoints.write(Path(scratch), {})
@@ -220,17 +230,17 @@ def main():
             if "cold" in arguments.parts:
                 scale_out(
                     "readers from cold",
-                    from_storage,
+                    cold,
                     read_together,
                     folder,
                     {4: (0.5, 1.15), 8: (None, None)},
                 )
             if "seed" in arguments.parts:
-                scale_out("readers of a seed", from_a_seed, read_together, folder, {8: (1.5, None)})
+                scale_out("readers of a seed", seeded, read_together, folder, {8: (1.5, None)})
             if "vllm" in arguments.parts:
                 model = download(SMALL_MODEL)
-                scale_out("vLLM replicas from cold", from_storage, load_together, model, {4: (0.5, 1.15)})
-                scale_out("vLLM replicas of a seed", from_a_seed, load_together, model, {4: (None, 1.3)})
+                scale_out("vLLM replicas from cold", cold, load_together, model, {4: (0.5, 1.15)})
+                scale_out("vLLM replicas of a seed", seeded, load_together, model, {4: (None, 1.3)})
             if "alone" in arguments.parts:
                 alone(download(SMALL_MODEL), arguments.rounds)
         except NoNamespaces as error:

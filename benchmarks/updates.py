@@ -1,6 +1,7 @@
 """Live updates: how they scale with receivers, what they move, and how long vLLM pauses."""
 
 import argparse
+import multiprocessing.util
 import os
 import random
 import statistics
@@ -9,6 +10,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 from safetensors.torch import load_file
 
 import rfork
@@ -38,14 +40,15 @@ def updated(version, **settings):
     return results
 
 
-def scaling(scratch, rounds, mebibytes):
+def scaling(scratch, rounds, mebibytes, link):
     """Every version is new in every byte, so nothing is spared."""
 
     def weights(seed):
         return updates.tensors(seed, mebibytes // 2, 1 << 20)
 
     folder, seconds, copies = updates.write(scratch / "toy", weights(0)), {1: [], RECEIVERS: []}, []
-    with network([LINK] * (1 + RECEIVERS)) as (trainer, *hosts), ExitStack() as stack:
+    busy = []
+    with network([link] * (1 + RECEIVERS)) as (trainer, *hosts), ExitStack() as stack:
         peers = [Peer() for _ in hosts]
         for peer in peers:
             stack.callback(peer.discard)
@@ -54,20 +57,22 @@ def scaling(scratch, rounds, mebibytes):
         stack.enter_context(trainer.inside())
         for seed, count in enumerate([1, RECEIVERS] * rounds, 1):
             with rfork.publish(new := weights(seed), "toy", seed, host=trainer.address) as version:
-                began = time.perf_counter()
+                began, _ = time.perf_counter(), psutil.cpu_percent()
                 updated(version, seeds=urls[:count])
+                busy += [psutil.cpu_percent()] * (count > 1)
                 seconds[count].append(time.perf_counter() - began)
                 copies += [version.sent_bytes / version.nbytes] * (count > 1)
             if {peer.call(updates.running) for peer in peers[:count]} != {updates.digest(new)}:
                 raise AssertionError("a replica has other weights")
     ratio = statistics.median(seconds[RECEIVERS]) / statistics.median(seconds[1])
     print_table(
-        [f"{mebibytes} MiB, {LINK / 1e6:g} MB/s links", "median (range)"],
+        [f"{mebibytes} MiB, {link / 1e6:g} MB/s links", "median (range)"],
         [
             ["1 receiver, s", spread(seconds[1])],
             [f"{RECEIVERS} receivers, s", spread(seconds[RECEIVERS])],
             ["ratio, at most 1.5", f"{ratio:.2f}: {verdict(ratio <= 1.5)}"],
             [f"copies that the trainer sent to {RECEIVERS}", spread(copies)],
+            ["% of the CPU that was busy then", spread(busy, 0)],
         ],
     )
 
@@ -129,14 +134,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--mebibytes", type=int, default=128)
     parser.add_argument("--model", default=MODEL, help="a hub id or a folder, in bfloat16")
+    parser.add_argument("--slower", type=float, default=1, help="divides the links' rate")
     parser.add_argument("--only", choices=["scaling", "vllm"])
     arguments = parser.parse_args()
     print_machine()
+    multiprocessing.util.get_temp_dir()  # Now, or it would be made in the scratch folder, and outlive it.
     with tempfile.TemporaryDirectory(prefix="host-") as scratch:
         os.environ.update(RFORK_TOKEN=updates.TOKEN, TMPDIR=scratch)
         tempfile.tempdir = None
         if arguments.only != "vllm":
-            scaling(Path(scratch), arguments.rounds, arguments.mebibytes)
+            scaling(Path(scratch), arguments.rounds, arguments.mebibytes, LINK / arguments.slower)
         if arguments.only != "scaling":
             is_folder = Path(arguments.model).is_dir()
             under_vllm(Path(arguments.model) if is_folder else download(arguments.model), arguments.rounds)
