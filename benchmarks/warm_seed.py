@@ -45,7 +45,7 @@ def rate_and_memory(scratch, rounds):
     with processes() as start, running_seed(folder, env={"TMPDIR": str(scratch)}) as daemon:
         live_seed, live, held = Seed(start, GIB, TENSORS, "stream"), [], []
         for _ in range(rounds):
-            live.append(live_seed.read("stream")[0])
+            live.append(live_seed.read("stream", resident=False)[0])
             held.append(start().call(stream, checkpoints.identity_of(folder), daemon.url))
         beyond = daemon.memory("VmHWM") - GIB
     seconds, staged = zip(*held, strict=True)

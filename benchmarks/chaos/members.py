@@ -133,7 +133,7 @@ class Caches(Member):
         self._join().seeder.publish(self._files.payload(), "caches")
 
     def load(self, _model):
-        caches = CompileOnce(file_sets.identity(), file_sets.KEY, self._join(), Ranks(), [])
+        caches = CompileOnce(file_sets.identity(), file_sets.KEY, self._join(), Ranks(), [], "chaos")
         caches.before_compiling(is_warm=False, waits=True, also_ask=())
         caches.install([self._cache])
         if compiles := not self.held():
