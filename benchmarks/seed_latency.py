@@ -9,10 +9,12 @@ import itertools
 import os
 import re
 import statistics
+import tempfile
 import threading
 import time
+from pathlib import Path
 
-from benchmarks.vllm_runs import SMALL_MODEL, download, instances, through_rfork
+from benchmarks.vllm_runs import instances, small_model, through_rfork
 from benchmarks.weights import MIB, print_machine, print_table, processes
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
@@ -80,9 +82,9 @@ def stop_reading():
     _stop.set()
 
 
-def measure(max_rate, seed_core, reader_core):
+def measure(model, max_rate, seed_core, reader_core):
     with instances() as start, processes() as start_process:
-        seed = start(download(SMALL_MODEL), **through_rfork(max_rate=max_rate)).wait_ready()
+        seed = start(model, **through_rfork(max_rate=max_rate)).wait_ready()
         url, reader = re.findall(r"seeding .* at (\S+)", seed.output)[0], start_process()
         seed.call(token_seconds)
         pin(seed.pid, seed_core)
@@ -105,9 +107,12 @@ def measure(max_rate, seed_core, reader_core):
 def main():
     print_machine()
     cores = sorted(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as scratch:
+        model = small_model(Path(scratch))
+        rows = [measure(model, max_rate, cores[0], cores[-1]) for max_rate in MAX_RATES]
     print_table(
         ["`max_rate`", "read at, MiB/s", "ms a token alone, p50 / p99", "while read", "mean, times alone"],
-        [measure(max_rate, cores[0], cores[-1]) for max_rate in MAX_RATES],
+        rows,
     )
 
 

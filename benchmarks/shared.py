@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from benchmarks import weights
 from benchmarks.hosts import NoNamespaces, network
 from benchmarks.vllm_load import set_page_cache
-from benchmarks.vllm_runs import SMALL_MODEL, download, instances, load_seconds, source_of, through_rfork
+from benchmarks.vllm_runs import instances, load_seconds, small_model, source_of, through_rfork
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, verdict
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.stores import running_store
@@ -223,7 +223,7 @@ def main():
     seeded = partial(from_a_seed, rate=SEED_LINK / arguments.slower)
     print_machine()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = checkpoints.write(Path(scratch), {})
+        folder, model = checkpoints.write(Path(scratch, "tensors"), {}), small_model(Path(scratch, "llama"))
         tensors = weights.fill(weights.empty_model(arguments.mib * MIB, TENSORS)).state_dict()
         save_file(tensors, folder / "model.safetensors")
         try:
@@ -238,11 +238,10 @@ def main():
             if "seed" in arguments.parts:
                 scale_out("readers of a seed", seeded, read_together, folder, {8: (1.5, None)})
             if "vllm" in arguments.parts:
-                model = download(SMALL_MODEL)
                 scale_out("vLLM replicas from cold", cold, load_together, model, {4: (0.5, 1.15)})
                 scale_out("vLLM replicas of a seed", seeded, load_together, model, {4: (None, 1.3)})
             if "alone" in arguments.parts:
-                alone(download(SMALL_MODEL), arguments.rounds)
+                alone(model, arguments.rounds)
         except NoNamespaces as error:
             sys.exit(str(error))
 

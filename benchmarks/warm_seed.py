@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks import weights
 from benchmarks.hosts import NoNamespaces, network
 from benchmarks.transfer import Seed, speedup
-from benchmarks.vllm_runs import SMALL_MODEL, download, instances, load_seconds, source_of, through_rfork
+from benchmarks.vllm_runs import instances, load_seconds, small_model, source_of, through_rfork
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, spread, verdict
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.object_store import ObjectStore
@@ -71,7 +71,7 @@ def in_small_shards(model, folder):
 
 
 def slow_storage(scratch):
-    folder, rows = in_small_shards(download(SMALL_MODEL), scratch / "model"), []
+    folder, rows = in_small_shards(small_model(scratch / "llama"), scratch / "model"), []
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with network([STORAGE_LINK, None, *[None] * REPLICAS]) as (storage, warm, *hosts), ExitStack() as stack:
         with storage.inside():
@@ -105,7 +105,7 @@ def slow_storage(scratch):
         ):
             options = through_rfork(seeds=f"{warm.address}:7000", weights_version="v1")
             scale_out("rfork with a warm seed", without_weights(folder, scratch / "empty"), options)
-    title = f"{REPLICAS} replicas of {SMALL_MODEL}, S3 at {8 * STORAGE_LINK / 1e6:.0f} Mbit/s"
+    title = f"{REPLICAS} replicas, S3 at {8 * STORAGE_LINK / 1e6:.0f} Mbit/s"
     print_table([title, "load, s: median", "slowest", "forked", "MiB from storage"], rows)
 
 

@@ -100,9 +100,9 @@ def peak_anonymous_memory(instance):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_falling_back_never_holds_two_models(layout, forks):
-    model, kwargs = "HuggingFaceTB/SmolLM2-135M-Instruct", LAYOUTS[layout]
+    model, kwargs = options.HUB_MODEL, LAYOUTS[layout]
     plain_peak = peak_anonymous_memory(forks(model, {"serve": False}, **kwargs))
-    seed = forks.seed(model, {"max_rate": "100MB"}, **kwargs)
+    seed = forks.seed(model, {"max_rate": "60MB"}, **kwargs)
     size = seed.reports()[0]["bytes"]
 
     def kill_the_seed_late():

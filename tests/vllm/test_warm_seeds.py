@@ -10,7 +10,6 @@ from testbed.real_vllm.forks import as_on_a_gpu, assert_forked
 from testbed.warm_seed.processes import running_seed
 
 VERSION = {"weights_version": "v1"}
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
@@ -37,11 +36,11 @@ def test_one_checkpoint_seed_serves_any_parallel_size_and_model(
 
 
 def test_a_real_model_with_no_weight_files(forks, expected, warm_seed, tmp_path):
-    folder = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt"])
-    with warm_seed(SMOL, "--weights-version=v1"):
+    folder = snapshot_download(options.HUB_MODEL, allow_patterns=["*.json", "*.txt"])
+    with warm_seed(options.HUB_MODEL, "--weights-version=v1"):
         replica = forks(without_weights(folder, tmp_path / "empty"), VERSION)
         assert_forked(replica, "checkpoint")
-    assert replica.answers() == expected.answers(SMOL)
+    assert replica.answers() == expected.answers(options.HUB_MODEL)
 
 
 @pytest.mark.parametrize(
@@ -68,13 +67,13 @@ def test_a_model_that_no_layout_fits_forks_from_a_checkpoint_seed(checkpoint, fo
 
 @pytest.mark.smoke
 def test_storage_supplies_the_rest_when_the_checkpoint_seed_dies(forks, expected, warm_seed):
-    with warm_seed(SMOL, "--max-rate=40MB"):
-        replica = forks(SMOL)
+    with warm_seed(options.HUB_MODEL, "--max-rate=40MB"):
+        replica = forks(options.HUB_MODEL)
         eventually(lambda: replica.output.count("rfork: forking") > 1, 60)
     [report] = replica.reports()
     assert report["source"] == "storage"
     assert sum(report["seeds"].values()) > 100 << 20
-    assert replica.answers() == expected.answers(SMOL)
+    assert replica.answers() == expected.answers(options.HUB_MODEL)
 
 
 @pytest.mark.parametrize(
