@@ -18,11 +18,6 @@ from rfork.net.pacing import Pacer
 BUCKET = "models"
 
 
-@functools.lru_cache(64)
-def _etag(body):
-    return hashlib.md5(body).hexdigest()
-
-
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         store, url = self.server, urlsplit(self.path)
@@ -43,7 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(fault, b"")
         if (body := store.objects.get(key)) is None:
             return self._answer(404, b"")
-        headers = {"ETag": f'"{_etag(body)}"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+        headers = {"ETag": f'"{store.etag(body)}"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
         if store.obeys_conditions and self.headers["If-Match"] not in (None, headers["ETag"]):
             return self._answer(412, b"")
         if not self.headers["Range"]:
@@ -75,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
             "<Size>{}</Size></Contents>"
         )
         entries = "".join(
-            entry.format(escape(key), _etag(body), len(body))
+            entry.format(escape(key), self.server.etag(body), len(body))
             for key, body in sorted(self.server.objects.items())
             if key.startswith(prefix)
         )
@@ -109,6 +104,8 @@ class Store(ThreadingHTTPServer):
         self.url = f"http://{host}:{self.server_port}"
         self.before_answer = lambda access_key, key, start, nbytes: None
         """It may take its time, and give an HTTP status to answer with instead."""
+        # Each store's own: a shared one would compare all of an equal upload's bytes at every request.
+        self.etag = functools.lru_cache(64)(lambda body: hashlib.md5(body).hexdigest())
         self.served = []
         """The size of each range."""
         self.objects = {}
