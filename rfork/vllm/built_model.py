@@ -91,7 +91,7 @@ class BuiltModel:
         return self.settings.layout == "auto" and processed_layout.is_possible(model, self.builder.device)
 
     def _choose_layouts(self, best: Layout) -> None:
-        self._add_traits(traits.model_traits(self.builder.model, best))
+        self._add_traits(traits.model_traits(self.builder.model, best, self.vllm_config))
         self.layouts = Layouts(self.builder.model, self.builder.device, best)
         if self.loaded_only and self.layouts.loaded:
             self.layouts.processed = None

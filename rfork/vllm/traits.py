@@ -7,7 +7,7 @@ import shlex
 import torch
 from torch import nn
 from vllm import distributed, envs
-from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.config import CompilationMode, ModelConfig, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from rfork.errors import ForkError, Reason
@@ -68,22 +68,28 @@ def config_traits(
     return {name: _bounded(str(value)) for name, value in traits.items()}
 
 
-def model_traits(model: nn.Module, layout: Layout) -> dict[str, str]:
+def model_traits(model: nn.Module, layout: Layout, vllm_config: VllmConfig) -> dict[str, str]:
     """The fields that only a built model shows: its tensors, classes and kernels."""
     contents = walk_model(model)
     tensors = [
         (n, str(contents.tensors[n].dtype), list(contents.tensors[n].shape)) for n in weight_names(contents)
     ]
+    names = dict(model.named_modules(remove_duplicate=False))
+    named = set(map(id, names.values()))
     classes = {
         path: type(owner).__qualname__
         # Under every path: which objects are shared differs in a model that was built a second time.
         for path, owner in (contents.owners | contents.objects).items()
-        if isinstance(owner, nn.Module) or (_KERNEL_HOLDERS.search(path) and not callable(owner))
+        # But not each way back to a module, since compiling adds and removes bound methods.
+        if (isinstance(owner, nn.Module) and (path in names or id(owner) not in named))
+        or (_KERNEL_HOLDERS.search(path) and not callable(owner))
     }
     choices = {path: token for path, token in contents.tokens.items() if _KERNEL_HOLDERS.search(path)}
     traits = {"layout": str(layout), "structure": digest_of([tensors, classes, choices])}
     if layout == "processed":
         traits["kernel_switches"] = _bounded(_kernel_switches())
+        # What post-processing leaves can depend on it, as an FP8 kernel's padding does.
+        traits["compilation_mode"] = CompilationMode(vllm_config.compilation_config.mode or 0).name
     return traits
 
 

@@ -6,8 +6,8 @@ import gc
 import pytest
 
 from testbed.real_vllm import workers
-from testbed.real_vllm.forks import Forks, as_on_a_gpu, assert_forked
-from testbed.real_vllm.instances import CompiledInstance
+from testbed.real_vllm.forks import Forks, as_on_a_gpu, assert_forked, assert_read_storage
+from testbed.real_vllm.instances import CompiledInstance, Instance
 
 
 def compiled_models_and_living_layers(worker):
@@ -35,13 +35,14 @@ def precompiled_headers(worker):
 
 
 @pytest.mark.timeout(900)
-def test_compiled_forks_equal_a_compiled_default_load(checkpoint, _launch, tmp_path):
+def test_compiled_forks_equal_a_compiled_default_load(checkpoint, _launch, expected, tmp_path):
     model = checkpoint("llama")
     start = functools.partial(_launch, CompiledInstance, env={"VLLM_CACHE_ROOT": tmp_path / "cache"})
     with start(model, prepare=workers.without_onednn) as default:
         answers, alone = default.answers(), default.rpc(compiled_models_and_living_layers)
     assert alone == [(1, 2)]
     forks = Forks(start, tmp_path)
+    eager_forks = Forks(functools.partial(_launch, Instance), tmp_path / "eager")
     for layout, prepare in {"processed": as_on_a_gpu, "loaded": workers.without_onednn}.items():
         with forks.seed(model, prepare=prepare) as seed, forks(model, prepare=prepare) as replica:
             assert_forked(replica, layout)
@@ -49,3 +50,10 @@ def test_compiled_forks_equal_a_compiled_default_load(checkpoint, _launch, tmp_p
             assert replica.rpc(precompiled_headers) == [(0, True)]
             # The trial replica of the seed's rehearsal is gone.
             assert seed.rpc(compiled_models_and_living_layers) == alone
+            with eager_forks(model, prepare=prepare) as eager:
+                assert eager.answers() == expected.answers(model, prepare=workers.without_onednn)
+                if layout == "loaded":
+                    assert_forked(eager)
+                else:
+                    assert_read_storage(eager, "identity_mismatch")
+                    assert "compilation_mode is 'NONE' here" in eager.reports()[0]["detail"]

@@ -91,7 +91,7 @@ def switches_under(worker, environments):
     found = []
     for variables in environments:
         with mock.patch.dict(os.environ, variables):
-            found.append(model_traits(worker.get_model(), "processed")["kernel_switches"])
+            found.append(model_traits(worker.get_model(), "processed", worker.vllm_config)["kernel_switches"])
     return found
 
 
