@@ -140,6 +140,9 @@ class Soak:
         with Instance(folder, load_format="rfork", model_loader_extra_config=config, **OPTIONS) as replica:
             if fresh_answer(replica) != self._expected[folder] or "source=peer" not in replica.output:
                 raise AssertionError(replica.output)
+            replica.rpc(
+                "shutdown"
+            )  # One that is killed stays at the planner for a while, and fails an update.
         self.counts["forks"] += 1
 
 
