@@ -61,8 +61,8 @@ def caches(census: Census) -> Section:
                 name,
                 holders[0][0].rank,
                 format_bytes(max(offer.bytes for offer, _ in holders)),
-                len(holders),
-                sum(status.takes_models for _, status in holders),
+                len({status.url for _, status in holders}),
+                len({status.url for _, status in holders if status.takes_models}),
                 _listed(
                     o.model for _, status in holders if not status.takes_models for o in status.offers[:1]
                 ),

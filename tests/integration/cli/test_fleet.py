@@ -102,7 +102,8 @@ def test_a_watch_gives_a_line_of_json_for_each_look(keep):
 def test_status_shows_versions_caches_and_who_warms_up(keep, tmp_path):
     old, new = (keep(rfork.serve(model(), "m", weights_version=version)) for version in ("v1", "v2"))
     files = file_sets.packed(tmp_path)
-    new._node.seeder.publish(files.payload(), "compile caches of m")
+    for _ in range(2):  # As a warm seed offers its own set and a replica's. It is still one seed.
+        new._node.seeder.publish(files.payload(), "compile caches of m")
     for seed, ready in ((old, True), (new, False)):
         timeline = Timeline(started_at=0, ready=ready, seconds=41, stages={"imports": 41})
         caches = {"compiled": CacheOutcome(source="origin")} if ready else {}
