@@ -14,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-from benchmarks.vllm_runs import instances, small_model, through_rfork
+from benchmarks.vllm_runs import instances, through_rfork
 from benchmarks.weights import MIB, print_machine, print_table, processes
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
@@ -24,6 +24,7 @@ from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import TensorManifest
+from testbed.real_vllm.checkpoints import llama_135m
 from testbed.swarm.checks import offer_at
 
 TOKENS, ROUNDS = 100, 3
@@ -108,7 +109,7 @@ def main():
     print_machine()
     cores = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch:
-        model = small_model(Path(scratch))
+        model = llama_135m(Path(scratch))
         rows = [measure(model, max_rate, cores[0], cores[-1]) for max_rate in MAX_RATES]
     print_table(
         ["`max_rate`", "read at, MiB/s", "ms a token alone, p50 / p99", "while read", "mean, times alone"],

@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 from benchmarks import weights
 from benchmarks.hosts import NoNamespaces, network
 from benchmarks.vllm_load import set_page_cache
-from benchmarks.vllm_runs import instances, load_seconds, small_model, source_of, through_rfork
+from benchmarks.vllm_runs import instances, load_seconds, source_of, through_rfork
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, verdict
-from testbed.real_vllm.checkpoints import without_weights
+from testbed.real_vllm.checkpoints import llama_135m, without_weights
 from testbed.stores import running_store
 from testbed.warm_seed import checkpoints, readers
 from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
@@ -223,7 +223,7 @@ def main():
     seeded = partial(from_a_seed, rate=SEED_LINK / arguments.slower)
     print_machine()
     with tempfile.TemporaryDirectory() as scratch:
-        folder, model = checkpoints.write(Path(scratch, "tensors"), {}), small_model(Path(scratch, "llama"))
+        folder, model = checkpoints.write(Path(scratch, "tensors"), {}), llama_135m(Path(scratch, "llama"))
         tensors = weights.fill(weights.empty_model(arguments.mib * MIB, TENSORS)).state_dict()
         save_file(tensors, folder / "model.safetensors")
         try:

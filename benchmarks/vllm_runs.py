@@ -8,23 +8,12 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks.weights import reclaim_from_hypervisor
-from testbed.real_vllm import checkpoints
 from testbed.real_vllm.instances import Instance
 
-_SMALL_CONFIG = checkpoints.BFLOAT16_CONFIG | {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
 # As stored, so that storage and a peer move the same bytes.
 OPTIONS = {"dtype": "bfloat16"}
 
@@ -32,16 +21,6 @@ OPTIONS = {"dtype": "bfloat16"}
 def download(model):
     disable_progress_bars()
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-
-
-def small_model(folder):
-    """A Llama of 135M parameters, 257 MiB. Its values are random, since only their sizes matter here."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    tensors = LlamaForCausalLM(LlamaConfig(**_SMALL_CONFIG)).bfloat16().state_dict()
-    del tensors["lm_head.weight"]
-    return checkpoints.write(folder, _SMALL_CONFIG, tensors)
 
 
 def through_rfork(**settings):

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from benchmarks import weights
 from benchmarks.hosts import NoNamespaces, network
 from benchmarks.transfer import Seed, speedup
-from benchmarks.vllm_runs import instances, load_seconds, small_model, source_of, through_rfork
+from benchmarks.vllm_runs import instances, load_seconds, source_of, through_rfork
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, spread, verdict
-from testbed.real_vllm.checkpoints import without_weights
+from testbed.real_vllm.checkpoints import llama_135m, without_weights
 from testbed.real_vllm.object_store import ObjectStore
 from testbed.warm_seed import checkpoints
 from testbed.warm_seed.processes import running_seed
@@ -71,7 +71,7 @@ def in_small_shards(model, folder):
 
 
 def slow_storage(scratch):
-    folder, rows = in_small_shards(small_model(scratch / "llama"), scratch / "model"), []
+    folder, rows = in_small_shards(llama_135m(scratch / "llama"), scratch / "model"), []
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with network([STORAGE_LINK, None, *[None] * REPLICAS]) as (storage, warm, *hosts), ExitStack() as stack:
         with storage.inside():

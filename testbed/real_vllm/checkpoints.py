@@ -35,11 +35,30 @@ LLAMA_CONFIG = {
     "eos_token_id": 2,
 }
 BFLOAT16_CONFIG = LLAMA_CONFIG | {"dtype": "bfloat16"}
+_135M_CONFIG = BFLOAT16_CONFIG | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
 
 
 def llama(folder, seed=0, shards=1):
     """With another seed, this is also the draft for `draft_model` speculation."""
     return write(folder, LLAMA_CONFIG, llama_tensors(seed), shards)
+
+
+def llama_135m(folder):
+    """257 MiB, for where size matters."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    tensors = LlamaForCausalLM(LlamaConfig(**_135M_CONFIG)).bfloat16().state_dict()
+    del tensors["lm_head.weight"]
+    return write(folder, _135M_CONFIG, tensors)
 
 
 def sharded(folder, seed=0):

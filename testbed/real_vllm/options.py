@@ -37,8 +37,6 @@ EP2 = TP2 | BFLOAT16 | {"enable_expert_parallel": True}
 PP2 = {"pipeline_parallel_size": 2}
 LORA = {"enable_lora": True, "max_lora_rank": LORA_RANK}
 
-HUB_MODEL = "distilbert/distilgpt2"
-EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EMBEDDING = {"runner": "pooling"}
 
 

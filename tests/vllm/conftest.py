@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from huggingface_hub import list_repo_tree, model_info
+from huggingface_hub.errors import HfHubHTTPError
 
 from testbed.real_vllm import checkpoints
 from testbed.real_vllm.forks import Forks
@@ -34,6 +36,20 @@ def checkpoint(tmp_path_factory):
         return getattr(checkpoints, kind)(tmp_path_factory.mktemp(kind), **options)
 
     return generate
+
+
+@pytest.fixture(scope="session")
+def public_model():
+    """`public_model(name)` gives the name, or skips where the hub cannot serve that model, as a mirror may not."""
+
+    def check(name):
+        try:
+            list(list_repo_tree(name, revision=model_info(name).sha))
+        except HfHubHTTPError as error:
+            pytest.skip(f"the hub does not serve {name}: {error.response.status_code}")
+        return name
+
+    return check
 
 
 @pytest.fixture

@@ -99,10 +99,10 @@ def peak_anonymous_memory(instance):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_falling_back_never_holds_two_models(layout, forks):
-    model, kwargs = options.HUB_MODEL, LAYOUTS[layout]
+def test_falling_back_never_holds_two_models(layout, checkpoint, forks):
+    model, kwargs = checkpoint("llama_135m"), LAYOUTS[layout]
     plain_peak = peak_anonymous_memory(forks(model, {"serve": False}, **kwargs))
-    seed = forks.seed(model, {"max_rate": "60MB"}, **kwargs)
+    seed = forks.seed(model, {"max_rate": "100MB"}, **kwargs)
     size = seed.reports()[0]["bytes"]
 
     def kill_the_seed_late():

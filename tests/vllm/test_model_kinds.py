@@ -6,6 +6,7 @@ from testbed.processes import eventually
 from testbed.real_vllm import options, workers
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.forks import as_on_a_gpu, assert_forked, assert_read_storage
+from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 
 VERSION = {"weights_version": "v1"}
 LAYOUTS = {"loaded": {}, "processed": {"prepare": as_on_a_gpu}}
@@ -123,17 +124,25 @@ def test_a_lora_adapter_works_on_top_of_a_fork(layout, checkpoint, forks, expect
     assert replica.answers(lora=adapter) == adapted == expected.answers(model, lora=adapter, **kwargs)
 
 
-def test_a_hub_model_forks_and_downloads_no_weights(forks, expected, tmp_path):
-    forks.seed(options.EMBEDDING_MODEL, **options.EMBEDDING)
-    downloads = tmp_path / "downloads"
-    replica = forks(options.EMBEDDING_MODEL, download_dir=str(downloads), **options.EMBEDDING)
+def test_a_real_embedding_model(public_model, forks, expected):
+    model = public_model("sentence-transformers/all-MiniLM-L6-v2")
+    forks.seed(model, **options.EMBEDDING)
+    replica = forks(model, **options.EMBEDDING)
     assert_forked(replica)
-    assert replica.embed() == expected.embed(options.EMBEDDING_MODEL, **options.EMBEDDING)
-    assert not list(downloads.rglob("*.safetensors"))
+    assert replica.embed() == expected.embed(model, **options.EMBEDDING)
 
-    # The same folder does fill when storage is read.
-    reader = forks(
-        options.EMBEDDING_MODEL, {"weights_version": "2"}, download_dir=str(downloads), **options.EMBEDDING
-    )
-    assert_read_storage(reader, "identity_mismatch")
-    eventually(lambda: list(downloads.rglob("*.safetensors")), 60)
+
+def test_a_hub_model_forks_and_downloads_no_weights(checkpoint, forks, expected, tmp_path):
+    downloads = tmp_path / "downloads"
+    with running_hub(checkpoint("llama")) as hub:
+        kwargs = at_the_hub(hub.env(tmp_path / "home")) | options.EMBEDDING
+        forks.seed(MODEL, **kwargs)
+        replica = forks(MODEL, download_dir=str(downloads), **kwargs)
+        assert_forked(replica)
+        assert replica.embed() == expected.embed(checkpoint("llama"), **options.EMBEDDING)
+        assert not list(downloads.rglob("*.safetensors"))
+
+        # The same folder does fill when storage is read.
+        reader = forks(MODEL, {"weights_version": "2"}, download_dir=str(downloads), **kwargs)
+        assert_read_storage(reader, "identity_mismatch")
+        eventually(lambda: list(downloads.rglob("*.safetensors")), 60)

@@ -3,8 +3,8 @@
 import pytest
 from safetensors import safe_open
 
-from testbed.real_vllm import options
 from testbed.real_vllm.forks import assert_forked, assert_read_storage
+from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 
 
 @pytest.mark.parametrize(
@@ -43,11 +43,13 @@ def use_the_loader(worker):
     return sorted(name for name, _ in loader.get_all_weights(worker.model_config, worker.get_model()))
 
 
-def test_download_model_and_get_all_weights(forks, tmp_path):
-    forks.seed(options.EMBEDDING_MODEL, **options.EMBEDDING)
-    replica = forks(options.EMBEDDING_MODEL, download_dir=str(tmp_path / "downloads"), **options.EMBEDDING)
-    assert_forked(replica)
-    [names] = replica.rpc(use_the_loader)
+def test_download_model_and_get_all_weights(checkpoint, forks, tmp_path):
+    with running_hub(checkpoint("llama")) as hub:
+        kwargs = at_the_hub(hub.env(tmp_path / "home"))
+        forks.seed(MODEL, **kwargs)
+        replica = forks(MODEL, download_dir=str(tmp_path / "downloads"), **kwargs)
+        assert_forked(replica)
+        [names] = replica.rpc(use_the_loader)
     [file] = tmp_path.glob("downloads/*/snapshots/*/*.safetensors")
     with safe_open(file, "pt") as checkpoint:
         assert names == sorted(checkpoint.keys())

@@ -35,12 +35,13 @@ def test_one_checkpoint_seed_serves_any_parallel_size_and_model(
         assert_forked(forks(checkpoint("sharded"), VERSION), "loaded")
 
 
-def test_a_real_model_with_no_weight_files(forks, expected, warm_seed, tmp_path):
-    folder = snapshot_download(options.HUB_MODEL, allow_patterns=["*.json", "*.txt"])
-    with warm_seed(options.HUB_MODEL, "--weights-version=v1"):
+def test_a_real_model_with_no_weight_files(public_model, forks, expected, warm_seed, tmp_path):
+    model = public_model("distilbert/distilgpt2")
+    folder = snapshot_download(model, allow_patterns=["*.json", "*.txt"])
+    with warm_seed(model, "--weights-version=v1"):
         replica = forks(without_weights(folder, tmp_path / "empty"), VERSION)
         assert_forked(replica, "checkpoint")
-    assert replica.answers() == expected.answers(options.HUB_MODEL)
+    assert replica.answers() == expected.answers(model)
 
 
 @pytest.mark.parametrize(
@@ -66,14 +67,15 @@ def test_a_model_that_no_layout_fits_forks_from_a_checkpoint_seed(checkpoint, fo
 
 
 @pytest.mark.smoke
-def test_storage_supplies_the_rest_when_the_checkpoint_seed_dies(forks, expected, warm_seed):
-    with warm_seed(options.HUB_MODEL, "--max-rate=40MB"):
-        replica = forks(options.HUB_MODEL)
+def test_storage_supplies_the_rest_when_the_checkpoint_seed_dies(checkpoint, forks, expected, warm_seed):
+    model = checkpoint("llama_135m")
+    with warm_seed(model, "--max-rate=40MB"):
+        replica = forks(model)
         eventually(lambda: replica.output.count("rfork: forking") > 1, 60)
     [report] = replica.reports()
     assert report["source"] == "storage"
     assert sum(report["seeds"].values()) > 100 << 20
-    assert replica.answers() == expected.answers(options.HUB_MODEL)
+    assert replica.answers() == expected.answers(model)
 
 
 @pytest.mark.parametrize(

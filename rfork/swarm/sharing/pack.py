@@ -142,7 +142,11 @@ class Pack:
             self._finder.give_up_on(source.url, peer.name, error, time.monotonic() - source.useful_at)
             self.last_error = error.detached()
         self.release(peer)
-        if peer.is_seed and not self.seeds:
+        if peer.is_seed:
+            for fellow in self.fellows:  # It was the seed that kept them waiting.
+                fellow.delay = 0
+        # A reader that withdraws may have finished, and be a seed by now.
+        if (peer.is_seed or error.reason is Reason.WITHDRAWN) and not self.seeds:
             self._look_again()
 
     def release(self, peer: Peer) -> None:
