@@ -44,7 +44,7 @@ def public_model():
 
     def check(name):
         try:
-            list(list_repo_tree(name, revision=model_info(name).sha))
+            list(list_repo_tree(name, revision=model_info(name).sha, recursive=True))
         except HfHubHTTPError as error:
             pytest.skip(f"the hub does not serve {name}: {error.response.status_code}")
         return name
