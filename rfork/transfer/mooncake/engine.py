@@ -225,14 +225,9 @@ class Engine:
         with self.in_use(), _repeating(enforce_deadline, timeout):
             self._contacting.append(endpoint)
             try:
-                if endpoint in self._contacted:
-                    self._exports.refresh(session)
-                self._contacted.add(endpoint)
-                # An empty read: it has no destination to write to, however late it ends.
-                batch = self._native.batch_transfer_async_read(session, [], [], [])
-                if batch:
-                    self._native.get_batch_transfer_status([batch])
-                if batch and not cut.is_set():
+                # The engine holds up all other peers while it fetches a segment, but not while it probes.
+                self._native.send_probe(session)
+                if not cut.is_set() and self._fetch_segment(session, endpoint) and not cut.is_set():
                     return
             finally:
                 self._contacting.remove(endpoint)
@@ -241,6 +236,15 @@ class Engine:
                 f"the engine at {session} did not answer within {timeout:g} s", Reason.STALLED
             )
         raise TransferError(f"cannot reach the engine at {session}")
+
+    def _fetch_segment(self, session: str, endpoint: tuple[str, int]) -> bool:
+        if endpoint in self._contacted:
+            self._exports.refresh(session)
+        self._contacted.add(endpoint)
+        # An empty read: it has no destination to write to, however late it ends.
+        if batch := self._native.batch_transfer_async_read(session, [], [], []):
+            self._native.get_batch_transfer_status([batch])
+        return bool(batch)
 
     def stop(self) -> None:
         """Destroy the engine: nothing else stops the bytes of a failed read from landing."""

@@ -5,6 +5,7 @@ import shutil
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from rfork.transfer.mooncake import engine
 from testbed.peer import Peer
 from testbed.processes import PATIENCE
 from testbed.swarm.checks import needs_mooncake
-from testbed.transfer import recording, stand_in_cuda
+from testbed.transfer import recording, roles, stand_in_cuda
 from testbed.transfer.buffers import MIB
 from testbed.transfer.harness import rigged, within
 
@@ -106,6 +107,18 @@ def test_loading_a_peer_again_brings_its_new_keys(rig):
         reader.load_remote_agent("peer", seed.get_local_agent_desc())
         assert reader.engine.native.get_first_buffer_address(seed.engine.session) == buffer.address
         seed.deregister_memory(buffer.descs)
+
+
+def test_first_contact_with_a_frozen_peer_keeps_no_other_waiting(rig):
+    frozen, sound, reader = rig.peer(), rig.peer(), rig.agent(timeout=20)
+    descriptor = frozen.call(roles.describe)
+    frozen.freeze()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(reader.load_remote_agent, "frozen", descriptor)
+        time.sleep(0.3)
+        reader.load_remote_agent("sound", sound.call(roles.describe))
+        frozen.resume()
+        assert waiting.exception() is None  # Or the other has waited for this one's deadline.
 
 
 def test_a_silent_caller_does_not_hold_up_the_stop(rig):
