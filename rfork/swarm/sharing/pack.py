@@ -144,7 +144,7 @@ class Pack:
         self.release(peer)
         if peer.is_seed:
             for fellow in self.fellows:  # It was the seed that kept them waiting.
-                fellow.delay = 0
+                fellow.forgive()
         # A reader that withdraws may have finished, and be a seed by now.
         if (peer.is_seed or error.reason is Reason.WITHDRAWN) and not self.seeds:
             self._look_again()

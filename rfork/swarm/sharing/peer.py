@@ -93,6 +93,10 @@ class Peer:
         """It overwrote these chunks before we had read them."""
         self._lost[ids] = True
 
+    def forgive(self) -> None:
+        """The time that we have waited for it was not its fault."""
+        self.delay, self.stalled, self.too_slow = 0, False, False
+
     def standing(self, ids: Integers) -> Standing:
         """Its part in the turns for these chunks."""
         nothing = np.zeros(len(ids), bool)
