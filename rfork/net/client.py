@@ -66,7 +66,11 @@ class _Connection(HTTPConnection):
         return connection
 
     def connect(self) -> None:
-        super().connect()
+        try:
+            super().connect()
+        except (BrokenPipeError, ConnectionResetError) as error:
+            # urllib3 takes these for an early answer, and would read it from a socket that it lacks.
+            raise ConnectionError(str(error)) from None
         self._on_connect(cast(socket.socket, self.sock))
 
 

@@ -1,5 +1,6 @@
 """Which chunk to ask of which seed. Pure: no clock, no network, no threads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ class _Supplier:
     stripe: tuple[int, int] = (0, 1)
     rate: float | None = None
     """Bytes a second of one request."""
+    max_rate: float = math.inf
     requests: int = 0
     recalled: bool = False
     """It gives way to the others until its requests have ended and their chunks have been shared out."""
@@ -74,6 +76,10 @@ class Schedule:
         """This reader's place among those of a complete seed."""
         self._suppliers[seed].stripe = (place, max(readers, 1))
 
+    def set_max_rate(self, seed: str, rate: float) -> None:
+        """What a seed allows this reader. Its first chunks may come in a burst, which says nothing of the rest."""
+        self._suppliers[seed].max_rate = rate
+
     def assign(self) -> list[tuple[str, Integers]]:
         """The requests to start now. Relays go first, which spares the complete seeds."""
         requests = []
@@ -124,9 +130,8 @@ class Schedule:
         if not len(ids) or self._would_finish_last(supplier):
             return _NOTHING
         ids = self._best_first(ids, supplier)
-        budget = min(
-            max((supplier.rate or 0) * _REQUEST_SECONDS / self._chunks.size, 1), _MAX_CHUNK_SIZES_A_REQUEST
-        )
+        rate = min(supplier.rate or 0, supplier.max_rate)
+        budget = min(max(rate * _REQUEST_SECONDS / self._chunks.size, 1), _MAX_CHUNK_SIZES_A_REQUEST)
         count = np.searchsorted(np.cumsum(self._chunks.length[ids]), budget * self._chunks.size, "right")
         ids = np.sort(ids[: max(count, 1)])
         self._unassigned[ids] = False

@@ -50,6 +50,7 @@ class Source:
         self.connected_at = self.useful_at = time.monotonic()
         self.ahead = math.inf
         self.hops = 0
+        self._leased_until = math.inf
         self._client = client
         self._tell = tell
         self._exchange = Exchange(url, client.security, client.timeout)
@@ -66,6 +67,11 @@ class Source:
         """Give up our place there."""
         self._exchange.abort()
 
+    def has_lost_its_place(self, error: ForkError) -> bool:
+        """Whether the error is only the end of our lease. A read may be cut before the seed's word of it arrives."""
+        has_lapsed = time.monotonic() > self._leased_until
+        return isinstance(error, PlaceLost) or (has_lapsed and error.reason is Reason.TRANSFER_FAILED)
+
     def _watch(self) -> None:
         lease, renewed_at = None, 0.0
         lines = self._exchange.lines(WATCH_ROUTE, self._query, MAX_MANIFEST_BYTES)
@@ -78,14 +84,19 @@ class Source:
                     self._tell(self, event)
                     if event.lease_seconds:
                         lease, renewed_at = event.lease_seconds, time.monotonic()
+                        self._leased_until = renewed_at + lease
                 if lease and time.monotonic() - renewed_at > lease / 4:
                     renewed_at = time.monotonic()
                     renewal = self._client.request("POST", self.url, RENEW_ROUTE, query={"reader": self.name})
                     if renewal.status == 410:
                         raise PlaceLost(Reason.WITHDRAWN, "the seed no longer has a place for this reader")
                     renewal.checked()
+                    self._leased_until = renewed_at + lease
             raise (PlaceLost if lease else ForkError)(Reason.UNREACHABLE, "the seed hung up")
         except ForkError as error:
             self._tell(self, error)
+        except Exception as error:  # Or the fetch would wait for a seed that nobody listens to.
+            self._tell(self, ForkError(Reason.UNREACHABLE, f"listening to the seed failed: {error!r}"))
+            raise
         finally:
             lines.close()

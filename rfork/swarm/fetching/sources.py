@@ -13,7 +13,7 @@ from rfork.payload import Manifest
 from rfork.protocol.messages import FILES, Event
 from rfork.swarm.fetching.agents import ReaderAgents
 from rfork.swarm.fetching.schedule import Schedule
-from rfork.swarm.fetching.source import PlaceLost, Source
+from rfork.swarm.fetching.source import Source
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.offering.readers import MAX_READERS_AND_QUEUED
 from rfork.swarm.rings import MAX_MESH, Rings
@@ -131,6 +131,8 @@ class Sources:
         self._schedule.has(source.name, event.have)
         if source.complete:
             self._schedule.has_everything(source.name)
+        if source.pacer.rate:
+            self._schedule.set_max_rate(source.name, source.pacer.rate)
         if event.stripe:
             self._schedule.set_stripe(source.name, *event.stripe)
 
@@ -161,7 +163,7 @@ class Sources:
 
     def _deserves_another_try(self, source: Source, error: ForkError) -> bool:
         """Whether it may be this reader that was away. A seed that has gone refuses the next connection."""
-        if isinstance(error, PlaceLost):
+        if source.has_lost_its_place(error):
             was_useful = source.useful_at > source.connected_at
             self._places_lost[source.url] = 1 if was_useful else self._places_lost[source.url] + 1
             return self._places_lost[source.url] <= _MAX_PLACES_LOST

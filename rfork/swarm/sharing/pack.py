@@ -13,7 +13,7 @@ from rfork.payload.chunks import as_hex
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Event
 from rfork.swarm.fetching.agents import ReaderAgents
-from rfork.swarm.fetching.source import PlaceLost, Source
+from rfork.swarm.fetching.source import Source
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.sharing.peer import Peer
@@ -124,7 +124,7 @@ class Pack:
         source = peer.source
         if source.dropped:
             return
-        was_away = isinstance(error, PlaceLost) or self._finder.pauses.since(source.connected_at)
+        was_away = source.has_lost_its_place(error) or self._finder.pauses.since(source.connected_at)
         if (
             was_away
             and error.reason is not Reason.DIGEST_MISMATCH

@@ -1,5 +1,6 @@
 """Another process that a shared reading takes chunks from: a fellow reader, or a seed that has them all."""
 
+import math
 import time
 
 import numpy as np
@@ -58,7 +59,9 @@ class Peer:
     @property
     def request_bytes(self) -> int:
         """How much to ask of it at once."""
-        by_rate = min(int((self.rate or 0) * _REQUEST_SECONDS), _MOST_REQUEST_BYTES)
+        # The first chunks may come in a burst, above the rate that it allows.
+        rate = min(self.rate or 0, self.source.pacer.rate or math.inf)
+        by_rate = min(int(rate * _REQUEST_SECONDS), _MOST_REQUEST_BYTES)
         return max(by_rate, self._window.manifest.chunk_size)
 
     def hear(self, event: Event) -> None:

@@ -1,7 +1,9 @@
 """The client's bounds, against servers that write raw bytes."""
 
+import errno
 import gzip
 import itertools
+import os
 import socket
 import threading
 from contextlib import contextmanager, suppress
@@ -10,6 +12,7 @@ import pytest
 
 from rfork import threads
 from rfork.errors import ForkError, Reason
+from rfork.net import resolver
 from rfork.net.client import Client, Exchange
 from rfork.net.security import Security
 from testbed.swarm.impostor import flood, trickle
@@ -67,6 +70,17 @@ def test_a_broken_answer_is_named_whatever_the_caller_is_handling(parts, reason,
         with answering(*parts) as (url, _), pytest.raises(ForkError, match=words) as caught:
             get(url)
     assert caught.value.reason is reason
+
+
+@pytest.mark.parametrize("code", [errno.ECONNRESET, errno.EPIPE])
+def test_a_peer_that_dies_while_it_is_connected_to_is_unreachable(monkeypatch, code):
+    def connect(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(resolver, "connect", connect)
+    with pytest.raises(ForkError, match=os.strerror(code)) as caught:
+        get("http://127.0.0.1:1")
+    assert caught.value.reason is Reason.UNREACHABLE
 
 
 def test_nothing_is_followed_decompressed_or_taken_from_netrc(monkeypatch, tmp_path):

@@ -125,3 +125,11 @@ def test_small_storages_travel_many_to_a_request():
     schedule.add("a")
     schedule.has_everything("a")
     assert len(schedule.assign()[0][1]) > 100
+
+
+def test_a_burst_does_not_lengthen_the_requests_to_a_seed_with_a_max_rate():
+    schedule = schedule_of(100, "a")
+    schedule.set_max_rate("a", 40 * SIZE)
+    for name, ids in schedule.assign():
+        schedule.settle(name, ids, NONE, 0.001)
+    assert {len(ids) for _, ids in schedule.assign()} == {2}
