@@ -34,10 +34,15 @@ def noise(seed):
     return np.random.default_rng(seed).integers(0, 256, CHUNK * CHUNKS, np.uint8)
 
 
-def manifest_without_digests():
+def manifest_without_digests(chunk_size=CHUNK):
     storages = [Storage(CHUNK * CHUNKS, False, "")]
     return Manifest(
-        version=2, identity=IDENTITY, layout="module", algorithm="xxh3", chunk_size=CHUNK, storages=storages
+        version=2,
+        identity=IDENTITY,
+        layout="module",
+        algorithm="xxh3",
+        chunk_size=chunk_size,
+        storages=storages,
     )
 
 
