@@ -3,9 +3,8 @@
 import importlib
 import multiprocessing
 
-import torch
 import vllm.plugins
-from vllm import LLM, SamplingParams, _custom_ops
+from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
 from vllm.v1.executor import multiproc_executor
@@ -38,8 +37,7 @@ def preload():
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     # vLLM inspects a model class in a new interpreter, only to keep CUDA out of this one.
     registry._run_in_subprocess = lambda function: function()
-    if not hasattr(torch.ops._C, "cpu_gemm_wna16"):
-        _custom_ops.cpu_gemm_wna16 = _int4_matmul
+    importlib.import_module("testbed.real_vllm.int4_kernel")
 
     for name in LATE_IMPORTS:
         importlib.import_module(name)
@@ -47,16 +45,6 @@ def preload():
         registry.ModelRegistry.models[architecture].load_model_cls()
     if vllm.plugins.plugins_loaded:
         raise RuntimeError("plugins were loaded before any instance had its environment")
-
-
-def _int4_matmul(input, q_weight, scales, zeros, bias, pack_factor, isa_hint):
-    """Stands in for the GPTQ kernel, which needs AVX-512. It reads the weights as vLLM repacked them."""
-    inputs, outputs = input.shape[-1], scales.shape[1]
-    words = q_weight.view(outputs // 16, inputs, 2).transpose(0, 1)
-    values = (words[..., None] >> torch.arange(0, 32, 4)) & 15
-    weight = (values.reshape(len(scales), -1, outputs) - 8) * scales[:, None].float()
-    product = input.float() @ weight.reshape(inputs, outputs)
-    return (product if bias is None else product + bias).to(input.dtype)
 
 
 class Engine:

@@ -30,6 +30,9 @@ KINDS = {
     "mla": BFLOAT16,
 }
 
+# `vllm serve` spawns its engine, which must then be told of the stand-in for the GPTQ kernel.
+INT4_KERNEL = {"worker_extension_cls": "testbed.real_vllm.int4_kernel.WorkerExtension"}
+
 TP2 = {"tensor_parallel_size": 2}
 # Loads, but the CPU's expert kernel crashes at the first step: compare digests.
 EP2 = TP2 | BFLOAT16 | {"enable_expert_parallel": True}

@@ -70,7 +70,7 @@ def walk(traffic, old, new, before, after):
 @pytest.mark.parametrize("kind", ["tied", "moe", "w8a8", "gptq", "mla"])
 def test_an_update_and_a_rollback_equal_fresh_loads(kind, checkpoint, serve):
     old, new, kwargs = checkpoint(kind), checkpoint(kind, seed=1), options.KINDS[kind]
-    server = serve(old, **kwargs)
+    server = serve(old, **kwargs, **options.INT4_KERNEL if kind == "gptq" else {})
     before, after = fresh(old, **kwargs), fresh(new, **kwargs)
     with Traffic(server) as traffic:
         walk(traffic, old, new, before, after)
