@@ -124,13 +124,18 @@ class CompileOnce:
 
     def _take(self, destination: FilesDestination, journal: CacheJournal) -> None:
         if destination.identity == self._identity and not self.has_exact_set:
-            self.failure = None if destination.files else journal.miss()
-            if self.failure and self.failure.differences.keys() == {"content"}:
-                detail = "a peer's graphs are for another model path, revision, configuration or options"
-                self.failure = ForkError(Reason.IDENTITY_MISMATCH, detail)
+            self.failure = None if destination.files else self._most_telling(journal.miss())
         if destination.files:
             self.files, self._seeds = destination.files, journal.report.seeds
             self.install(self._early)
+
+    def _most_telling(self, miss: ForkError) -> ForkError:
+        if miss.reason is Reason.NO_SEED and self.files and self.failure:
+            return self.failure  # A planner names one holder of the family's set, which may now be ourselves.
+        if miss.differences.keys() == {"content"}:
+            detail = "a peer's graphs are for another model path, revision, configuration or options"
+            return ForkError(Reason.IDENTITY_MISMATCH, detail)
+        return miss
 
     def _packed(self) -> FileSet:
         with inspecting("packing the caches", Reason.INCOMPLETE):

@@ -10,12 +10,16 @@ from rfork.files.cache import Cache
 from rfork.files.file_set import pack
 from rfork.files.install import install
 from rfork.files.key import CacheKey
+from rfork.files.manifest import files_identity
+from rfork.loading.compile_once import CompileOnce
 from rfork.payload import Payload
 from rfork.payload.chunks import as_hex
 from rfork.payload.manifest import Storage
+from rfork.ranks import Ranks
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
-from testbed.swarm.file_sets import TREE, fetched, identity, packed, read_tree, write_tree
+from testbed.processes import eventually
+from testbed.swarm.file_sets import KEY, TREE, fetched, identity, packed, read_tree, write_tree
 
 
 @pytest.fixture
@@ -86,3 +90,15 @@ def test_a_forgery_is_refused_and_hides_no_true_set(node, tmp_path, forgery, rea
     node().seeder.publish(packed(tmp_path / "b").payload(), "caches")
     install(fetched(node())[0], [Cache("kernels", tmp_path / "c")])
     assert read_tree(tmp_path / "c") == TREE
+
+
+def test_a_fine_tune_still_says_why_it_compiles_once_its_peer_is_out_of_sight(node, tmp_path):
+    base, tuned = (files_identity("compiled", KEY, graphs, {}, "family") for graphs in ("base", "tuned"))
+    peer = node()
+    peer.seeder.publish(pack(base, [Cache("kernels", write_tree(tmp_path / "a"))], KEY).payload(), "caches")
+    caches = CompileOnce(tuned, KEY, node(), Ranks(), [Cache("kernels", tmp_path / "b")], "tuned")
+    eventually(lambda: caches.installed)
+    peer.close()
+    caches.before_compiling(is_warm=False, waits=True, also_ask=())
+    assert read_tree(tmp_path / "b") == TREE
+    assert (caches.outcome().source, caches.outcome().reason) == ("origin", "identity_mismatch")
