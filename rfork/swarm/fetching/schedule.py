@@ -139,6 +139,9 @@ class Schedule:
         return ids
 
     def _deserves_another_lane(self, supplier: _Supplier) -> bool:
+        if supplier.rate is None and supplier.max_rate < math.inf:
+            # Its requests would share the limit: all would end late, and no faster seed would have their lanes.
+            return False
         everyone = self._suppliers.values()
         fastest = max(other.rate or 0 for other in everyone)
         return sum(other.requests for other in everyone) < self._lanes and (supplier.rate or 0) >= fastest / 2

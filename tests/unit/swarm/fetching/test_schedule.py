@@ -133,3 +133,11 @@ def test_a_burst_does_not_lengthen_the_requests_to_a_seed_with_a_max_rate():
     for name, ids in schedule.assign():
         schedule.settle(name, ids, NONE, 0.001)
     assert {len(ids) for _, ids in schedule.assign()} == {2}
+
+
+def test_a_seed_with_a_max_rate_gets_more_lanes_only_once_it_has_delivered():
+    schedule = schedule_of(100, "a")
+    schedule.set_max_rate("a", 2 * SIZE)
+    ((_, ids),) = schedule.assign()
+    schedule.settle("a", ids, NONE, 0.5)
+    assert len(schedule.assign()) == 3
