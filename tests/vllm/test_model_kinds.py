@@ -76,7 +76,6 @@ def test_third_forks_from_second_over_an_engine(transport, env, checkpoint, fork
     assert third.answers() == expected.answers(model)
 
 
-@pytest.mark.smoke
 @each_layout
 def test_tensor_parallel_ranks_fork_their_own_shards(layout, checkpoint, forks, expected):
     model, kwargs = checkpoint("llama"), options.TP2 | LAYOUTS[layout]

@@ -66,7 +66,6 @@ def test_a_model_that_no_layout_fits_forks_from_a_checkpoint_seed(checkpoint, fo
     assert replica.answers() == expected.answers(checkpoint("llama"), prepare=prepare)
 
 
-@pytest.mark.smoke
 def test_storage_supplies_the_rest_when_the_checkpoint_seed_dies(checkpoint, forks, expected, warm_seed):
     model = checkpoint("llama_135m")
     with warm_seed(model, "--max-rate=40MB"):

@@ -37,7 +37,7 @@ def with_distribution(folder, name, version):
     return {"PYTHONPATH": str(folder)}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_healthy_host_forks_on_every_transport_and_tells_no_planner(keep):
     planner = keep(running_planner())
     done = run("doctor", env={"RFORK_PLANNER": planner.url})
@@ -50,7 +50,7 @@ def test_a_healthy_host_forks_on_every_transport_and_tells_no_planner(keep):
     assert "heartbeat" not in get(f"{planner.url}/metrics").text
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("engine", "stall_timeout", "finding"),
     [
@@ -77,7 +77,7 @@ def test_a_broken_engine_is_a_finding(tmp_path, engine, stall_timeout, finding):
     assert finding in failure
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_trial_runs_over_tls(tls, tmp_path):
     trustme.CA().cert_pem.write_to_path(tls["tls_ca"])
     config = json.dumps({"transport": "stream"} | {key: str(path) for key, path in tls.items()})
@@ -103,7 +103,7 @@ def test_two_mooncake_wheels_fail(tmp_path):
     assert "overwrite each other" in failure
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_it_reads_a_named_peer_with_the_token(serve, token_file):
     seed = serve({"large": torch.ones(260 << 18), "next": torch.ones(8)}, token_file=token_file)
     done = run("doctor", "--peer", seed.url.removeprefix("http://"), "--token-file", token_file)
@@ -178,7 +178,7 @@ def test_advertising_loopback_to_other_hosts_fails():
     assert finding.level is Level.FAIL and "other hosts cannot reach" in finding.text
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_it_tries_each_seed_and_each_planner_with_the_token(keep, token_file):
     planner = keep(running_planner("--token-file", token_file))
     seed = keep(rfork.serve(model(), "m", token_file=token_file))

@@ -22,7 +22,7 @@ from testbed.planner.processes import Server, running_planner, running_redis
 from testbed.processes import eventually
 from testbed.swarm import file_sets
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 STUCK_POD = """
 import socket, sys, time, torch, rfork

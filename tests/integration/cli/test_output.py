@@ -19,7 +19,7 @@ def is_plain_text(output):
     return output.replace("\n", "").isprintable() and "\nforged line" not in output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_token_shows_nowhere(keep, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "rfork")
     planner = keep(running_planner(env={"RFORK_TOKEN": TOKEN}))

@@ -17,7 +17,7 @@ from testbed.warm_seed import checkpoints
 from testbed.warm_seed.checkpoints import MIB, identity_of, noise, served, stored, streaming
 from testbed.warm_seed.hub import COMMIT, MODEL, running_hub
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 DTYPES = (
     "uint8 float64 int8 bfloat16 float16 float32 int16 int32 int64 uint16 uint32 uint64 complex64 float8_e4m3fn "

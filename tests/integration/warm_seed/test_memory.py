@@ -7,7 +7,7 @@ from testbed.warm_seed import checkpoints
 from testbed.warm_seed.checkpoints import MIB
 from testbed.warm_seed.staging import staging_of
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 def test_a_seed_needs_little_more_than_the_weights_and_a_reader_stages_a_bounded_amount(seed, tmp_path):

@@ -149,7 +149,7 @@ def test_a_mirror_does_not_wait_for_one_that_reads_storage(mirror, instance):
     assert "wait" not in ours.seeder.reports[0].phases
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("transport", ["stream", *ENGINES])
 def test_weights_outlive_their_replica_and_eviction_returns_the_memory(seed, transport):
     if not is_installed(transport):
