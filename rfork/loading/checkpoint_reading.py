@@ -72,10 +72,10 @@ class CheckpointReading:
         reading.start()
         return reading
 
-    def _from_peers(self, survey: Survey) -> tuple[Candidate, TensorManifest] | None:
+    def _from_peers(self, survey: Survey, *, joins: bool = True) -> tuple[Candidate, TensorManifest] | None:
         finder, identity = self.finder, self._identity
         seeds = [seed for seed in finder.candidates(survey, identity) if seed.offer.complete]
-        for candidate in (*seeds, *finder.readers(survey, identity)):
+        for candidate in (*seeds, *(finder.readers(survey, identity) if joins else ())):
             try:
                 manifest = finder.manifest_of(candidate, identity, TensorManifest)
                 # A window moves one way, so a tensor out of turn would be overwritten, or never arrive.
@@ -85,6 +85,10 @@ class CheckpointReading:
                     raise ForkError(Reason.BAD_MANIFEST, detail)
                 return candidate, manifest
             except ForkError as error:
+                # A reader that withdraws may have finished, and be a seed by now.
+                has_left = error.reason is Reason.WITHDRAWN and not candidate.offer.complete
+                if has_left and (found := self._from_peers(finder.ask([candidate.url]).wait(), joins=False)):
+                    return found
                 finder.give_up_on(candidate.url, candidate.offer.generation, error, 0)
         return None
 

@@ -11,6 +11,7 @@ from rfork.checkpoint import hashing
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.loading.stored_chunks import StoredChunks
 from rfork.settings import Settings
+from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
 from seed_server.seed import in_memory
 from seed_server.seed.arena import Arena
@@ -71,6 +72,28 @@ def test_cold_seeds_elect_one_reader_for_each_folder(node, discovery, folder, tm
         reports = list(pool.map(load, folders, [node(**discovery) for _ in folders]))
     assert sorted(report.source for report in reports[:3]) == ["peer", "peer", "storage"]
     assert sorted(report.source for report in reports[3:]) == ["peer", "storage"]
+
+
+@pytest.mark.parametrize("fallback", [True, False])
+def test_a_reader_that_finishes_just_as_it_is_joined_is_used_as_a_seed(node, folder, monkeypatch, fallback):
+    first, go_on = node(), threading.Event()
+    read, manifest_of = StoredChunks.read, Finder.manifest_of
+
+    def readings():
+        return [offer for offer in first.seeder.status().offers if not offer.complete]
+
+    def too_late(*arguments):
+        go_on.set()
+        eventually(lambda: not readings(), 30)
+        return manifest_of(*arguments)
+
+    monkeypatch.setattr(StoredChunks, "read", lambda *arguments: (go_on.wait(60), read(*arguments)))
+    monkeypatch.setattr(Finder, "manifest_of", too_late)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(load, folder, first)
+        eventually(readings, 30)
+        report = load(folder, node(fallback=fallback))
+    assert (report.source, list(report.seeds), report.attempts) == ("peer", [first.seeder.url], [])
 
 
 @pytest.mark.parametrize("label", [{}, {"weights_version": "v1"}], ids=["plain", "one version"])
