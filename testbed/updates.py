@@ -1,6 +1,7 @@
 """Replicas that take live updates with no vLLM: the real updater and routes, around a dict of tensors."""
 
 import contextlib
+import gc
 import json
 import os
 import threading
@@ -92,6 +93,7 @@ class Toy(Model, Engine):
 
 def be_replica(folder, scribbles=True, **given):
     """Gives its URL, once it holds its checkpoint."""
+    gc.disable()  # vLLM may not collect for hours, so a version's memory must not wait for that.
     settings, replica = Settings.resolve(given), Replica()
     node = SwarmNode(settings, listen=True, more_routes=replica.add_routes)
     node.seeder.siblings = [node.seeder.url]

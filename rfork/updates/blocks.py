@@ -70,6 +70,10 @@ class MappedBlock(Extent):
 
     block: Block
 
+    def let_go(self) -> None:
+        """Stop keeping the block's pages. Its addresses stay mapped, and may read as zeros."""
+        del self.block
+
 
 def map_blocks(blocks: Sequence[Block]) -> list[MappedBlock]:
     """To fill and to offer. Raises ForkError."""

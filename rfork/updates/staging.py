@@ -1,6 +1,6 @@
 """Bringing a version into host memory while the replica serves, moving only what it lacks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 
 from rfork.errors import ForkError, Reason, RforkError
@@ -14,7 +14,7 @@ from rfork.payload import Payload
 from rfork.payload.chunks import chunk_size_for
 from rfork.protocol.updates import Pin
 from rfork.swarm.node import SwarmNode
-from rfork.updates.blocks import MappedBlock, Region, map_blocks
+from rfork.updates.blocks import Block, MappedBlock, Region, map_blocks
 from rfork.updates.difference import difference_identity, rebuild, take_difference
 from rfork.updates.source import Halt, Source, Tally
 from rfork.updates.version import Version, capture, digest_of_tensors
@@ -54,8 +54,6 @@ class _Staging(Destination[TensorManifest]):
         self._room = ExitStack()
         self._version: Version | None = None
         self._difference: Version | None = None
-        self._unfinished: Region | None = None
-        """What peers were to fill, until it is the result."""
 
     def wanted(self) -> Wanted:
         source = self._source
@@ -67,11 +65,11 @@ class _Staging(Destination[TensorManifest]):
         if self._source.pin.digest not in (None, digest_of_tensors(manifest)):
             raise ForkError(Reason.DIGEST_MISMATCH, "the seed has other tensors under this name")
         self._drop_version()
-        held = self._base.unchanged_blocks(manifest) if self._base else [None] * len(manifest.storages)
-        pairs, region = list(zip(held, manifest.storages, strict=True)), Region()
-        self._unfinished = region
-        self._admit(manifest, sum(storage.nbytes for block, storage in pairs if block is None))
-        extents = map_blocks([block or region.reserve(storage.nbytes) for block, storage in pairs])
+        self._admit(manifest, sum(nbytes for block, nbytes in self._held_blocks(manifest) if block is None))
+        region = Region()
+        extents = map_blocks(
+            [block or region.reserve(nbytes) for block, nbytes in self._held_blocks(manifest)]
+        )
         self._version = Version(manifest, extents)
         return extents
 
@@ -95,10 +93,10 @@ class _Staging(Destination[TensorManifest]):
         self._admit(reading.manifest, reading.manifest.nbytes)
         with closing(self._tensors(reading)) as tensors:
             version = capture(tensors, lambda _: reading.manifest.identity, self._base, reading.names)
+        self._version = version
         if content and reading.begun_with is None:
             content.check_unchanged()
         self._check(version.manifest)  # Now with its digests.
-        self._version = version
         if self._base and (difference := take_difference(self._base, version)):
             name = f"changes to {self._source.name}"
             with suppress(ForkError):  # Peers then take whole chunks.
@@ -113,7 +111,7 @@ class _Staging(Destination[TensorManifest]):
         if (version := self._version) is None:
             raise ForkError(Reason.INCOMPLETE, "nothing was staged")
         version.publication, version.difference, self._difference = self.publication, self._difference, None
-        self._unfinished = None
+        self._version = None
         return version
 
     def close(self) -> None:
@@ -124,10 +122,15 @@ class _Staging(Destination[TensorManifest]):
         self._base = None
 
     def _drop_version(self) -> None:
-        """A failure's traceback may refer to the memory until the next collection, which vLLM puts off."""
-        if self._unfinished:
-            self._unfinished.empty()
-        self._version = self._unfinished = None
+        version, self._version = self._version, None
+        if version:
+            version.publication = self.publication  # A load can still fail once it has made its offer.
+            version.discard()
+
+    def _held_blocks(self, manifest: TensorManifest) -> Iterator[tuple[Block | None, int]]:
+        """For each storage, the base's block that has its bytes, if any, and its size."""
+        held = self._base.unchanged_blocks(manifest) if self._base else [None] * len(manifest.storages)
+        return zip(held, (storage.nbytes for storage in manifest.storages), strict=True)
 
     def _tensors(self, reading: CheckpointReading) -> NamedTensors:
         with closing(stream_tensors(reading)) as tensors:
@@ -161,7 +164,7 @@ class _Staging(Destination[TensorManifest]):
     def _drop_difference(self) -> None:
         difference, self._difference = self._difference, None
         if difference:
-            difference.withdraw()
+            difference.discard()
 
 
 def _check_form(manifest: TensorManifest) -> None:

@@ -95,15 +95,17 @@ class Version:
                 firsts[index] = self.manifest.chunks.first[ours]
         return np.where(firsts[chunks.storage] < 0, -1, firsts[chunks.storage] + chunks.position)
 
-    def withdraw(self, drain_seconds: float = 0) -> None:
-        """Stop offering it. Its memory goes with the last reference."""
-        for version in filter(None, (self, self.difference)):
-            if version.publication:
-                version.publication.withdraw(drain_seconds)
+    def discard(self, drain_seconds: float = 0) -> None:
+        """Stop offering it, and let go of its memory now.
 
-    def discard(self, drain_seconds: float) -> None:
-        """Withdraw it, and let go of its memory now: a traceback may refer to it until the next collection."""
-        self.withdraw(drain_seconds)
+        A traceback may refer to it, or to a payload of it, until the next collection, which vLLM puts off.
+        """
+        if self.publication:
+            self.publication.withdraw(drain_seconds)
+        if self.difference:
+            self.difference.discard(drain_seconds)
+        for extent in self.extents:
+            extent.let_go()
         self.extents, self.difference = [], None
 
     @cached_property
@@ -132,20 +134,30 @@ def capture(
 ) -> Version:
     """Copy the tensors, from any device, but for those that `base` holds. `identify` gets the version's digest."""
     entries, blocks, region = [], list[Block](), Region()
-    for name, tensor in tensors:
-        values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-        address, nbytes = values.data_ptr(), values.nbytes
-        entries.append(_Entry(name, DTYPE_NAMES[values.dtype], tuple(values.shape), nbytes))
-        storage = base.storage_of(name, nbytes) if base else None
-        if base and storage is not None and not _memcmp(base.extents[storage].address, address, nbytes):
-            blocks.append(base.extents[storage].block)
-        elif nbytes:
-            try:
-                blocks.append(region.write(host_view(address, nbytes)))
-            except OSError as error:
-                raise ForkError(Reason.OUT_OF_MEMORY, f"cannot copy {name}: {error.strerror}") from None
-    extents = map_blocks(blocks)
+    try:
+        for name, tensor in tensors:
+            values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+            entries.append(_Entry(name, DTYPE_NAMES[values.dtype], tuple(values.shape), values.nbytes))
+            if values.nbytes:
+                blocks.append(_block_for(name, values, base, region))
+        extents = map_blocks(blocks)
+    except BaseException:
+        # The traceback keeps this frame.
+        blocks.clear()
+        region.empty()
+        raise
     views = views_of(cast(list[StoredTensor], entries))
     unnamed = describe(extents, views, Identity(content=None), "checkpoint")
     manifest = unnamed.model_copy(update={"identity": identify(digest_of_tensors(unnamed))})
     return Version(manifest, extents, names)
+
+
+def _block_for(name: str, values: torch.Tensor, base: Version | None, region: Region) -> Block:
+    address, nbytes = values.data_ptr(), values.nbytes
+    storage = base.storage_of(name, nbytes) if base else None
+    if base and storage is not None and not _memcmp(base.extents[storage].address, address, nbytes):
+        return base.extents[storage].block
+    try:
+        return region.write(host_view(address, nbytes))
+    except OSError as error:
+        raise ForkError(Reason.OUT_OF_MEMORY, f"cannot copy {name}: {error.strerror}") from None

@@ -59,6 +59,18 @@ def test_the_publisher_dies_while_staging(replicas, spawn, base):
     assert {peer.call(running) for peer in peers} == {digest(base)}
 
 
+def test_an_update_that_failed_does_not_pin_the_tensors_that_it_shared(replicas, spawn, base, tmp_path):
+    (peer,), publisher = replicas(1), spawn()
+    publisher.call(updates.publish, base | updates.tensors(1, count=25), "policy", "1", max_rate="200kB")
+    with ThreadPoolExecutor() as pool:
+        update = pool.submit(rfork.update, "policy@1")
+        eventually(lambda: is_fetching(peer.url), 60)
+        publisher.kill()
+        assert [result.state for result in update.result(120)] == ["failed"]
+    (result,) = rfork.update(write(tmp_path / "next", updates.tensors(2)))
+    assert result.ok and peer.call(updates.held_bytes) < 1.1 * result.total_bytes
+
+
 def test_a_replica_dies_while_staging(replicas, spawn):
     peers, weights = replicas(3), updates.tensors(1)
     spawn().call(updates.publish, weights, "policy", "1", max_rate="2MB")

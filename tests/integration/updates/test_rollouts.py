@@ -55,6 +55,14 @@ def test_steps_of_training_travel_as_differences(replicas, base):
     assert {peer.call(running) for peer in everyone} == {digest(latest)}
 
 
+def test_versions_that_came_with_no_difference_do_not_pile_up(replicas):
+    (peer,) = replicas(1)
+    for run in (1, 2, 3):
+        with rfork.publish(weights := updates.tensors(run), f"unrelated-{run}", 1) as version:
+            assert_updated(rfork.update(version), [peer], weights)
+        assert peer.call(updates.held_bytes) == version.nbytes
+
+
 def test_an_early_update_waits_and_a_planner_finds_everyone(replicas, spawn):
     weights = updates.tensors(1)
     with running_planner(env={"RFORK_TOKEN": updates.TOKEN}) as planner, ThreadPoolExecutor() as pool:

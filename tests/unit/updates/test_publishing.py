@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import rfork
 from rfork.protocol.identity import Identity
 from rfork.updates.compatibility import check_tensors, outline_of
 from rfork.updates.version import capture
+from testbed import updates
 
 ONE = torch.ones(2)
 
@@ -66,3 +68,12 @@ def test_a_tied_head_may_be_left_out_or_repeated_but_not_trained():
         check_tensors(ours, version_of(fine).manifest, ties_head=True)
     with pytest.raises(rfork.ForkError, match=r"lm_head\.weight differs from the embedding"):
         check_tensors(ours, version_of(embedding | {"lm_head.weight": -ONE}).manifest, ties_head=True)
+
+
+def test_a_copy_that_stops_halfway_is_freed_though_its_error_is_kept():
+    gc.collect()
+    before = updates.held_bytes()
+    with pytest.raises(rfork.SettingsError) as kept:
+        rfork.publish(updates.tensors() | {"step": 7}, "halfway", 1)
+    assert "no named tensor" in str(kept.value)
+    assert updates.held_bytes() == before
