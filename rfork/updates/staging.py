@@ -1,6 +1,6 @@
 """Bringing a version into host memory while the replica serves, moving only what it lacks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from rfork.errors import ForkError, Reason, RforkError
@@ -14,7 +14,7 @@ from rfork.payload import Payload
 from rfork.payload.chunks import chunk_size_for
 from rfork.protocol.updates import Pin
 from rfork.swarm.node import SwarmNode
-from rfork.updates.blocks import Block, MappedBlock, Region, map_blocks
+from rfork.updates.blocks import MappedBlock, Region, map_blocks
 from rfork.updates.difference import difference_identity, rebuild, take_difference
 from rfork.updates.source import Halt, Source, Tally
 from rfork.updates.version import Version, capture, digest_of_tensors
@@ -65,11 +65,13 @@ class _Staging(Destination[TensorManifest]):
         if self._source.pin.digest not in (None, digest_of_tensors(manifest)):
             raise ForkError(Reason.DIGEST_MISMATCH, "the seed has other tensors under this name")
         self._drop_version()
-        self._admit(manifest, sum(nbytes for block, nbytes in self._held_blocks(manifest) if block is None))
-        region = Region()
-        extents = map_blocks(
-            [block or region.reserve(nbytes) for block, nbytes in self._held_blocks(manifest)]
-        )
+        held = self._base.unchanged_blocks(manifest) if self._base else [None] * len(manifest.storages)
+        pairs, region = list(zip(held, manifest.storages, strict=True)), Region()
+        try:
+            self._admit(manifest, sum(storage.nbytes for block, storage in pairs if block is None))
+            extents = map_blocks([block or region.reserve(storage.nbytes) for block, storage in pairs])
+        finally:
+            del held, pairs  # A traceback would keep this frame, and with it the base's blocks.
         self._version = Version(manifest, extents)
         return extents
 
@@ -126,11 +128,6 @@ class _Staging(Destination[TensorManifest]):
         if version:
             version.publication = self.publication  # A load can still fail once it has made its offer.
             version.discard()
-
-    def _held_blocks(self, manifest: TensorManifest) -> Iterator[tuple[Block | None, int]]:
-        """For each storage, the base's block that has its bytes, if any, and its size."""
-        held = self._base.unchanged_blocks(manifest) if self._base else [None] * len(manifest.storages)
-        return zip(held, (storage.nbytes for storage in manifest.storages), strict=True)
 
     def _tensors(self, reading: CheckpointReading) -> NamedTensors:
         with closing(stream_tensors(reading)) as tensors:
