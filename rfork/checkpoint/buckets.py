@@ -11,7 +11,7 @@ from typing import Any
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from rfork.checkpoint.ranges import REQUEST_TIMEOUTS
+from rfork.checkpoint.remote_file import REQUEST_TIMEOUTS
 
 Bucket = S3Store | GCSStore | AzureStore
 

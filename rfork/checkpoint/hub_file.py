@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rfork.checkpoint.hub_cache.writer import CacheEntry
-from rfork.checkpoint.ranges import DiskFile, Outage, RemoteFile, StorageError, first_line
+from rfork.checkpoint.ranges import DiskFile, StorageError, first_line
+from rfork.checkpoint.remote_file import Outage, RemoteFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import take_stamps
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from rfork.checkpoint.files import File, Files
 from rfork.checkpoint.locations import Location
-from rfork.checkpoint.ranges import Outage, RemoteFile, first_line
+from rfork.checkpoint.ranges import first_line
+from rfork.checkpoint.remote_file import Outage, RemoteFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.errors import ForkError

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from huggingface_hub import constants
 
 from rfork import ForkError, Reason
-from rfork.checkpoint import ranges
+from rfork.checkpoint import remote_file
 from rfork.checkpoint.hub_file import HubFile
 from rfork.checkpoint.locations import LocalFolder
 from rfork.checkpoint.object_stores import ObjectFolder
@@ -26,8 +26,8 @@ REMOTE = (*BUCKETS, "hub")
 
 @pytest.fixture
 def store(monkeypatch):
-    monkeypatch.setattr(ranges, "_PAUSES_SECONDS", (0, 0, 0))
-    monkeypatch.setattr(ranges, "_REQUEST_BYTES", 100_000)
+    monkeypatch.setattr(remote_file, "_PAUSES_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(remote_file, "_REQUEST_BYTES", 100_000)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with running_store() as store:
         for name, value in (store.env | {"HF_TOKEN": "hf_test"}).items():
