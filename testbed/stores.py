@@ -1,4 +1,4 @@
-"""A server on loopback that answers as S3, Google Cloud Storage, Azure and the hub's files do, and can fail."""
+"""A server on loopback that answers as S3, Google Cloud Storage and Azure do, and can fail."""
 
 import base64
 import functools
@@ -29,8 +29,6 @@ class _Handler(BaseHTTPRequestHandler):
         if not key:
             return self._list(query.get("prefix", ""), azure="restype" in query)
         store.requests.append((key, self.headers["Range"]))
-        if store.redirect_to:
-            return self._answer(302, b"", {"Location": f"{store.redirect_to}{self.path}"})
         fault = store.faults.pop(0) if store.faults else None
         if fault == "silence":
             return store.stopping.wait(60)
@@ -113,7 +111,6 @@ class Store(ThreadingHTTPServer):
         self.requests = []
         self.credentials = []
         self.obeys_conditions = True
-        self.redirect_to = None
         self.stopping = threading.Event()
 
     def limit_each_reader(self, bytes_a_second):

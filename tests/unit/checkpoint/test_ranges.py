@@ -1,4 +1,4 @@
-"""Every kind of storage gives the bytes asked for, of one version, or says why not."""
+"""Directories and object stores give the bytes asked for, of one version, or say why not."""
 
 import json
 import random
@@ -7,11 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
-from huggingface_hub import constants
 
 from rfork import ForkError, Reason
 from rfork.checkpoint import remote_file
-from rfork.checkpoint.hub_file import HubFile
 from rfork.checkpoint.locations import LocalFolder
 from rfork.checkpoint.object_stores import ObjectFolder
 from rfork.checkpoint.safetensors_file import CheckpointError
@@ -21,16 +19,14 @@ BODY = random.Random(0).randbytes(300_000)
 NAME = "a b+c%20é#.safetensors"
 KEY = f"model/{NAME}"
 BUCKETS = ("s3", "gs", "az")
-REMOTE = (*BUCKETS, "hub")
 
 
 @pytest.fixture
 def store(monkeypatch):
     monkeypatch.setattr(remote_file, "_PAUSES_SECONDS", (0, 0, 0))
     monkeypatch.setattr(remote_file, "_REQUEST_BYTES", 100_000)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with running_store() as store:
-        for name, value in (store.env | {"HF_TOKEN": "hf_test"}).items():
+        for name, value in store.env.items():
             monkeypatch.setenv(name, value)
         store.objects[KEY] = BODY
         yield store
@@ -42,9 +38,6 @@ def open_file(store, tmp_path):
         if kind == "folder":
             (tmp_path / NAME).write_bytes(BODY)
             return LocalFolder(tmp_path).describe([NAME])[NAME].open()
-        if kind == "hub":
-            url = f"{store.url}/{BUCKET}/model/a%20b+c%2520é%23.safetensors"
-            return HubFile(NAME, len(BODY), timeout, url, lambda: tmp_path / "downloaded")
         return ObjectFolder(f"{kind}://{BUCKET}/model/", timeout).describe([NAME])[NAME].open()
 
     return open_file
@@ -58,7 +51,7 @@ def refusal(file, reason, offset=0, nbytes=1000):
     return caught.value.detail
 
 
-@pytest.mark.parametrize("kind", [*REMOTE, "folder"])
+@pytest.mark.parametrize("kind", [*BUCKETS, "folder"])
 def test_threads_read_any_ranges(kind, open_file):
     file, chance = open_file(kind), random.Random(1)
     spans = [(0, len(BODY)), (5, 5), (len(BODY) - 1, len(BODY))]
@@ -69,7 +62,7 @@ def test_threads_read_any_ranges(kind, open_file):
     assert "truncated" in refusal(file, Reason.STORAGE_CHANGED, len(BODY) - 999)
 
 
-@pytest.mark.parametrize("kind", [*REMOTE, "folder"])
+@pytest.mark.parametrize("kind", [*BUCKETS, "folder"])
 @pytest.mark.parametrize(
     "new", [BODY[::-1], BODY[:2000], BODY[:10], None], ids=["other", "short", "tiny", "gone"]
 )
@@ -85,7 +78,7 @@ def test_another_version_is_never_read(kind, new, open_file, store, tmp_path):
     refusal(file, Reason.STORAGE_CHANGED, 100)
 
 
-@pytest.mark.parametrize("kind", REMOTE)
+@pytest.mark.parametrize("kind", BUCKETS)
 def test_a_request_is_tried_four_times(kind, open_file, store):
     file = open_file(kind)
     store.faults = [503, "cut", 429]
@@ -95,39 +88,19 @@ def test_a_request_is_tried_four_times(kind, open_file, store):
     assert store.faults == [500]
 
 
-@pytest.mark.parametrize("kind", ["gs", "hub"])
-def test_a_silent_server_is_asked_again(kind, open_file, store):
-    file = open_file(kind, timeout=1)
+def test_a_silent_server_is_asked_again(open_file, store):
+    file = open_file("gs", timeout=1)
     store.faults = ["silence"]
     assert file.read(7, 1000) == BODY[7:1007]
     assert len(store.requests) >= 2
 
 
-@pytest.mark.parametrize("kind", REMOTE)
+@pytest.mark.parametrize("kind", BUCKETS)
 def test_a_refusal_is_final(kind, open_file, store):
     file = open_file(kind)
     store.faults = [403, 403]
     refusal(file, Reason.STORAGE_FAILED)
     assert store.faults == [403]
-
-
-def test_the_hub_is_asked_once_for_each_redirect_and_alone_sees_the_token(open_file, store):
-    with running_store() as network:
-        network.objects, store.redirect_to = store.objects, network.url
-        file = open_file("hub")
-        assert file.read(0, len(BODY)) == BODY
-        assert (len(store.requests), len(network.requests)) == (1, 3)
-        network.faults = [403]  # The signature has expired.
-        assert file.read(1, 5) == BODY[1:6]
-    assert store.credentials == ["Bearer hf_test"] * 2
-    assert set(network.credentials) == {None}
-
-
-def test_a_mirror_without_ranges_is_downloaded_from(open_file, store, tmp_path):
-    (tmp_path / "downloaded").write_bytes(BODY)
-    file, store.faults = open_file("hub"), [200]
-    assert [file.read(start, 9) for start in (3, 4)] == [BODY[3:12], BODY[4:13]]
-    assert len(store.requests) == 1
 
 
 @pytest.mark.parametrize("kind", BUCKETS)
