@@ -1,11 +1,14 @@
 """File stamps: what the file system says of a file, which no edit can leave as it was."""
 
+import errno
+import json
 import os
+import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from rfork.checkpoint.safetensors_file import CheckpointError
 
@@ -15,6 +18,9 @@ _COARSE_TICK_SECONDS = 2
 _CLOCK_SKEW = 300 * SECOND
 # Reproducible images give every file a time at or near 1970 or 1980.
 _EARLIEST_REAL_TIME = 10**9 * SECOND
+_NOT_FILES = {stat.S_IFDIR: "directory", stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
+# The index of a quantized model with a trillion parameters has about 30 MB.
+_MAX_JSON_BYTES = 100_000_000
 
 
 class Stamp(NamedTuple):
@@ -44,11 +50,47 @@ class Stamp(NamedTuple):
         return self.ctime < _EARLIEST_REAL_TIME
 
 
+def open_regular(path: Path) -> BinaryIO:
+    """Open a file for unbuffered reading. Raises OSError for a FIFO, a device or a directory, without blocking."""
+    _check_regular(path, path.stat())  # Merely opening a device can have an effect.
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except (
+        BlockingIOError
+    ):  # A file server holds a lease on it, which the kernel revokes within its own timeout.
+        descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _check_regular(path, os.fstat(descriptor))
+        os.set_blocking(descriptor, True)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return os.fdopen(descriptor, "rb", buffering=0)
+
+
+def _check_regular(path: Path, info: os.stat_result) -> None:
+    if not stat.S_ISREG(info.st_mode):
+        kind = _NOT_FILES.get(stat.S_IFMT(info.st_mode), "device")
+        raise OSError(errno.EINVAL, f"it is a {kind}, not a regular file", str(path))
+
+
+def read_json(path: Path) -> Any:
+    """The value in a JSON file. Raises CheckpointError, quickly, whatever is wrong with the file."""
+    with unreadable_named(path), open_regular(path) as file:
+        if (size := os.fstat(file.fileno()).st_size) > _MAX_JSON_BYTES:
+            raise CheckpointError(f"{path} has {size} bytes, too many for a JSON file: download it again")
+        text = file.read()
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged, as it is not JSON ({error}): download it again") from None
+
+
 def take_stamps(paths: Sequence[Path]) -> list[Stamp]:
     """Returns once the file system's clock has moved on: an edit in a stamp's own tick would not show."""
     stamps = []
     for path in paths:
-        with unreadable_named(path), path.open("rb", buffering=0) as file:
+        with unreadable_named(path), open_regular(path) as file:
             stamps.append(Stamp.of(file))
     if fresh := [stamp for stamp in stamps if stamp.ctime > time.time_ns() - _CLOCK_SKEW]:
         time.sleep(_COARSE_TICK_SECONDS if all(s.is_coarse for s in fresh) else _FINE_TICK_SECONDS)
@@ -58,11 +100,11 @@ def take_stamps(paths: Sequence[Path]) -> list[Stamp]:
 @contextmanager
 def opened_unchanged(path: Path, stamp: Stamp) -> Iterator[BinaryIO]:
     """Raises CheckpointError unless the file has this stamp both before and after it is read."""
-    with unreadable_named(path), path.open("rb", buffering=0) as file:
+    with unreadable_named(path), open_regular(path) as file:
         if Stamp.of(file) != stamp:
             raise changed(path)
         yield file
-        with path.open("rb", buffering=0) as again:
+        with open_regular(path) as again:
             if Stamp.of(again) != stamp:
                 raise changed(path)
 
