@@ -1,6 +1,8 @@
 """What rfork relies on in vLLM, and how versions differ. Importing this file does not import vLLM."""
 
 import importlib
+import re
+from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 from rfork.errors import ForkError, Reason
@@ -9,7 +11,12 @@ if TYPE_CHECKING:
     from torch import nn
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-TESTED_VERSIONS = ("0.32", "0.35")
+TESTED_VERSIONS: tuple[str, ...] = tuple(
+    re.findall(
+        r"^vllm==(\d+\.\d+)", (resources.files(__package__) / "releases.txt").read_text(), re.MULTILINE
+    )
+)
+"""Such as "0.32", oldest first."""
 
 _LOADERS = "vllm.model_executor.model_loader"
 _RELIED_ON = (
@@ -67,7 +74,7 @@ def unsupported() -> ForkError | None:
     """Why this vLLM can only read storage, if it lacks something."""
     for module, path in _RELIED_ON:
         if find(module, path) is None:
-            tested = " and ".join(TESTED_VERSIONS)
+            tested = f"{TESTED_VERSIONS[0]} to {TESTED_VERSIONS[-1]}"
             return ForkError(
                 Reason.UNSUPPORTED_VLLM, f"vLLM {vllm_version()} lacks {module}.{path}; tested are {tested}"
             )
@@ -81,9 +88,8 @@ def bind_loader(model: "nn.Module", loader: "BaseModelLoader") -> None:
 
 
 def tracks_loaded_parameters() -> bool:
-    """0.35's direct reload records each `weight_loader` call of the first load, and a fork makes none."""
-    enabled = find(f"{_LOADERS}.reload.direct", "direct_reload_enabled")
-    return bool(enabled and enabled())
+    """Whether the user chose direct reload, which records the first load's layout."""
+    return bool(find("vllm.envs", "VLLM_RELOAD_MODE") == "direct")
 
 
 def find(module: str, path: str) -> Any:

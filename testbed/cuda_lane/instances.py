@@ -1,14 +1,11 @@
 """A model loaded by an official vLLM wheel, on a stand-in card, in a process of its own."""
 
 import functools
-import sys
-from pathlib import Path
 
 from testbed.real_vllm.fork_server import ForkServer
 from testbed.real_vllm.instances import Instance
-from testbed.real_vllm.processes import VllmError
+from testbed.real_vllm.official_wheel import WHEELS, wheel_environment
 
-WHEELS = {"0.32": Path(sys.prefix) / "official-vllm-0.32", "0.35": Path(sys.prefix) / "official-vllm"}
 # As deployed, where the other tests choose what is quick on a CPU. Loading compiles nothing.
 OPTIONS = {
     "dtype": "auto",
@@ -32,10 +29,7 @@ class CudaInstance(Instance):
 @functools.cache
 def _fork_server(version, capability):
     wheel = WHEELS[version]
-    if not wheel.is_dir():
-        raise VllmError(f"the official {version} wheel is not installed: run `make setup-official-vllm`")
-    env = {
-        "PYTHONPATH": str(wheel),
+    env = wheel_environment(version) | {
         "LANE_WHEEL": str(wheel),
         "LANE_CAPABILITY": str(capability),
         "VLLM_CACHE_ROOT": str(wheel / "cuda-lane-cache"),

@@ -1,8 +1,13 @@
-"""The layout in which each case forks, or None if it cannot. Every case is listed."""
+"""The layout in which each case forks, or None if it cannot. Every case is listed.
 
-PROCESSED = {"0.32": "processed", "0.35": "processed"}
-PROCESSED_ON_0_35 = {"0.32": "loaded", "0.35": "processed"}
-LOADED = {"0.32": "loaded", "0.35": "loaded"}
+A row gives the releases at which the layout changes, so a new release must do as well as the one before it.
+"""
+
+from testbed.real_vllm.official_wheel import WHEELS
+
+PROCESSED = {"0.32": "processed"}
+PROCESSED_SINCE_0_35 = {"0.32": "loaded", "0.35": "processed"}
+LOADED = {"0.32": "loaded"}
 
 LAYOUTS = {
     "llama": PROCESSED,
@@ -21,13 +26,13 @@ LAYOUTS = {
     "fp8_block_moe_sm80": PROCESSED,
     "fp8_block_moe_sm100": PROCESSED,
     "nvfp4_sm100": PROCESSED,
-    "fp8_channel": PROCESSED_ON_0_35,
-    "compressed_fp8": PROCESSED_ON_0_35,
-    "compressed_int8": PROCESSED_ON_0_35,
-    "modelopt_fp8": PROCESSED_ON_0_35,
-    "gptq_sm80": PROCESSED_ON_0_35,
-    "awq_sm80": PROCESSED_ON_0_35,
-    "nvfp4_moe_sm100": PROCESSED_ON_0_35,
+    "fp8_channel": PROCESSED_SINCE_0_35,
+    "compressed_fp8": PROCESSED_SINCE_0_35,
+    "compressed_int8": PROCESSED_SINCE_0_35,
+    "modelopt_fp8": PROCESSED_SINCE_0_35,
+    "gptq_sm80": PROCESSED_SINCE_0_35,
+    "awq_sm80": PROCESSED_SINCE_0_35,
+    "nvfp4_moe_sm100": PROCESSED_SINCE_0_35,
     "compressed_w4a16": LOADED,
     "compressed_fp8_moe": LOADED,
     "compressed_w4a16_moe": LOADED,
@@ -40,3 +45,10 @@ LAYOUTS = {
     "unknown_method": LOADED,
     "fp8_online": {"0.32": None, "0.35": "processed"},
 }
+
+
+def layout_of(name, version):
+    releases = list(WHEELS)
+    return [
+        layout for since, layout in LAYOUTS[name].items() if since in releases[: releases.index(version) + 1]
+    ][-1]

@@ -1,10 +1,11 @@
-"""vLLM 0.35, from the official wheel. It cannot generate on a CPU, so tensors are compared."""
+"""vLLM from the official wheels, the newest unless a test says otherwise. They cannot generate on a CPU, so tensors are compared."""
 
 import pytest
 
 from testbed.real_vllm import options
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.forks import Forks, as_on_a_gpu, assert_forked, assert_read_storage, status
+from testbed.real_vllm.official_wheel import NEWEST
 from testbed.real_vllm.workers import overwrite_what_is_offered
 
 VERSION = {"weights_version": "v1"}
@@ -27,7 +28,7 @@ def test_a_fork_has_the_default_loaders_tensors(kind, layout, checkpoint, offici
     official.seed(model, VERSION, **kwargs)
     replica = official(without_weights(model, tmp_path / "empty"), VERSION, **kwargs)
     assert_forked(replica, layout)
-    assert replica.reports()[0]["identity"]["vllm_version"] == "0.35.0"
+    assert replica.reports()[0]["identity"]["vllm_version"] == f"{NEWEST}.0"
     assert replica.digests() == expected.official_digests(model, **kwargs)
 
 
@@ -42,7 +43,7 @@ def test_versions_do_not_fork_from_each_other(checkpoint, official, forks):
     forks.seed(checkpoint("llama"))
     replica = official(checkpoint("llama"))
     assert_read_storage(replica, "identity_mismatch")
-    assert "vllm_version is '0.35.0' here" in replica.reports()[0]["detail"]
+    assert f"vllm_version is '{NEWEST}.0' here" in replica.reports()[0]["detail"]
 
 
 def reload_through_the_bound_loader(engine, path):

@@ -20,7 +20,7 @@ from testbed.kubernetes.chart import REQUIRED, VARIANTS, variant
 from testbed.kubernetes.pods import Pod, in_group, secrets_of
 from testbed.kubernetes.selection import open_ports, scraped, selects
 from testbed.kubernetes.tools import MARKS
-from testbed.real_vllm import official_wheel
+from testbed.real_vllm.official_wheel import NEWEST, wheel_environment
 from testbed.real_vllm.processes import environment
 
 pytestmark = MARKS
@@ -114,7 +114,8 @@ def test_the_official_vllm_takes_every_command(pods, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "testbed.kubernetes.vllm_flags", tmp_path / "parsed"],
         input=json.dumps([pod.command for _, pod in replicas]).encode(),
-        env=environment({"PYTHONPATH": f"{official_wheel.FOLDER}:{ROOT}", "VLLM_TARGET_DEVICE": "cpu"}),
+        env=environment(wheel_environment(NEWEST) | {"VLLM_TARGET_DEVICE": "cpu"}),
+        cwd=ROOT,
         check=True,
         timeout=240,
     )

@@ -12,10 +12,11 @@ import tempfile
 import pytest
 
 from testbed.cuda_lane.cases import CASES
-from testbed.cuda_lane.instances import WHEELS, CudaInstance
-from testbed.cuda_lane.layouts import LAYOUTS
+from testbed.cuda_lane.instances import CudaInstance
+from testbed.cuda_lane.layouts import layout_of
 from testbed.cuda_lane.state import differences, state_of
 from testbed.real_vllm.forks import Forks
+from testbed.real_vllm.official_wheel import NEWEST, OLDEST, WHEELS
 
 pytestmark = pytest.mark.vllm
 
@@ -27,7 +28,9 @@ SEED_BATCH = {"max_num_batched_tokens": 512, "max_num_seqs": 8}
 REPLICA_BATCH = {"max_num_batched_tokens": 320, "max_num_seqs": 5}
 MAX_LISTED = 20
 # One in each layout. They share a fork server.
-SMOKE = {("0.35", "fp8_tensor"), ("0.35", "gptq")}
+SMOKE = {(NEWEST, "fp8_tensor"), (NEWEST, "gptq")}
+# What the releases between the oldest and the newest run.
+SAMPLE = ("fp8_block_moe", "gptq")
 
 
 @pytest.fixture
@@ -72,7 +75,7 @@ def expected_layout(name, version):
     """None means that the case cannot fork."""
     if FORCED_LAYOUT == "loaded" and "quantization" in CASES[name].options:
         return None  # Weights that are quantized as they load never exist in that layout.
-    return FORCED_LAYOUT or LAYOUTS[name][version]
+    return FORCED_LAYOUT or layout_of(name, version)
 
 
 def faults_of(seed, replica, layout):
@@ -99,7 +102,7 @@ def faults_of(seed, replica, layout):
     [
         pytest.param(version, name, marks=[] if (version, name) in SMOKE else pytest.mark.full)
         for version in WHEELS
-        for name in CASES
+        for name in (CASES if version in (OLDEST, NEWEST) else SAMPLE)
     ],
 )
 def test_a_fork_equals_the_default_load(version, name, start, tmp_path):

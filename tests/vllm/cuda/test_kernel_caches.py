@@ -6,15 +6,16 @@ import shutil
 import pytest
 
 from testbed.cuda_lane.cases import CASES
-from testbed.cuda_lane.instances import WHEELS, CudaInstance
+from testbed.cuda_lane.instances import CudaInstance
 from testbed.kernels.vllm_roles import offer, planned_kv_bytes, take, tuned_tactic
+from testbed.real_vllm.official_wheel import NEWEST, OLDEST
 
 pytestmark = [pytest.mark.vllm, pytest.mark.full]
 
 CASE = CASES["fp8_tensor"]
 
 
-@pytest.fixture(params=WHEELS)
+@pytest.fixture(params=[OLDEST, NEWEST])
 def start(request, tmp_path):
     """`start(home, **options)`: the same model, with every cache under that folder."""
     model = CASE.write(tmp_path / "model")

@@ -5,8 +5,9 @@ from safetensors.torch import load_file
 
 from rfork.errors import ForkError
 from testbed.cuda_lane.cases import CASES
-from testbed.cuda_lane.instances import WHEELS, CudaInstance
+from testbed.cuda_lane.instances import CudaInstance
 from testbed.cuda_lane.state import differences, state_of
+from testbed.real_vllm.official_wheel import NEWEST, OLDEST
 
 pytestmark = [pytest.mark.vllm, pytest.mark.full]
 
@@ -14,7 +15,7 @@ REFUSED = {
     ("0.32", "deepseek_v32"): "does not reload model.layers.0.self_attn.indexer.wk_weights_proj.weight",
     ("0.32", "gpt_oss"): "does not reload model.layers.0.attn.sinks",
     ("0.32", "fp8_kv_scales"): "_k_scale_float would change",
-    ("0.35", "fp8_kv_scales"): "_k_scale_float would change",
+    (NEWEST, "fp8_kv_scales"): "_k_scale_float would change",
 }
 # What a reload notes for itself, or rebuilds alike.
 BOOKKEEPING = ("weight_loader", "loaded_shard_ids", "do_torchao_reload", "name_or_path", "<memory>")
@@ -55,7 +56,7 @@ def assert_updates(version, name, folder, refusal, checks=True):
 
 # Cases for other cards differ in their kernels alone, and would each need another fork server.
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.capability == 90])
-@pytest.mark.parametrize("version", WHEELS)
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
 def test_an_update_equals_the_default_load(version, name, tmp_path):
     assert_updates(version, name, tmp_path, REFUSED.get((version, name)))
 
