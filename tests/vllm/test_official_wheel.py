@@ -1,4 +1,4 @@
-"""vLLM from the official wheels, the newest unless a test says otherwise. They cannot generate on a CPU, so tensors are compared."""
+"""The official wheels: the newest, unless a test names one. They cannot generate here, so tensors are compared."""
 
 import pytest
 
