@@ -1,13 +1,12 @@
 """The small files beside a checkpoint that decide what is built from it."""
 
 import hashlib
-import json
 import posixpath
 from typing import Any
 
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.stamps import unreadable_named
+from rfork.checkpoint.stamps import open_regular, read_json, unreadable_named
 from rfork.protocol.configs import config_field
 from rfork.protocol.identity import digest_of
 
@@ -77,12 +76,9 @@ def _dense_folders(location: Location) -> list[str]:
 
 
 def _json(location: Location, name: str) -> Any:
-    try:
-        return json.loads(_read(location, name))
-    except ValueError as error:
-        raise CheckpointError(f"{location.locate(name)} is not JSON ({error}): download it again") from None
+    return read_json(location.locate(name))
 
 
 def _read(location: Location, name: str) -> bytes:
-    with unreadable_named(name):
-        return location.locate(name).read_bytes()
+    with unreadable_named(name), open_regular(location.locate(name)) as file:
+        return file.read()

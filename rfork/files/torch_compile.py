@@ -1,6 +1,7 @@
 """The caches of torch.compile: Inductor's kernels, and the whole graphs that vLLM saves."""
 
 import fcntl
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,16 @@ from rfork.files.cache import Cache
 _NOT_KERNELS = ("locks", "precompiled_headers", "triton")
 # It lists the process's variables, and nothing reads it.
 _NOT_GRAPHS = ("cache_key_factors.json",)
+_OWN_PREFIX = "rfork-"
+
+
+def pin_inductor_folder(default: Path, family: str) -> Path:
+    """Give a family of models a directory of its own in Inductor's, which the user's other programs share."""
+    shared = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default).absolute()
+    if shared.name.startswith(_OWN_PREFIX):  # An earlier engine of this process has been here.
+        shared = shared.parent
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(own := shared / f"{_OWN_PREFIX}{family}")
+    return own
 
 
 class InductorCache(Cache):

@@ -1,4 +1,4 @@
-"""A model's configuration as a field of an identity. It stays JSON, so that a difference can name its keys."""
+"""A configuration, or another mapping, as a field of an identity. It stays JSON, so that its keys can be named."""
 
 import hashlib
 import json
@@ -7,7 +7,11 @@ from typing import Any
 
 from rfork.errors import Differences
 
-CONFIG_FIELDS = ("config", "params", "model_config")
+SMALL_FILES = "small_files"
+CONFIG_FIELDS = (
+    *("config", "params", "model_config", SMALL_FILES),
+    *("options", "compilation_options", "variables", "plugins", "code", "attributes"),
+)
 ABRIDGED = "sha256:"
 """Begins a value that stands for a long one."""
 
@@ -55,6 +59,12 @@ def parse_config(field: str | None) -> dict[str, Any] | None:
     return config if isinstance(config, dict) else None
 
 
+def is_part_of(our_field: str | None, their_field: str | None) -> bool:
+    """Whether both are mappings, and theirs has each of our keys with the same value."""
+    ours, theirs = parse_config(our_field), parse_config(their_field)
+    return ours is not None and theirs is not None and ours.items() <= theirs.items()
+
+
 def flattened(config: Mapping[str, Any], depth: int = _MAX_DEPTH) -> dict[str, str]:
     """Each value as JSON, by its dotted key."""
     flat: dict[str, str] = {}
@@ -78,7 +88,8 @@ def by_key(differences: Differences) -> Differences:
     named: dict[str, tuple[str | None, str | None]] = {}
     for field, values in differences.items():
         ours, theirs = map(parse_config, values) if field in CONFIG_FIELDS else (None, None)
-        named |= (ours and theirs and differing_keys(field, ours, theirs)) or {field: values}
+        keys = differing_keys(field, ours, theirs) if ours is not None and theirs is not None else {}
+        named |= keys or {field: values}
     return named
 
 

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from rfork.errors import Differences, ForkError, Reason
 from rfork.parsing import PeerInput
-from rfork.protocol.configs import by_key
+from rfork.protocol.configs import SMALL_FILES, by_key
 from rfork.settings import Settings
 
 _Text = Annotated[str, Field(max_length=4096)]
@@ -23,8 +23,8 @@ _UPGRADE = "None needed during an upgrade of rfork: the first new replica is a s
 COMMIT_NAME = "commit:"
 """Begins the name of the weights that default settings pick at a commit of the hub."""
 
-CONTENT_RULE = {"content_rule": "2"}
-"""The trait of identities whose content covers every byte. The first release, which lacks it, took samples."""
+CONTENT_RULE = {"content_rule": "3"}
+"""A trait that rises whenever the identities of an earlier release turn out to cover too little."""
 
 
 class ContentNames(PeerInput):
@@ -104,7 +104,9 @@ class Identity(PeerInput):
     def key(self) -> str:
         """The name under which seeds are looked up. With a version, a replica without files can work it out."""
         content = self.content if self.weights_version is None else None
-        return digest_of([content, self.weights_version, self.traits])
+        # Such a replica may lack some of the small files too.
+        traits = {name: value for name, value in self.traits.items() if name != SMALL_FILES}
+        return digest_of([content, self.weights_version, traits])
 
     def model_version(self, names: ContentNames) -> str:
         """What tells versions of one model apart, for people: the label, else the commit, else a digest."""
@@ -140,13 +142,14 @@ class Identity(PeerInput):
 
 def mismatch(differences: Differences) -> ForkError:
     """The error that names each field and both its values."""
+    ours, theirs = differences.get("content_rule", (None, None))
+    # The Python API's identities have no rule in any release.
+    is_older = (theirs or "") < (ours or "") and differences.get("layout", (None, None))[1] != "module"
     differences = dict(islice(by_key(differences).items(), _MAX_FIELDS_NAMED))
     described = [
         f"{name} is {ours!r} here and {theirs!r} on the seed" for name, (ours, theirs) in differences.items()
     ]
-    # The Python API's identities have no rule in any release.
-    is_api = differences.get("layout", (None, None))[1] == "module"
-    if not is_api and any(name in differences and differences[name][1] is None for name in CONTENT_RULE):
+    if is_older:
         described.insert(0, "the seed runs an older rfork release, which identifies weights less exactly")
         return ForkError(Reason.IDENTITY_MISMATCH, "; ".join(described), differences).with_remedy(_UPGRADE)
     return ForkError(Reason.IDENTITY_MISMATCH, "; ".join(described), differences)

@@ -16,6 +16,7 @@ from rfork.discovery.static import DnsSeeds, is_not_listening
 from rfork.errors import Differences, ForkError, Reason
 from rfork.net.client import Client
 from rfork.payload import Manifest, OfferedNames
+from rfork.protocol.configs import SMALL_FILES, is_part_of
 from rfork.protocol.identity import ContentNames, Identity, mismatch
 from rfork.protocol.messages import FILES, MANIFEST_ROUTE, MAX_MANIFEST_BYTES, STATUS_ROUTE, Offer, Status
 from rfork.report import Journal
@@ -172,6 +173,11 @@ class Finder:
         ours = content.names
         if theirs == ContentNames() and "content" not in differences:
             return differences  # A mirror of the first release passes on the manifest's name alone.
+        goes_by_name = not content.has_files or (
+            ours.samples is None and (ours.commit or "") == theirs.commit
+        )
+        if goes_by_name and is_part_of(*differences.get(SMALL_FILES, (None, None))):
+            del differences[SMALL_FILES]  # Its label or commit stands for the files that it lacks.
         if content.name is None:
             if theirs.formats and ours.formats[0] not in theirs.formats:
                 differences["storage_format"] = ours.formats[0], theirs.formats[0]

@@ -8,6 +8,7 @@ from rfork.protocol.messages import FILES, Offer
 
 _TO_A_MODEL = ("name", "architecture", "role")
 _TO_A_RANK = {"tp_rank", "pp_rank", "dp_rank", "pcp_rank"}
+_OF_A_SHARD = {"structure", "attributes", "code", "seed"}
 _TO_A_VERSION = ("content", "weights_version")
 _OTHER_FILES = (
     "None needed if the checkpoint was replaced on purpose. Otherwise one side has the wrong files."
@@ -42,7 +43,7 @@ class Seeker:
             return no_seed(f"other weights, {offer.model}", *_TO_A_VERSION)
         if self.has_origin and self._is_another_version(offer, differences):
             return no_seed(f"another version, {offer.model_version}", *_TO_A_VERSION)
-        if (ranks := differences.keys() & _TO_A_RANK) and differences.keys() <= ranks | {"structure"}:
+        if (ranks := differences.keys() & _TO_A_RANK) and differences.keys() <= ranks | _OF_A_SHARD:
             return no_seed("another rank's part of these weights", *sorted(ranks))
         error = mismatch(differences)
         return error.with_remedy(_OTHER_FILES) if differences.keys() == {"content"} else error

@@ -8,36 +8,42 @@ from torch import nn
 from torch._inductor import config as inductor_config
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import CompilationMode, VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 
 from rfork.files.key import CacheKey
 from rfork.files.manifest import files_identity
 from rfork.files.platform import platform_traits
 from rfork.protocol.identity import Identity, digest_of
-from rfork.vllm import traits
+from rfork.vllm import options, traits
+from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.device_traits import device_traits
-from rfork.weights import plain
+from rfork.weights.attribute_digests import attribute_digests
 from rfork.weights.layouts.state import walk_model, weight_names
 
 _FAMILY = ("architecture", "dtype", "quantization", "tp_size", "pp_size")
+# These fields of the weights' identity say only which values they have.
+_OF_VALUES = {"seed", "storage_format", "storage_config", "model_url", "model_deploy_strategy_name"}
 _PLATFORM = ("vllm_version", "torch_version", "device")
 
 
-def cache_identity(config: VllmConfig, key: CacheKey) -> Identity:
-    """Take it before the model is built. Its family, such as a model's fine-tunes, share their kernels."""
+def cache_identity(config: VllmConfig, key: CacheKey, hosts: list[str]) -> Identity:
+    """Take it before the model is built. Its family, such as a model's fine-tunes, share their kernels.
+
+    `hosts` names the host of each rank.
+    """
     model, parallel = traits.config_traits(config, config.model_config, "", "auto"), config.parallel_config
     switches = {
         name: value
         for name, value in os.environ.items()
         if name.startswith("TORCHINDUCTOR_") and not name.endswith(("_DIR", "_THREADS"))
     }
-    ignored_by_vllm = [parallel.disable_custom_all_reduce, config.compilation_config.cudagraph_copy_inputs]
+    vllms_key = compiles(config) and str(aot_compile_hash_factors(config))
+    left_out = [model, switches, options.graph_options(config), options.plugins(), _topology(config, hosts)]
     return files_identity(
         "compiled",
         key,
-        digest_of(
-            [compiles(config) and str(aot_compile_hash_factors(config)), model, switches, ignored_by_vllm]
-        ),
+        digest_of([vllms_key, *left_out]),
         {
             **platform_traits(),
             **device_traits(),
@@ -61,19 +67,29 @@ def bakes_in_weights(config: VllmConfig) -> bool:
     return bool(inductor_config.freezing or options.get("freezing") or tunes_on_cpu)
 
 
-def compiled_for(identity: Identity, models: Iterable[nn.Module]) -> str:
+def compiled_for(identity: Identity, config: VllmConfig, models: Iterable[nn.Module]) -> str:
     """A digest of all that a trace turns into constants, such as a scale that came from the checkpoint."""
     # A new cache key does not outdate what is on the disk.
     outline: list[object] = [identity.as_dict() | {"cache_key": None}]
-    for contents in map(walk_model, models):
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    places = traits.places_of(config.model_config) | (traits.places_of(draft) if draft else set())
+    for model in models:
+        contents = walk_model(model)
         tensors = {name: contents.tensors[name] for name in weight_names(contents)}
         outline += [
+            {name: value for name, value in BuiltModel.traits_of[model].items() if name not in _OF_VALUES},
             {name: [str(t.dtype), t.shape, t.stride()] for name, t in tensors.items()},
-            # Not integers: some are handles of this process.
-            {
-                path: plain.encode(slot.value)
-                for path, slot in contents.plain.items()
-                if plain.holds(float, slot.value)
-            },
+            attribute_digests(contents, places, for_graphs=True),
         ]
     return digest_of(outline)
+
+
+def _topology(config: VllmConfig, hosts: list[str]) -> object:
+    """Which ranks share a host, and which all-reduce kernels that allows. The compiler fuses some of them."""
+    communicator = getattr(get_tp_group(), "device_communicator", None)
+    usable = [
+        name
+        for name, kernel in (vars(communicator) if communicator else {}).items()
+        if name.endswith("_comm") and kernel is not None and not getattr(kernel, "disabled", False)
+    ]
+    return [config.parallel_config.nnodes, list(map(hosts.index, hosts)), sorted(usable)]

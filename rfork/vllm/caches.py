@@ -1,7 +1,7 @@
 """A worker's compile caches: a peer's are in place before vLLM looks, and its own are offered once it is warm."""
 
 import hashlib
-import os
+import socket
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from vllm.config import VllmConfig
 from rfork.errors import ForkError, Reason, printable
 from rfork.files.cache import Cache
 from rfork.files.key import CacheKey
-from rfork.files.torch_compile import GraphCache, InductorCache, Stamp
+from rfork.files.torch_compile import GraphCache, InductorCache, Stamp, pin_inductor_folder
 from rfork.loading.compile_once import CompileOnce
 from rfork.loading.seeding import Seeding
 from rfork.log import format_bytes, logger
@@ -45,15 +45,18 @@ class WorkerCaches:
         self._outcome = CacheOutcome(source="off")
         self._compiled_for: str | None = None
         self._artifacts: list[Path] = []
-        self._was_warm = self._is_offered = False
+        self._was_warm = self._is_offered = self._uses_unstamped_graph = False
 
     def start(self, node: SwarmNode, ranks: Ranks) -> None:
         """Before the weights are loaded, so that both are on their way at once."""
         if node.settings.caches == "off" or envs.VLLM_DISABLE_COMPILE_CACHE:
             return
 
+        hosts = ranks.gather("hosts of the ranks", socket.gethostname())
+
         def identify() -> CacheKey:
-            self._identity = cache_identity.cache_identity(self._config, key := CacheKey.of(node.settings))
+            key = CacheKey.of(node.settings)
+            self._identity = cache_identity.cache_identity(self._config, key, hosts)
             self._kernels = prepare_kernel_caches(self._config)
             return key
 
@@ -63,7 +66,7 @@ class WorkerCaches:
             return
         root = Path(envs.VLLM_CACHE_ROOT).absolute()
         self._graphs = GraphCache("graphs", root / "torch_compile_cache")
-        inductor = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()).absolute()
+        inductor = pin_inductor_folder(Path(default_cache_dir()), str(self._identity.weights_version))
         self._kernels.insert(0, InductorCache("inductor", inductor))
         model = weights_location(self._config.model_config)
         self._swarm = CompileOnce(self._identity, key, node, ranks, list(self._kernels), model)
@@ -98,7 +101,9 @@ class WorkerCaches:
             self._artifacts.append(artifact)
             self._kernels.insert(0, inductor)
         if (stamp := Stamp(artifact).read()) is None:
-            return original(model, path)
+            if (loaded := original(model, path)) is not None:
+                self._uses_unstamped_graph = True
+            return loaded
         if stamp != self._compiled_for:
             logger.info("rfork: compiling again: %s was made for another model or platform", artifact)
             # Or vLLM would trace anew, and then take the pieces that it compiled beside that artifact.
@@ -127,7 +132,7 @@ class WorkerCaches:
 
     def _inspect(self, models: list[nn.Module]) -> None:
         if not cache_identity.bakes_in_weights(self._config):
-            self._compiled_for = cache_identity.compiled_for(self._identity, models)
+            self._compiled_for = cache_identity.compiled_for(self._identity, self._config, models)
             self._was_warm = self._is_warm(models)
 
     def _is_warm(self, models: list[nn.Module]) -> bool:
@@ -143,6 +148,20 @@ class WorkerCaches:
         return False
 
     def _offer(self, swarm: CompileOnce, compiled_for: str) -> None:
+        if self._uses_unstamped_graph:
+            compiled_for = (
+                "unknown"  # vLLM compiled it without rfork, perhaps for another plugin or checkpoint.
+            )
+        else:
+            self._vouch_for_graphs(compiled_for)
+        compiled = _has_compiled_a_graph()
+        swarm.offer(self._caches, {_COMPILED_FOR: compiled_for}, compiled=compiled)
+        outcome = swarm.outcome()
+        if cache_identity.compiles(self._config) or outcome.reason != Reason.NO_SEED:
+            self._outcome = _judge(outcome, compiled, self._was_warm)
+            _log(self._outcome, swarm.failure)
+
+    def _vouch_for_graphs(self, compiled_for: str) -> None:
         parallel, piecewise = self._config.parallel_config, self._config.compilation_config.cache_dir
         for artifact in self._artifacts:
             Stamp(artifact).write(compiled_for)
@@ -151,12 +170,6 @@ class WorkerCaches:
                 Path(piecewise, f"rank_{parallel.rank}_{parallel.data_parallel_index}").absolute()
             )
         self._graphs.used += [artifact.parent for artifact in self._artifacts]
-        compiled = _has_compiled_a_graph()
-        swarm.offer(self._caches, {_COMPILED_FOR: compiled_for}, compiled=compiled)
-        outcome = swarm.outcome()
-        if cache_identity.compiles(self._config) or outcome.reason != Reason.NO_SEED:
-            self._outcome = _judge(outcome, compiled, self._was_warm)
-            _log(self._outcome, swarm.failure)
 
     def _caches(self) -> list[Cache]:
         return [self._graphs, *self._kernels]

@@ -1,6 +1,7 @@
 """Running the model's own `load_weights`, on storage or on a checkpoint seed, and keeping what it will offer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from rfork.errors import ForkError, Reason, printable
@@ -84,14 +85,17 @@ def _load(
         return built.layouts[layout].describe(built.identity.named(content), checkpoint_dtypes=dtypes)
 
     def fill() -> None:
-        with built.journal.phase("checkpoint" if feed and feed.begins_with_peers else "storage"):
+        phase = "checkpoint" if feed and feed.begins_with_peers else "storage"
+        with built.journal.phase(phase), built.inputs.own_files.watching_load():
             if feed:
                 feed.load_together(built.builder.model, built.config, built.ranks)
             else:
                 built.storage.load_weights(built.builder.model, built.config)
                 built.journal.took_from_storage(built.inputs.content.nbytes if built.inputs.content else 0)
         when_loaded(describe)
+        if built.layouts and built.layouts.processed:  # Only then does a replica skip post-processing.
+            processing.enter_context(built.inputs.own_files.watching_load())
 
-    with built.journal.phase("process"):
+    with built.journal.phase("process"), ExitStack() as processing:
         built.builder.fill_and_process(fill)
     return describe

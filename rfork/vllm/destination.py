@@ -10,6 +10,7 @@ from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.retention import seeds_need_no_copy
 from rfork.loading.search import Search, Wanted
 from rfork.payload import Payload
+from rfork.protocol.configs import SMALL_FILES
 from rfork.protocol.identity import Identity
 from rfork.vllm import headers
 from rfork.vllm.built_model import BuiltModel
@@ -66,6 +67,8 @@ class ModelDestination(Destination[TensorManifest]):
                 self._process_forked(layout, manifest, {address for address, _, _ in forked})
             else:
                 built.builder.fill_and_process(lambda: None)
+        # The seed may have small files that this replica lacks, and its graphs are filed under those.
+        built.traits_of[built.builder.model][SMALL_FILES] = manifest.identity.traits[SMALL_FILES]
 
     def search_again(self, search: Search[TensorManifest]) -> bool:
         built = self._built

@@ -46,7 +46,7 @@ def learn_from_seeds(built: BuiltModel, search: Search[TensorManifest]) -> bool:
         return False
     built.discard()
     _apply(dtypes, built.vllm_config, built.config)
-    built.borrowed_dtypes = dtypes
+    built.borrow_headers(dtypes)
     built.build()
     return True
 

@@ -1,5 +1,7 @@
 """Everything that a storage load of one model would read, as the parts of its identities."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import ClassVar
 from weakref import WeakKeyDictionary
@@ -9,6 +11,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.checkpoint.content import Content, Selection, checkpoint_identity
+from rfork.checkpoint.files import Files
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
@@ -16,11 +19,13 @@ from rfork.checkpoint.side_files import check_dense_weights, config_depends_on_w
 from rfork.checkpoint.stored.speed import is_slow
 from rfork.errors import ForkError, Reason
 from rfork.payload import OfferedNames
+from rfork.protocol.configs import SMALL_FILES
 from rfork.protocol.identity import COMMIT_NAME, CONTENT_RULE, Identity, digest_of
 from rfork.settings import Settings
 from rfork.vllm import side_inputs
 from rfork.vllm.checkpoint_feed import CheckpointFeed
 from rfork.vllm.content import Selector, StorageUnreachable
+from rfork.vllm.own_files import OwnFiles
 from rfork.vllm.storage import weights_location
 from rfork.weights.model_code import opens_its_own_files
 
@@ -41,6 +46,8 @@ class Inputs:
         """What a checkpoint seed must offer, if one can feed this model."""
         self.has_no_files = False
         self.traits = dict(CONTENT_RULE)
+        self.own_files = OwnFiles(model_config, settings)
+        self._select: Callable[[], Selection] = partial(Selection, ())
         self._model_config = model_config
         self._settings = settings
         self._selector = Selector(storage, model_config, settings)
@@ -57,6 +64,7 @@ class Inputs:
         """Call before the model is built, which reads them."""
         try:
             if "side_files" not in self.traits:
+                self.traits[SMALL_FILES] = self.own_files.small_files(self.location)
                 self.traits["side_files"] = self._side_files()
         except CheckpointError as error:
             raise ForkError(Reason.NO_IDENTITY, str(error)) from None
@@ -74,13 +82,15 @@ class Inputs:
         problem = f"{weights_location(self._model_config)} has no weight files"
         try:
             try:
-                content = Content(partial(selector.select, sources, opens_files), settings)
+                self._select = partial(selector.select, sources, False)
+                content = Content(self._select, settings)
                 self.has_no_files = content.name is None or content.name.startswith(COMMIT_NAME)
             except StorageUnreachable as error:
                 problem = str(error)
                 content = Content(partial(Selection, alike_formats(settings.storage_format, None)), settings)
             if content.name is None and settings.weights_version is None:
                 raise CheckpointError(problem)
+            self.traits |= self.own_files.identify(model, self.location, self._weight_files, opens_files)
             # Without files, nothing would show that a seed holds the ones that such a model picks.
             picks_files = sources[0].allow_patterns_overrides and content.name is None
             is_dummy = settings.storage_format == "dummy"
@@ -125,6 +135,7 @@ class Inputs:
         """The content of the weights that were just loaded, and all their names."""
         if self.content is None:
             raise ForkError(Reason.NO_IDENTITY, "the weight files have not been identified")
+        self.own_files.check_nothing_else_was_read(self.location, self._weight_files)
         if feed and (reading := feed.reading) and reading.begun_with:
             # Pass the content on, though this replica may have no files.
             return reading.manifest.identity.content, reading.names
@@ -135,12 +146,19 @@ class Inputs:
         """Weights whose files were replaced while they were being read match no identity."""
         try:
             content.check_unchanged()
-            if self._side_files() != self.traits["side_files"]:
+            small_files = self.own_files.small_files(self.location)
+            if (self._side_files(), small_files) != (self.traits["side_files"], self.traits[SMALL_FILES]):
                 raise CheckpointError("the files beside the weights changed while they were being read")
         except CheckpointError as error:
             raise ForkError(Reason.WEIGHTS_CHANGED, str(error)).with_remedy(
                 Reason.STORAGE_CHANGED.remedy
             ) from None
+
+    def _weight_files(self) -> Files:
+        """Those that the loader reads, as far as they can be listed."""
+        with suppress(CheckpointError):
+            return self._select().files
+        return {}
 
     def _side_files(self) -> str:
         endings = tuple(self._quantization.get_config_filenames()) if self._quantization else ()

@@ -2,20 +2,22 @@
 
 import os
 import re
-import shlex
 
 import torch
 from torch import nn
-from vllm import distributed, envs
+from vllm import distributed
 from vllm.config import CompilationMode, ModelConfig, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from rfork.errors import ForkError, Reason
 from rfork.protocol.configs import as_json, config_field, without_origin
 from rfork.protocol.identity import digest_of
-from rfork.protocol.messages import Layout
-from rfork.vllm import versions
-from rfork.weights.layouts.state import walk_model, weight_names
+from rfork.vllm import options, versions
+from rfork.weights.attribute_digests import attribute_digests
+from rfork.weights.code_digests import code_digests, source_digest
+from rfork.weights.layouts.state import weight_names
+from rfork.weights.model_code import classes_of, outside_code
+from rfork.weights.walk import Contents
 
 # Which files they pick is in the content.
 _DIFFER_ONLY_IN_FILES = {
@@ -29,9 +31,6 @@ _DIFFER_ONLY_IN_FILES = {
     "runai_streamer",
 }
 _KERNEL_HOLDERS = re.compile(r"(^|\.)(quant_method|scheme|impl)(\.\w+)?$")
-_KERNEL_SWITCHES = re.compile(
-    "VLLM_.*(GEMM|MOE|FP4|FP8|MARLIN|CUTLASS|AITER|KERNEL|PADDING|PREPACK|INVARIANT|MLA)"
-)
 _LONGEST_TRAIT = 4096
 
 
@@ -51,7 +50,7 @@ def config_traits(
             + (prefix and f":{prefix}"),
             "storage_format": "auto" if storage_format in _DIFFER_ONLY_IN_FILES else storage_format,
             **_model_traits(model_config),
-            **_parallel_traits(vllm_config.parallel_config, model_config.is_moe),
+            **_parallel_traits(vllm_config.parallel_config, model_config.is_moe or _has_engram(vllm_config)),
             "kv_cache_dtype": vllm_config.cache_config.cache_dtype,
             "moe_backend": vllm_config.kernel_config.moe_backend,
             "linear_backend": vllm_config.kernel_config.linear_backend,
@@ -68,12 +67,35 @@ def config_traits(
     return {name: _bounded(str(value)) for name, value in traits.items()}
 
 
-def model_traits(model: nn.Module, layout: Layout, vllm_config: VllmConfig) -> dict[str, str]:
-    """The fields that only a built model shows: its tensors, classes and kernels."""
-    contents = walk_model(model)
+def surrounding_traits(vllm_config: VllmConfig) -> dict[str, str]:
+    """The engine's options, variables and plugins. Take these before the model is first built."""
+    return {
+        "options": options.weight_options(vllm_config),
+        "variables": options.variables(),
+        "plugins": options.plugins(),
+    }
+
+
+def code_traits(model: nn.Module, contents: Contents, model_config: ModelConfig) -> dict[str, str]:
+    """The code from outside vLLM in a model that has just been built, and the values that its constructor set."""
+    return {
+        "code": config_field(code_digests(outside_code(model))),
+        "attributes": config_field(attribute_digests(contents, places_of(model_config), for_graphs=False)),
+    }
+
+
+def places_of(model_config: ModelConfig) -> set[str]:
+    """The paths and names that the model goes by, none of which counts."""
+    names = ("model", "model_weights", "tokenizer", "hf_config_path", "served_model_name")
+    return {str(place).rstrip("/") for name in names if (place := getattr(model_config, name))}
+
+
+def structure_digest(contents: Contents) -> str:
+    """A digest of a built model's tensors, its classes with their source files, and its choice of kernels."""
     tensors = [
         (n, str(contents.tensors[n].dtype), list(contents.tensors[n].shape)) for n in weight_names(contents)
     ]
+    model = contents.owners[""]
     names = dict(model.named_modules(remove_duplicate=False))
     named = set(map(id, names.values()))
     classes = {
@@ -85,24 +107,18 @@ def model_traits(model: nn.Module, layout: Layout, vllm_config: VllmConfig) -> d
         or (_KERNEL_HOLDERS.search(path) and not callable(owner))
     }
     choices = {path: token for path, token in contents.tokens.items() if _KERNEL_HOLDERS.search(path)}
-    traits = {"layout": str(layout), "structure": digest_of([tensors, classes, choices])}
-    if layout == "processed":
-        traits["kernel_switches"] = _bounded(_kernel_switches())
+    # An image may patch vLLM's files and keep its version.
+    sources = sorted({source_digest(kind.__module__) for kind in classes_of(model)})
+    return digest_of([tensors, classes, choices, sources])
+
+
+def processing_traits(vllm_config: VllmConfig) -> dict[str, str]:
+    """What else counts where a replica may take the seed's post-processed tensors."""
+    return {
         # What post-processing leaves can depend on it, as an FP8 kernel's padding does.
-        traits["compilation_mode"] = CompilationMode(vllm_config.compilation_config.mode or 0).name
-    return traits
-
-
-def _kernel_switches() -> str:
-    """Only names that vLLM declares: a Kubernetes Service named `vllm-gemma` sets VLLM_GEMMA_PORT and more."""
-    names = os.environ.keys() & envs.environment_variables.keys()
-    return " ".join(
-        sorted(
-            f"{name}={shlex.quote(os.environ[name])}"
-            for name in names
-            if _KERNEL_SWITCHES.match(name) and not name.endswith(("_DIR", "_PATH", "_FOLDER"))
-        )
-    )
+        "compilation_mode": CompilationMode(vllm_config.compilation_config.mode or 0).name,
+        "compilation_options": options.processing_options(vllm_config),
+    }
 
 
 def _bounded(text: str) -> str:
@@ -129,7 +145,11 @@ def _model_traits(model_config: ModelConfig) -> dict[str, object]:
     }
 
 
-def _parallel_traits(parallel: ParallelConfig, is_moe: bool) -> dict[str, object]:
+def _has_engram(vllm_config: VllmConfig) -> bool:
+    return getattr(vllm_config, "engram_config", None) is not None
+
+
+def _parallel_traits(parallel: ParallelConfig, spans_data_ranks: bool) -> dict[str, object]:
     traits = {
         "tp_size": parallel.tensor_parallel_size,
         "tp_rank": distributed.get_tp_group().rank_in_group,
@@ -137,7 +157,9 @@ def _parallel_traits(parallel: ParallelConfig, is_moe: bool) -> dict[str, object
         "pp_rank": distributed.get_pp_group().rank_in_group,
         "dcp_size": parallel.decode_context_parallel_size,
     }
-    if is_moe:  # Only experts are sharded across data-parallel and prefill-context ranks.
+    if (
+        spans_data_ranks
+    ):  # Only experts and Engram tables are sharded across data-parallel and prefill-context ranks.
         pcp_size = parallel.prefill_context_parallel_size
         traits |= {
             "expert_parallel": parallel.enable_expert_parallel,

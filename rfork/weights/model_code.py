@@ -1,18 +1,19 @@
-"""Looking through a model's code for calls that read something past its loader."""
+"""The code that a model runs: which of it comes from outside the engine, and what it appears to read."""
 
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
 
 from torch import nn
 
+# Their versions, or the source files of their classes, are in the identity.
+_ENGINE_PACKAGES = {"vllm", "transformers", "torch", "numpy", "typing_extensions", "rfork"}
 # Outside its models, vLLM reads compile caches and tuning tables, or what is covered by name: Dense modules,
 # heads made from tokens and encoder scales.
-_ACCOUNTED_FOR = re.compile(
-    r"(torch|numpy|transformers|rfork)\b|vllm\.(?!(model_executor\.)?models\.(?!(adapters|registry)$))"
-)
+_ENGINE_MODELS = re.compile(r"vllm\.(model_executor\.)?models\.(?!(adapters|registry)$)")
+_HELPERS = ("quant_method", "scheme", "impl")
 _READERS = {
     *("get_hf_file_bytes", "hf_hub_download", "snapshot_download", "download_weights_from_hf"),
     *("load_file", "safe_open", "read_bytes", "read_text", "fromfile"),
@@ -25,18 +26,106 @@ _READING_CALL = re.compile(
 )
 
 
+def package_of(module: str | None) -> str:
+    """The top-level package in a module's dotted name."""
+    return str(module).partition(".")[0]
+
+
+def is_outside(module: str | None) -> bool:
+    """Whether a module belongs to neither the engine, the libraries that it is built on, nor Python."""
+    return (package := package_of(module)) not in _ENGINE_PACKAGES and package not in sys.stdlib_module_names
+
+
+def is_engine_model_code(module: str) -> bool:
+    """Whether a module holds one of the engine's own models."""
+    return bool(_ENGINE_MODELS.match(module))
+
+
+def module_of(code: type | FunctionType) -> str:
+    """Where it was defined. A wrapper's `__module__` names the function that it wraps instead."""
+    return str(code.__module__ if isinstance(code, type) else code.__globals__.get("__name__"))
+
+
+def classes_of(model: nn.Module) -> set[type]:
+    """The classes of its modules and of their quant methods and attention backends, with their bases."""
+    parts = [part for module in model.modules() for part in (module, *map(vars(module).get, _HELPERS))]
+    return {base for kind in set(map(type, parts)) for base in kind.__mro__}
+
+
+def outside_code(model: nn.Module) -> set[type | FunctionType]:
+    """Its classes from outside the engine, and what others have patched into a class or hooked onto a module."""
+    added = [
+        member
+        for module in model.modules()
+        for table in (vars(module), module._forward_pre_hooks, module._forward_hooks)
+        for member in table.values()
+        if isinstance(member, FunctionType | MethodType)
+    ]
+    return outside_code_in(classes_of(model), added)
+
+
+def outside_code_in(classes: Iterable[type], members: Iterable[object] = ()) -> set[type | FunctionType]:
+    """Those of the classes, their methods and the further `members` that come from outside the engine."""
+    classes = {base for kind in classes for base in kind.__mro__}
+    members = [*members, *(member for kind in classes for member in vars(kind).values())]
+    found: list[type | FunctionType] = [*classes, *functions_from(members, follows=lambda _: False)]
+    return {code for code in found if is_outside(module_of(code))}
+
+
 def opens_its_own_files(model: nn.Module) -> bool:
-    """Whether the model may read files itself. Which ones cannot be asked."""
-    return any(map(_reads, _functions(model)))
+    """Whether the model's code has a call that reads a file."""
+    return any(map(_reads, _model_functions(model)))
 
 
 def consults_its_tokenizer(model: nn.Module) -> bool:
     """Whether the model may build values from its vocabulary."""
-    return any("cached_tokenizer_from_config" in _names(f.__code__) for f in _functions(model))
+    return any("cached_tokenizer_from_config" in names_in(f.__code__) for f in _model_functions(model))
+
+
+def functions_from(members: Iterable[object], follows: Callable[[str], bool]) -> Iterator[FunctionType]:
+    """The functions among `members`, and what they wrap. If it `follows` their module, also those that they name."""
+    waiting, seen = list(members), set[FunctionType]()
+    while waiting:
+        member = waiting.pop()
+        if isinstance(member, property):
+            member = member.fget
+        function = member.__func__ if isinstance(member, staticmethod | classmethod | MethodType) else member
+        if not isinstance(function, FunctionType) or function in seen:
+            continue
+        seen.add(function)
+        yield function
+        waiting += (getattr(function, "__wrapped__", None), *closure_of(function))
+        if follows(module_of(function)):
+            waiting += referred_to(function)
+
+
+def closure_of(function: FunctionType) -> Iterator[object]:
+    """The values in its closure, which is where a wrapper keeps what it wraps."""
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            continue
+
+
+def referred_to(function: FunctionType) -> list[object]:
+    """The globals that it names, and the attributes of modules and classes among them that it may name."""
+    names = sorted(names_in(function.__code__))
+    # An import within the function has the module's full name.
+    found = [table.get(name) for table in (function.__globals__, sys.modules) for name in names]
+    holders = [holder for holder in found if isinstance(holder, ModuleType | type)]
+    return found + [vars(holder).get(name) for holder in holders for name in names]
+
+
+def names_in(code: CodeType) -> set[str]:
+    """Every global and attribute that the code names, in nested functions too."""
+    return set(code.co_names).union(
+        *(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    )
 
 
 def _reads(function: FunctionType) -> bool:
-    names = _names(function.__code__)
+    names = names_in(function.__code__)
     if names & _READERS:
         return True
     try:
@@ -45,46 +134,12 @@ def _reads(function: FunctionType) -> bool:
         return True
 
 
-def _functions(model: nn.Module) -> Iterator[FunctionType]:
-    """The methods of its modules' classes, and the functions that those refer to."""
+def _model_functions(model: nn.Module) -> Iterator[FunctionType]:
+    """The methods of its modules' classes and the functions that those name, less the engine's shared layers."""
+
+    def counts(module: str) -> bool:
+        return is_engine_model_code(module) or is_outside(module)
+
     classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
-    waiting = [member for kind in classes if _counts(kind.__module__) for member in vars(kind).values()]
-    seen: set[FunctionType] = set()
-    while waiting:
-        member = waiting.pop()
-        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-        if not isinstance(function, FunctionType) or function in seen:
-            continue
-        seen.add(function)
-        waiting.append(getattr(function, "__wrapped__", None))
-        waiting += _contents(function)
-        if _counts(function.__globals__.get("__name__", "")):
-            yield function
-            waiting += _referred_to(function)
-
-
-def _contents(function: FunctionType) -> Iterator[object]:
-    """A wrapper keeps what it wraps in its closure."""
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:
-            continue
-
-
-def _referred_to(function: FunctionType) -> Iterable[object]:
-    names = _names(function.__code__)
-    # An import within the function has the module's full name.
-    found = [table.get(name) for table in (function.__globals__, sys.modules) for name in names]
-    holders = [holder for holder in found if isinstance(holder, ModuleType | type)]
-    return found + [vars(holder).get(name) for holder in holders for name in names]
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
-    )
-
-
-def _counts(module: str) -> bool:
-    return not _ACCOUNTED_FOR.match(module) and module.partition(".")[0] not in sys.stdlib_module_names
+    members = [member for kind in classes if counts(kind.__module__) for member in vars(kind).values()]
+    return (function for function in functions_from(members, counts) if counts(module_of(function)))

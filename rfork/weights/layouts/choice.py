@@ -10,7 +10,7 @@ from rfork.protocol.messages import Layout
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.loaded import LoadedLayout
 from rfork.weights.layouts.processed import ProcessedLayout
-from rfork.weights.layouts.state import State, walk_model
+from rfork.weights.layouts.state import State, walk_model, weight_names
 from rfork.weights.manifest import TensorManifest
 
 _CREATES_WEIGHTS = "load_weights creates the weights, as online quantization does"
@@ -27,9 +27,8 @@ class Layouts:
         contents = walk_model(model)
         built = State(contents)
         self.processed = ProcessedLayout(model, device, built) if best == "processed" else None
-        self.loaded = (
-            None if any(p.is_meta for p in model.parameters()) else LoadedLayout(model, contents, built)
-        )
+        is_deferred = any(contents.tensors[name].is_meta for name in weight_names(contents))
+        self.loaded = None if is_deferred else LoadedLayout(model, contents, built)
         if not (self.processed or self.loaded):
             raise ForkError(Reason.UNSUPPORTED_MODEL, _CREATES_WEIGHTS)
         self.placed: Layout | None = None

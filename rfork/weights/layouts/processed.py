@@ -52,7 +52,7 @@ class ProcessedLayout:
         self._installer.check_nothing_stale()
         contents = walk_model(self._model)
         for name, kind in contents.kinds.items():
-            if kind != "tensor" and contents.tensors[name].is_meta:
+            if kind != "tensor" and contents.tensors[name].is_meta and name not in self._built.unused:
                 raise ForkError(Reason.TENSOR_MISMATCH, f"{name} was left unfilled")
         theirs = [view.name for view in manifest.views]
         check_same_names({*weight_names(contents), *(contents.tensors.keys() & theirs)}, set(theirs))

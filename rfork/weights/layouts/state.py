@@ -28,7 +28,13 @@ def walk_model(model: nn.Module) -> Contents:
 
 def weight_names(contents: Contents) -> list[str]:
     """The state dict. Other tensors, such as rotary caches and scratch space, each replica builds itself."""
-    return [name for name, kind in contents.kinds.items() if kind not in ("transient_buffer", "tensor")]
+    names = [name for name, kind in contents.kinds.items() if kind not in ("transient_buffer", "tensor")]
+    return [name for name in names if not (contents.tensors[name].is_meta and _is_unused(contents, name))]
+
+
+def _is_unused(contents: Contents, name: str) -> bool:
+    """A tower that is switched off may leave a tensor on the meta device. A quant method fills its own later."""
+    return not hasattr(contents.owners[""].get_submodule(name.rpartition(".")[0]), "quant_method")
 
 
 def inventory_of(contents: Contents, names: list[str]) -> Inventory:
@@ -47,6 +53,8 @@ class State:
         self.local: dict[str, str] = {}
         """Digests of the tensors that are not weights, nor views of weights."""
         self.views_of_weights: set[str] = set()
+        self.unused = {name for name, tensor in contents.tensors.items() if tensor.is_meta} - set(weights)
+        """Tensors that have no values, and that loading will not fill."""
         self.shapes = {name: tensor.shape for name, tensor in contents.tensors.items()}
         self._writes: dict[str, int] = {}
         weight_storages = {memory_of(contents.tensors[name]) for name in weights} - {None}

@@ -1,0 +1,148 @@
+"""vLLM's options, environment variables and plugins as fields of an identity.
+
+Each one counts unless it is listed here, so what a later release adds is taken to matter. Leaving an option out
+is safe if only a model's constructor reads it, because all that the constructor makes is compared as well.
+"""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from enum import Enum
+from importlib.metadata import entry_points
+from typing import Any
+
+from vllm import envs
+from vllm.config import VllmConfig
+
+from rfork.protocol.configs import as_json, config_field
+from rfork.protocol.identity import digest_of
+from rfork.weights.code_digests import package_digest
+from rfork.weights.model_code import is_outside
+
+
+def _fields(**by_section: str) -> re.Pattern[str]:
+    """Matches `section.field`. Each section has patterns with spaces between them, and `engine` is the top level."""
+    groups = (
+        ("" if section == "engine" else rf"{section}\.") + f"({'|'.join(patterns.split())})"
+        for section, patterns in by_section.items()
+    )
+    return re.compile("|".join(groups))
+
+
+# These reach neither the weights nor a compiled graph, or another field of the identity covers them.
+_NEVER_COUNT = _fields(
+    engine="""instance_id shutdown_timeout optimization_level performance_mode num_hash_lookahead_tokens
+        (load|device|offload|quant|scheduler|lora|speculative|aux_output|structured_outputs|reasoning)_config
+        (observability|logging|profiler|watchdog|watermark|model_share|weight_transfer)_config
+        (kv|ec)_(transfer|events|manager)_config""",
+    model_config=r"""model model_weights hf_\w+ tokenizer \w*revision served_model_name config_format
+        runner convert dtype quantization quantization_config model_impl word_embeddings_untied_by_checkpoint
+        trust_remote_code skip_tokenizer_init seed \w*max_model_len enforce_eager allow\w+ \w*logprobs\w*
+        \w*generation_config logits_processors io_processor_plugin renderer_num_workers return_sampling_mask
+        use_fp64_gumbel \w*sleep\w+ enable_(cumem_allocator|nccl_comm_suspend) checkpoint_prepare_on_startup
+        multimodal_config\.(\w+_cache_\w+|\w+_ipc\w*|mm_hasher_algorithm|media_io_kwargs|\w+_scale_path)""",
+    cache_config=r"""cache_dtype gpu_memory_utilization num_[cg]pu_blocks\w* \w*prefix_\w+ \w*block_size\w*
+        \w*page_size_padded kv_cache_(memory_bytes|size_tokens|max_concurrency) kv_offloading_\w+
+        mamba_cache_mode \w*extensible_kv_cache\w* cache_hit_alignment_tokens""",
+    parallel_config=r"""_\w+ \w*rank\w* nnodes master_\w+ data_parallel_\w+ \w*timeout_\w+ \w*numa_\w+
+        ray_\w+ placement_group distributed_executor_backend worker_extension_cls assigned_physical_gpu_ids
+        max_parallel_loading_workers \w*fault_tolerance\w* dp_sync_interval disable_nccl_\w+ world_size
+        (tensor|pipeline|\w+_context)_parallel_size enable_(expert_parallel|ep_weight_filter|shm_tensor_arena)
+        expert_placement_strategy all2all_backend elastic_ep_max_dp_size is_moe_model""",
+    attention_config=r"backend",
+    kernel_config=r"(moe|linear)_backend\w* \w*(autotune|warmup)",
+    compilation_config=r"""mode \w*(_dir|_path|_time) traced_files static_\w+ (en|dis)abled_custom_ops \w*_sizes
+        compile_(cache_save_format|ranges_endpoints) (?!cudagraph_copy_inputs)\w*(cudagraph|decoder_replay)\w*""",
+)
+# These reach a graph, but the weights only by way of the constructor.
+_ONLY_GRAPHS = _fields(
+    model_config=r"""enable_prompt_embeds disable_cascade_attn multimodal_config\.limit_per_prompt
+        multimodal_config\.(\w+_mm_embed\w+|skip_mm_profiling|interleave_mm_strings)""",
+    parallel_config=r"disable_custom_all_reduce",
+)
+# Post-processing may consult these, and only in the processed layout does a replica take its result.
+_ONLY_PROCESSED = _fields(compilation_config=".*", kernel_config="ir_op_priority.*")
+
+# Beside those that vLLM keeps out of its own key for compiled code.
+_HARMLESS_VARIABLES = re.compile(
+    r"_(DIR|PATH|FOLDER|HOME|HOST|HOSTNAME|PORT|IPS)$|TIMEOUT|LOG(GING)?(_|$)|DEBUG|PROFIL|USAGE|BUILD|IMAGE_TAG"
+    r"|^VLLM_(DP|RAY|P2P|MOONCAKE|LORA_RESOLVER)_|^VLLM_CPU_(OMP|NUM)_|COMPILE|_AOT_|^VLLM_ALLOW_"
+    r"|^VLLM_(PLUGINS|PROCESS_NAME_PREFIX|GPU_NIC_PCIE_MAPPING|NIC_SELECTION_VARS)$"
+)
+_PLUGIN_GROUPS = ("vllm.general_plugins", "vllm.platform_plugins")
+_SECRET = re.compile("(key|token|secret|password)$", re.IGNORECASE)
+_WORD = re.compile(r"[\w.,+-]{0,48}")
+
+
+def weight_options(config: VllmConfig) -> str:
+    """The options that may shape the weights as they are loaded."""
+    return config_field(dict(_options(config, "", [_NEVER_COUNT, _ONLY_GRAPHS, _ONLY_PROCESSED])))
+
+
+def processing_options(config: VllmConfig) -> str:
+    """The further options that may shape the weights as they are post-processed."""
+    counted = _options(config, "", [_NEVER_COUNT, _ONLY_GRAPHS])
+    return config_field({name: value for name, value in counted if _ONLY_PROCESSED.fullmatch(name)})
+
+
+def graph_options(config: VllmConfig) -> str:
+    """The options that may shape a compiled graph, whether or not vLLM's own key has them."""
+    return digest_of(dict(_options(config, "", [_NEVER_COUNT])))
+
+
+def variables() -> str:
+    """Only names that vLLM declares: a Kubernetes Service named `vllm-gemma` sets VLLM_GEMMA_PORT and more."""
+    declared = {*envs.compile_factors(), "VLLM_ZENTORCH_WEIGHT_PREPACK"} & os.environ.keys()
+    counted = (name for name in declared if name.startswith("VLLM_") and not _HARMLESS_VARIABLES.search(name))
+    return config_field({name: _shown(name, os.environ[name]) for name in counted})
+
+
+def plugin_modules() -> dict[str, str]:
+    """The module of each plugin that vLLM loads in a worker, by name. vLLM's own and rfork are left out."""
+    return {
+        plugin.name: plugin.module
+        for group in _PLUGIN_GROUPS
+        for plugin in entry_points(group=group)
+        if is_outside(plugin.module) and (envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS)
+    }
+
+
+def plugins() -> str:
+    """A plugin can change anything in vLLM, so every file of its package counts."""
+    return config_field({name: package_digest(module) for name, module in plugin_modules().items()})
+
+
+def _options(section: Any, prefix: str, ignored: list[re.Pattern[str]]) -> Iterator[tuple[str, object]]:
+    """Each field that is neither empty nor at its default, by its dotted name."""
+    for field in dataclasses.fields(section):
+        name, value = prefix + field.name, getattr(section, field.name, None)
+        if any(pattern.fullmatch(name) for pattern in ignored):
+            continue
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            yield from _options(value, f"{name}.", ignored)
+        elif _as_data(value) not in ([], {}, _as_data(getattr(field.default, "default", field.default))):
+            yield name, _shown(name, value)
+
+
+def _shown(name: str, value: object) -> object:
+    """An identity is logged and shown to peers, so whatever could be a secret becomes a digest."""
+    value = _as_data(value)
+    if value is None or (isinstance(value, bool | int | float) and not _SECRET.search(name)):
+        return value
+    is_word = isinstance(value, str) and _WORD.fullmatch(value) and not _SECRET.search(name)
+    return value if is_word else digest_of(value)[:16]
+
+
+def _as_data(value: Any) -> object:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, dict):
+        return {str(key): _as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_data, value))
+    if isinstance(value, set | frozenset):
+        return sorted(as_json(_as_data(item)) for item in value)
+    return re.sub(" at 0x[0-9a-f]+", "", str(value))
