@@ -35,6 +35,8 @@ class Seeding:
         self.on_joining: list[Callable[[SwarmNode, Ranks], None]] = []
         """Called on all ranks when the node is open, before the first model is built."""
         self.more_routes: Routes | None = None
+        self.is_asleep = self.is_frozen = False
+        """Whether a sleep, or a checkpoint of the process, has unmapped the weights."""
         self._unguarded = unguarded
         self._models: list[KeptWeights] = []
         self._withdrawn = False

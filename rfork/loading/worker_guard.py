@@ -13,10 +13,9 @@ class WorkerGuard:
     withdrawn seed stays so.
     """
 
-    def __init__(self, seeding: Seeding, drain_seconds: float) -> None:
+    def __init__(self, seeding: Seeding, drain_seconds: float = 0) -> None:
         self._seeding = seeding
         self._drain_seconds = drain_seconds
-        self._asleep = self._frozen = False
 
     def load(self, *_: object, **__: object) -> AbstractContextManager[None]:
         """Offer once all models are loaded."""
@@ -25,30 +24,37 @@ class WorkerGuard:
     @contextmanager
     def sleep(self, *_: object, **__: object) -> Iterator[None]:
         """Withdraw before the memory is unmapped."""
-        self._asleep = True
-        self._seeding.withdraw()
+        self.before_sleep()
         yield
+
+    def before_sleep(self) -> None:
+        """The same as `sleep`, for an engine that announces a sleep."""
+        self._seeding.is_asleep = True
+        self._seeding.withdraw()
 
     @contextmanager
     def discard(self, tags: Collection[str] | None = None, *_: object, **__: object) -> Iterator[None]:
         """Withdraw if the weights are among what is dropped."""
         if tags is None or _WEIGHTS_TAG in tags:
-            self._asleep = True
-            self._seeding.withdraw()
+            self.before_sleep()
         yield
 
     @contextmanager
     def wake(self, tags: Collection[str] | None = None, *_: object, **__: object) -> Iterator[None]:
         """Offer again if the weights are back."""
         yield
+        self.after_waking(tags)
+
+    def after_waking(self, tags: Collection[str] | None) -> None:
+        """The same as `wake`, for an engine that announces the end of a sleep."""
         if tags is None or _WEIGHTS_TAG in tags:
-            self._asleep = False
+            self._seeding.is_asleep = False
             self._offer_if_mapped()
 
     @contextmanager
     def freeze(self, *_: object, **__: object) -> Iterator[None]:
         """A checkpoint of the process takes its device memory away."""
-        self._frozen = True
+        self._seeding.is_frozen = True
         self._seeding.withdraw()
         yield
 
@@ -56,7 +62,7 @@ class WorkerGuard:
     def thaw(self, *_: object, **__: object) -> Iterator[None]:
         """Offer again once the process is restored."""
         yield
-        self._frozen = False
+        self._seeding.is_frozen = False
         self._offer_if_mapped()
 
     @contextmanager
@@ -86,5 +92,5 @@ class WorkerGuard:
 
     def _offer_if_mapped(self) -> None:
         """Offering reads every weight, and reading unmapped device memory would kill the worker."""
-        if not (self._asleep or self._frozen):
+        if not (self._seeding.is_asleep or self._seeding.is_frozen):
             self._seeding.offer_again()

@@ -10,8 +10,11 @@ LOAD_FORMAT = "rfork"
 
 @functools.cache
 def register() -> None:
-    """vLLM calls this in each of its processes, whatever the load format, so it imports no more than it must."""
-    from rfork.vllm import hooks
-
+    """vLLM calls this in each of its processes, whatever the load format, so it never raises."""
     logger.parent = logging.getLogger("vllm")  # In workers, only loggers under vLLM's own print.
-    hooks.install()
+    try:
+        from rfork.vllm import hooks
+
+        hooks.install()
+    except Exception as error:  # noqa: BLE001 - this server may not use rfork at all
+        logger.warning("rfork: the plugin did not load, which matters only if rfork is chosen: %r", error)

@@ -5,13 +5,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 from vllm.model_executor.model_loader import weight_utils
 
 from rfork.checkpoint.locations import HubCommit
+from rfork.vllm import patching
 
 _Patterns = list[str] | str | None
 
@@ -52,12 +52,17 @@ class _DryHub:
         return path
 
 
+def _silent_hub() -> None:
+    raise OSError("the hub is silent")
+
+
 @contextmanager
 def dry_download(hub: HubCommit) -> Iterator[Path]:
     """Gives the folder that vLLM takes for the snapshot meanwhile."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rfork-listing-")))
-        stack.enter_context(patch.object(weight_utils, "hf_api", return_value=_DryHub(hub, folder)))
+        dry_hub = _DryHub(hub, folder)
+        stack.enter_context(patching.replaced(weight_utils, "hf_api", lambda: dry_hub))
         if not hub.listing:
-            stack.enter_context(patch.object(weight_utils, "hf_fs", side_effect=OSError("the hub is silent")))
+            stack.enter_context(patching.replaced(weight_utils, "hf_fs", _silent_hub))
         yield folder

@@ -1,6 +1,8 @@
-"""The class behind `--load-format rfork`. vLLM builds it several times, so it holds no state."""
+"""The class behind `--load-format rfork`, with the hooks that vLLM offers to a loader."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -9,50 +11,90 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.vllm import versions
 
+if TYPE_CHECKING:
+    from rfork.loading.worker_guard import WorkerGuard
+
 
 class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
-    """The rest of rfork is imported on use, since this file is imported by every vLLM process."""
+    """The rest of rfork is imported on use, since this file is imported by every vLLM process.
 
-    def __init__(self, load_config: LoadConfig) -> None:
+    Arguments that a later vLLM adds are handed on to the storage format's loader.
+    """
+
+    def __init__(self, load_config: LoadConfig, *args: Any, **kwargs: Any) -> None:
         from rfork.vllm.storage import settings_of
 
-        super().__init__(load_config)
+        super().__init__(load_config, *args, **kwargs)
         self.settings = settings_of(load_config)
+        self._loaded: Callable[[], nn.Module | None] = lambda: None
 
-    def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
+    def load_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "", **unknown: Any
+    ) -> nn.Module:
         """Fork the model, or read storage, and offer it."""
         from rfork.vllm.model_load import load_model
 
-        model = load_model(self._storage(model_config), self.settings, vllm_config, model_config, prefix)
+        storage = self._storage(model_config)
+        model = load_model(storage, self.settings, vllm_config, model_config, prefix, unknown)
+        self._loaded = weakref.ref(model)
         versions.bind_loader(model, self)
         return model
 
-    def download_model(self, model_config: ModelConfig) -> None:
+    def download_model(self, model_config: ModelConfig, *args: Any, **kwargs: Any) -> None:
         """As the storage format does."""
-        self._storage(model_config).download_model(model_config)
+        self._storage(model_config).download_model(model_config, *args, **kwargs)
 
-    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+    def load_weights(self, model: nn.Module, model_config: ModelConfig, *args: Any, **kwargs: Any) -> Any:
         """Read storage into a model that exists already."""
         self._withdraw(model)
-        self._storage(model_config).load_weights(model, model_config)
+        return self._storage(model_config).load_weights(model, model_config, *args, **kwargs)
 
     def get_all_weights(
-        self, model_config: ModelConfig, model: nn.Module
+        self, model_config: ModelConfig, model: nn.Module, *args: Any, **kwargs: Any
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """The checkpoint's tensors from storage, which vLLM asks for in order to reload."""
         self._withdraw(model)
-        weights: Iterator[tuple[str, torch.Tensor]] = self._storage(model_config).get_all_weights(
-            model_config, model
+        storage = self._storage(model_config)
+        weights: Iterator[tuple[str, torch.Tensor]] = storage.get_all_weights(
+            model_config, model, *args, **kwargs
         )
         return weights
+
+    def reload_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, model: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
+        """Reload as the storage format does. vLLM calls this since 0.35."""
+        self._withdraw(model)
+        self._storage(model_config).reload_model(vllm_config, model_config, model, *args, **kwargs)
+
+    def on_sleep(self, *_: object, **__: object) -> None:
+        """Withdraw before vLLM unmaps the weights. vLLM calls this since 0.35."""
+        if guard := self._guard():
+            guard.before_sleep()
+
+    def on_wake_up(self, tags: list[str] | None = None, *_: object, **__: object) -> None:
+        """Offer again if the weights are back. vLLM calls this since 0.35."""
+        if guard := self._guard():
+            guard.after_waking(tags)
 
     def _storage(self, model_config: ModelConfig) -> BaseModelLoader:
         from rfork.vllm.storage import storage_loader
 
         return storage_loader(self.load_config, self.settings, model_config)
 
+    def _guard(self) -> "WorkerGuard | None":
+        from rfork.loading.seeding import Seeding
+        from rfork.loading.worker_guard import WorkerGuard
+
+        model = self._loaded()
+        return WorkerGuard(seeding) if model is not None and (seeding := Seeding.of(model)) else None
+
     def _withdraw(self, model: nn.Module) -> None:
         from rfork.loading.seeding import Seeding
 
         if seeding := Seeding.of(model):
             seeding.withdraw_for_update()
+
+
+# If a later vLLM asks for another method, `versions.unsupported` names it and this class still reads storage.
+RforkModelLoader.__abstractmethods__ = frozenset()

@@ -12,10 +12,11 @@ from rfork.log import logger
 from rfork.net.addresses import detect_host, is_wildcard, join_host_port
 from rfork.settings import Settings
 from rfork.transfer.hardware import machine_id
+from rfork.vllm import patching
+from rfork.vllm.patches import LEAVING_METHOD
 
 # In the loader's extra config, which reaches workers on any machine.
 ADDRESSES_KEY = "_front_end_addresses"
-LEAVING_METHOD = "rfork_leaving"
 
 _LEAVING_SECONDS = 5
 
@@ -52,7 +53,7 @@ def drain_before_shutdown(engine_client: Any) -> None:
     loops_thread = threading.current_thread()
 
     def drain_first(*args: object, **kwargs: object) -> None:
-        engine_client.shutdown = shutdown
+        undo()
         try:
             # After a signal, vLLM calls this on another thread, while the loop still runs.
             if threading.current_thread() is not loops_thread:
@@ -62,7 +63,7 @@ def drain_before_shutdown(engine_client: Any) -> None:
             logger.warning("rfork: the workers' readers may be cut off: %r", error)
         shutdown(*args, **kwargs)
 
-    engine_client.shutdown = drain_first
+    undo = patching.replace(engine_client, "shutdown", drain_first)
 
 
 def _this_machine() -> str:

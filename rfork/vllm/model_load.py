@@ -17,7 +17,8 @@ from rfork.protocol.identity import Identity
 from rfork.report import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
-from rfork.vllm import hooks, versions
+from rfork.vllm import versions, worker_hooks
+from rfork.vllm.patches import Feature
 from rfork.vllm.start.worker import WorkerStart
 from rfork.vllm.storage import weights_location
 
@@ -28,9 +29,17 @@ def load_model(
     vllm_config: VllmConfig,
     model_config: ModelConfig,
     prefix: str,
+    unknown: dict[str, object],
 ) -> nn.Module:
-    """The model, from peers or through `storage`. It is offered once the worker has loaded all its models."""
-    name, obstacle = weights_location(model_config), versions.unsupported()
+    """The model, from peers or through `storage`. It is offered once the worker has loaded all its models.
+
+    `unknown` holds the arguments that this vLLM gives a loader and no tested one does.
+    """
+    name, obstacle = weights_location(model_config), versions.unsupported(Feature.FORKING)
+    if obstacle is None and unknown:
+        obstacle = ForkError(
+            Reason.UNSUPPORTED_VLLM, f"vLLM passes `{min(unknown)}`, which rfork does not know"
+        )
     # A loader with its own `load_model` cannot be stopped between loading and post-processing.
     if obstacle is None and type(storage).load_model is not BaseModelLoader.load_model:
         obstacle = ForkError(
@@ -42,7 +51,7 @@ def load_model(
         with SwarmNode(settings, listen=False) as node:
             load(
                 _Unforkable(obstacle),
-                lambda _: models.append(storage.load_model(**arguments)),
+                lambda _: models.append(storage.load_model(**arguments, **unknown)),
                 node,
                 WorkerStart.follow(Journal(name)),
             )
@@ -58,7 +67,7 @@ def load_model(
 
     ranks = VllmRanks(is_draft(vllm_config, model_config))
     journal = WorkerStart.follow(Journal(name, ranks.rank))
-    with Seeding.current(hooks.unwrapped_worker) as seeding:
+    with Seeding.current(worker_hooks.unwrapped_worker) as seeding:
         node = seeding.join(settings, ranks.port_slot(vllm_config.parallel_config), ranks)
         built = BuiltModel(storage, vllm_config, model_config, prefix, settings, ranks, journal)
         kept = KeptWeights(node, journal, ranks.on_this_host())

@@ -1,68 +1,22 @@
-"""What rfork relies on in vLLM, and how versions differ. Importing this file does not import vLLM."""
+"""Checking the installed vLLM against the table in `patches.py`. Importing this file does not import vLLM."""
 
 import importlib
+import inspect
 import re
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 from rfork.errors import ForkError, Reason
+from rfork.vllm.patches import PATCHES, USES, WORKER, Feature, Patch, Row
 
 if TYPE_CHECKING:
     from torch import nn
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-TESTED_VERSIONS: tuple[str, ...] = tuple(
-    re.findall(
-        r"^vllm==(\d+\.\d+)", (resources.files(__package__) / "releases.txt").read_text(), re.MULTILINE
-    )
-)
+_RELEASES = (resources.files(__package__) / "releases.txt").read_text()
+TESTED_VERSIONS: tuple[str, ...] = tuple(re.findall(r"^vllm==(\d+\.\d+)", _RELEASES, re.MULTILINE))
 """Such as "0.32", oldest first."""
-
-_LOADERS = "vllm.model_executor.model_loader"
-_RELIED_ON = (
-    (f"{_LOADERS}.base_loader", "BaseModelLoader.create_model"),
-    (f"{_LOADERS}.default_loader", "DefaultModelLoader.get_all_weights"),
-    (f"{_LOADERS}.default_loader", "DefaultModelLoader._prepare_weights"),
-    (f"{_LOADERS}.default_loader", "DefaultModelLoader.Source.is_unused_weight"),
-    (f"{_LOADERS}.dummy_loader", "DummyModelLoader"),
-    (f"{_LOADERS}.runai_streamer_loader", "RunaiModelStreamerLoader._prepare_weights"),
-    (f"{_LOADERS}.sharded_state_loader", "ShardedStateLoader"),
-    (f"{_LOADERS}.weight_utils", "hf_api"),
-    (f"{_LOADERS}.weight_utils", "hf_fs"),
-    ("vllm.transformers_utils.repo_utils", "resolve_revision"),
-    (f"{_LOADERS}.ep_weight_filter", "should_skip_weight"),
-    (f"{_LOADERS}.utils", "process_weights_after_loading"),
-    ("vllm.model_executor.utils", "weights_already_processed"),
-    (
-        "vllm.model_executor.layers.quantization.base_config",
-        "QuantizeMethodBase.supports_pre_processed_weights",
-    ),
-    ("vllm.model_executor.layers.rotary_embedding", "_ROPE_DICT"),
-    ("vllm.model_executor.models.utils", "is_pp_missing_parameter"),
-    ("vllm.config", "CompilationConfig.static_forward_context"),
-    ("vllm.config", "CompilationConfig.static_all_moe_layers"),
-    ("vllm.config", "VllmConfig.try_verify_and_update_config"),
-    ("vllm.distributed", "get_world_group"),
-    ("vllm.distributed", "get_tp_group"),
-    ("vllm.distributed", "get_pp_group"),
-    ("vllm.distributed", "get_pcp_group"),
-    ("vllm.distributed", "get_dp_group"),
-    ("vllm.envs", "environment_variables"),
-    ("vllm.utils.torch_utils", "set_default_torch_dtype"),
-)
-FOR_CACHES = (
-    ("vllm.compilation.caching", "aot_compile_hash_factors"),
-    ("vllm.compilation.counter", "compilation_counter.num_aot_compiles"),
-    ("vllm.config", "CompilationMode"),
-    ("torch._inductor.runtime.cache_dir_utils", "default_cache_dir"),
-)
-FOR_UPDATES = (
-    (f"{_LOADERS}.reload.inplace", "reload_weights"),
-    (f"{_LOADERS}.reload.layerwise", "_place_kernel_tensors"),
-    ("vllm.v1.engine.core", "EngineCoreProc.run_busy_loop"),
-    ("vllm.v1.engine.core", "EngineCoreProc._handle_client_request"),
-    ("vllm.v1.engine.core", "EngineCoreProc.set_weight_version"),
-)
+TESTED_RANGE = f"{TESTED_VERSIONS[0]} to {TESTED_VERSIONS[-1]}"
 
 
 def vllm_version() -> str:
@@ -70,20 +24,58 @@ def vllm_version() -> str:
     return str(importlib.import_module("vllm.version").__version__)
 
 
-def unsupported() -> ForkError | None:
-    """Why this vLLM can only read storage, if it lacks something."""
-    for module, path in _RELIED_ON:
-        if find(module, path) is None:
-            tested = f"{TESTED_VERSIONS[0]} to {TESTED_VERSIONS[-1]}"
-            return ForkError(
-                Reason.UNSUPPORTED_VLLM, f"vLLM {vllm_version()} lacks {module}.{path}; tested are {tested}"
-            )
+def unsupported(feature: Feature, worker_class: type | None = None) -> ForkError | None:
+    """Why this vLLM cannot have the feature, if it cannot. A worker's rows count only if its class is given."""
+    rows = (row for row in (*PATCHES, *USES) if row.feature is feature)
+    found = dict.fromkeys(filter(None, (difference(row, worker_class) for row in rows)))
+    if not found:
+        return None
+    first, *others = found
+    more = f", and differs in {len(others)} more ways" if others else ""
+    return ForkError(
+        Reason.UNSUPPORTED_VLLM, f"vLLM {vllm_version()} {first}{more}; tested are {TESTED_RANGE}"
+    )
+
+
+def difference(row: Row, worker_class: type | None = None) -> str | None:
+    """How this vLLM differs from the row, if it does, as a phrase such as `lacks vllm.config.Name`."""
+    module, _, path = row.target.partition(":")
+    if module == WORKER and (worker_class is None or row.takes is None):
+        return None
+    name = f"{path} in {worker_class.__name__}" if worker_class and module == WORKER else f"{module}.{path}"
+    try:
+        found = _follow(worker_class if module == WORKER else importlib.import_module(module), path)
+    except Exception as error:  # noqa: BLE001 - importing a module runs its code
+        return f"breaks {module} ({error})" if module.startswith("rfork.") else f"lacks {name} ({error})"
+    if module.startswith("rfork.") and inspect.isabstract(found):
+        return f"expects {path} to have {', '.join(sorted(found.__abstractmethods__))}"
+    if row.takes is not None and not _takes(found, row.takes, is_exact=isinstance(row, Patch)):
+        return f"has changed the parameters of {name}, which were ({row.takes})"
     return None
 
 
+def _takes(function: Any, expected: str, *, is_exact: bool) -> bool:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return False
+    for name in filter(None, expected.split(", ")):
+        # What another plugin's wrapper hides behind `*args` cannot be checked.
+        if name == "..." or (parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL):
+            return True
+        if (
+            not parameters
+            or parameters[0].kind is inspect.Parameter.KEYWORD_ONLY
+            or parameters.pop(0).name != name
+        ):
+            return False
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return not any(is_exact or p.default is p.empty for p in named)
+
+
 def bind_loader(model: "nn.Module", loader: "BaseModelLoader") -> None:
-    """0.35 reloads a model through the loader that is bound to it."""
-    if bind := find(f"{_LOADERS}.base_loader", "bind_model_loader"):
+    """Since 0.35, vLLM calls the hooks of the loader that is bound to a model."""
+    if bind := find("vllm.model_executor.model_loader.base_loader", "bind_model_loader"):
         bind(model, loader)
 
 
@@ -95,10 +87,13 @@ def tracks_loaded_parameters() -> bool:
 def find(module: str, path: str) -> Any:
     """What this vLLM has at a dotted path in a module, or None."""
     try:
-        found: Any = importlib.import_module(module)
-        for name in path.split("."):
-            # A dataclass field with a default factory is no attribute of its class.
-            found = getattr(found, "__dataclass_fields__", {}).get(name) or getattr(found, name)
+        return _follow(importlib.import_module(module), path)
     except (ImportError, AttributeError):
         return None
+
+
+def _follow(found: Any, path: str) -> Any:
+    for name in path.split("."):
+        # A dataclass field with a default factory is no attribute of its class.
+        found = getattr(found, "__dataclass_fields__", {}).get(name) or getattr(found, name)
     return found

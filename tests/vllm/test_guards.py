@@ -86,12 +86,12 @@ def shorten_the_deadline(worker):
 def switches_under(worker, environments):
     from unittest import mock
 
-    from rfork.vllm.traits import model_traits
+    from rfork.vllm.options import variables
 
     found = []
-    for variables in environments:
-        with mock.patch.dict(os.environ, variables):
-            found.append(model_traits(worker.get_model(), "processed", worker.vllm_config)["kernel_switches"])
+    for environment in environments:
+        with mock.patch.dict(os.environ, environment):
+            found.append(variables())
     return found
 
 

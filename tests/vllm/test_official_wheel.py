@@ -88,7 +88,7 @@ def test_the_last_stage_loads_a_draft_alone(checkpoint, official, tmp_path):
 def unguarded_in_each_worker(engine):
     from vllm.v1.worker import cpu_worker, gpu_worker, xpu_worker
 
-    from rfork.vllm.hooks import unguarded_methods
+    from rfork.vllm.worker_hooks import unguarded_methods
 
     return [unguarded_methods(w) for w in (gpu_worker.Worker, cpu_worker.CPUWorker, xpu_worker.XPUWorker)]
 

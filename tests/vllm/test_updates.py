@@ -201,16 +201,10 @@ def test_the_weight_transfer_back_end(load_format, checkpoint, start, expected):
 def reload_on_the_official_wheel(worker, other, good):
     from rfork.loading.seeding import Seeding
     from rfork.ranks import Ranks
-    from rfork.vllm import trainer, versions
-    from rfork.vllm.updates import backend, engine_loop
-    from rfork.vllm.updates import worker as worker_updates
+    from rfork.vllm import trainer
     from rfork.vllm.updates.model import VllmModel
 
-    assert all((engine_loop, worker_updates, *(versions.find(*name) for name in versions.FOR_UPDATES)))
-    assert (
-        not backend.RforkWeightTransferEngine.__abstractmethods__
-        | trainer.RforkTrainerEngine.__abstractmethods__
-    )
+    assert not trainer.RforkTrainerEngine.__abstractmethods__
     worker._weight_update_active, worker.synchronize_device = True, lambda: None
     model = VllmModel(worker, Seeding(), Ranks())
 

@@ -1,7 +1,4 @@
-"""What `hooks.py` puts in place of vLLM's functions. Each gets the original first.
-
-Every vLLM process imports this file, so the rest of rfork is imported on use.
-"""
+"""What stands in for vLLM's functions once rfork is chosen. Each gets the original first."""
 
 import inspect
 from collections.abc import Callable
@@ -10,7 +7,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rfork.vllm import LOAD_FORMAT
+from rfork.log import logger
+from rfork.vllm import LOAD_FORMAT, versions
+from rfork.vllm.patches import Feature
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -37,7 +36,7 @@ def is_hub_id(name: object) -> bool:
     )
 
 
-def snapshot_path(original: Callable[..., str], name: str, *args: Any) -> str:
+def snapshot_path(original: Callable[..., str], name: str, *args: Any, **kwargs: Any) -> str:
     """Offline, `EngineArgs` looks a hub id up in the cache at once. `configure` does so, after asking peers.
 
     `EngineArgs` may be loading this plugin at that very moment, so its own method cannot be patched. To log
@@ -49,13 +48,14 @@ def snapshot_path(original: Callable[..., str], name: str, *args: Any) -> str:
     engine_args = frame.f_locals.get("self") if frame else None
     if getattr(engine_args, "load_format", None) == LOAD_FORMAT and is_hub_id(name):
         _put_off.add(name)
-    return name if name in _put_off else original(name, *args)
+    return name if name in _put_off else original(name, *args, **kwargs)
 
 
 def configure(original: Callable[..., "VllmConfig"], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     """Around `EngineArgs.create_engine_config`."""
     _put_off.clear()
-    if engine_args.load_format != LOAD_FORMAT:
+    if obstacle := versions.unsupported(Feature.SMALL_FILES):
+        logger.warning("rfork: small files are not taken from peers: %s", obstacle.detail)
         return original(engine_args, *args, **kwargs)
     from rfork.vllm.small_files.front_end import FrontEnd
 
@@ -68,6 +68,13 @@ def configure(original: Callable[..., "VllmConfig"], engine_args: Any, *args: An
             _front_end.reset(token)
         front_end.summary().attach(config.load_config)
     return config
+
+
+def hub_client() -> object:
+    """In place of the client that vLLM keeps for the Hub."""
+    from rfork.vllm.small_files.recorded_hub import RecordedHub
+
+    return RecordedHub(library_name="vllm", library_version=versions.vllm_version())
 
 
 def configure_model(original: Callable[..., None], config: "ModelConfig", *args: Any, **kwargs: Any) -> None:

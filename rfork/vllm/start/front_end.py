@@ -10,16 +10,15 @@ from typing import Any
 import psutil
 
 from rfork.log import logger
-from rfork.vllm import LOAD_FORMAT
-
-SERVING_METHOD = "rfork_serving"
+from rfork.vllm import hooks
+from rfork.vllm.patches import SERVING_METHOD
 
 # A list of stages, each with the Unix time at which it began.
 _VARIABLE = "_RFORK_STAGES"
 _TELLING_SECONDS = 5
 
 # vLLM loads its plugins once it has imported itself. A second engine of one process has nothing to import.
-_imported_at = [time.time()]
+_imported_at = [hooks.LOADED_AT]
 
 
 def stages_so_far() -> list[tuple[str, float]]:
@@ -30,13 +29,10 @@ def stages_so_far() -> list[tuple[str, float]]:
 
 def configure(create_engine_config: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     """Around `EngineArgs.create_engine_config`, which only a front end calls."""
-    if engine_args.load_format == LOAD_FORMAT:
-        stages = [("config", time.time())]
-        if _imported_at:
-            stages = [("imports", _process_started_at()), ("config", _imported_at.pop())]
-        os.environ[_VARIABLE] = json.dumps(stages)
-    else:
-        os.environ.pop(_VARIABLE, None)
+    stages = [("config", time.time())]
+    if _imported_at:
+        stages = [("imports", _process_started_at()), ("config", _imported_at.pop())]
+    os.environ[_VARIABLE] = json.dumps(stages)
     return create_engine_config(engine_args, *args, **kwargs)
 
 

@@ -102,7 +102,7 @@ class _SpareFirst(SpawnContext):
 _spares: list[_Spare] = []
 
 
-def serve(command: Callable[[Namespace], None], arguments: Namespace) -> None:
+def serve(command: Callable[..., None], arguments: Namespace, *args: Any, **kwargs: Any) -> None:
     """Around `vllm serve`. A user who names a start method gets that one."""
     if (
         getattr(arguments, "load_format", None) != LOAD_FORMAT
@@ -111,11 +111,11 @@ def serve(command: Callable[[Namespace], None], arguments: Namespace) -> None:
         or torch.cuda.is_initialized()
         or torch.xpu.is_initialized()
     ):
-        return command(arguments)
+        return command(arguments, *args, **kwargs)
     gc.freeze()  # Or each collection, here and there, would walk and copy all that was imported.
     _spares.append(spare := _Spare())
     try:
-        command(arguments)
+        command(arguments, *args, **kwargs)
     finally:
         _spares.clear()
         spare.dismiss()

@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, ClassVar
 
 from rfork.errors import printable
@@ -14,6 +14,7 @@ from rfork.report import Journal, Report
 from rfork.stopwatch import Stopwatch
 from rfork.timeline import Saving, Timeline
 from rfork.vllm import versions
+from rfork.vllm.patches import USES, Feature
 from rfork.vllm.start.front_end import stages_so_far
 from rfork.vllm.start.savings import savings_of
 
@@ -37,6 +38,7 @@ class WorkerStart:
         self._started_at = until
         self._imported_again = max(time.time() - stages[-1][1], 0) if len(stages) > 2 else 0
         self._counts_before = _counts()
+        self._callbacks = ExitStack()
         self._journals: list[Journal] = []
         self._ready = self._serving = False
         self._stopwatch = Stopwatch()
@@ -51,17 +53,19 @@ class WorkerStart:
             journal.timeline_of = start._timeline
         return journal
 
-    @classmethod
     @contextmanager
-    def compiling(cls, monitor: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+    def compiling(self, monitor: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
         """Around vLLM's `monitor_torch_compile`, inside which it compiles a model or loads it from its cache."""
-        timing = cls.current._stopwatch.timing("compilation") if cls.current else nullcontext()
-        with timing, monitor(*args, **kwargs):
-            yield
+        with self._stopwatch.timing("compilation"), monitor(*args, **kwargs) as value:
+            yield value
 
-    def timing(self, stage: str, *_: object, **__: object) -> AbstractContextManager[None]:
-        """Around one of the worker's methods."""
-        return self._stopwatch.timing(stage)
+    def running_model(self, *_: object, **__: object) -> AbstractContextManager[None]:
+        """Directly around those methods of the worker that run the model before it serves."""
+        return self._stopwatch.timing("warm_up")
+
+    def fetching_caches(self, *_: object, **__: object) -> AbstractContextManager[None]:
+        """Around the same methods and the patches for the caches, which take the time between the two."""
+        return self._stopwatch.timing("caches")
 
     @contextmanager
     def loading(self, *_: object, **__: object) -> Iterator[None]:
@@ -79,6 +83,8 @@ class WorkerStart:
         yield
         if not self._ready:
             self._ready = True
+            with suppress(ValueError):  # `torch._dynamo.reset` has removed them.
+                self._callbacks.close()
             self._save()
             self._stopwatch.switch("server")
             for report in (journal.report for journal in self._journals[:1]):
@@ -97,13 +103,20 @@ class WorkerStart:
 
     def _time_dynamo(self) -> None:
         """vLLM also compiles helpers, such as the sampler's, with plain `torch.compile`."""
-        from torch._dynamo.callback import callback_handler
+        if any(versions.difference(row) for row in USES if row.feature is Feature.START):
+            return
+        from torch._dynamo.callback import callback_handler as handler
 
         compiling = ExitStack()
-        callback_handler.register_start_callback(
-            lambda _: compiling.enter_context(self._stopwatch.timing("compilation"))
-        )
-        callback_handler.register_end_callback(lambda _: compiling.close())
+
+        def begin(*_: object) -> None:
+            compiling.enter_context(self._stopwatch.timing("compilation"))
+
+        def end(*_: object) -> None:
+            compiling.close()
+
+        self._callbacks.callback(handler.remove_start_callback, handler.register_start_callback(begin))
+        self._callbacks.callback(handler.remove_end_callback, handler.register_end_callback(end))
 
     def _timeline(self, report: Report) -> Timeline:
         spent = self._earlier | self._stopwatch.read()

@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 BACKEND = "rfork"
-WORKER_METHOD = "rfork_update"
 
 _FACTORIES = "vllm.distributed.weight_transfer.factory"
 _HALVES = (

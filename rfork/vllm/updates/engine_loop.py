@@ -22,7 +22,8 @@ from rfork import threads
 from rfork.errors import ForkError, Reason
 from rfork.protocol.updates import Order, Progress
 from rfork.updates.replica import Engine
-from rfork.vllm.updates import WORKER_METHOD
+from rfork.vllm import patching
+from rfork.vllm.patches import UPDATE_METHOD
 
 _POLL_SECONDS = 0.005
 _LONGEST_SWITCH_SECONDS = 3600
@@ -87,12 +88,13 @@ class EngineLoop:
 
         self._types = EngineCoreRequestType
         self._engine = engine
-        self._handle, engine._handle_client_request = engine._handle_client_request, self._intercept
+        self._handle = engine._handle_client_request
+        patching.replace(engine, "_handle_client_request", self._intercept)
         self._held: list[tuple[Any, Any]] | None = None
         self._fatal: str | None = None
         address, key = f"\0rfork-engine-{uuid.uuid4().hex}", os.urandom(32).hex()
         threads.start("engine-link", self._serve, Listener(address, "AF_UNIX", authkey=key.encode()))
-        engine.collective_rpc(WORKER_METHOD, kwargs={"link": (address, key)})
+        engine.collective_rpc(UPDATE_METHOD, kwargs={"link": (address, key)})
 
     def _serve(self, listener: Listener) -> None:
         connection: Connection | None = None
@@ -190,7 +192,7 @@ class EngineLoop:
 
     def _on_ranks(self, step: Step) -> Outcome:
         answers = self._engine.collective_rpc(
-            WORKER_METHOD, _LONGEST_SWITCH_SECONDS, kwargs={"step": step.model_dump_json()}
+            UPDATE_METHOD, _LONGEST_SWITCH_SECONDS, kwargs={"step": step.model_dump_json()}
         )
         outcomes = list(map(Outcome.model_validate_json, answers))
         if outcomes[0].ranks[0].state in ("updated", "current"):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.model_loader.reload import layerwise
 
 from rfork.errors import ForkError, Reason
-from rfork.vllm import versions
+from rfork.vllm import patching, versions
 
 # The CUDA lane shows that 0.32 loses these: GPT-OSS's attention sinks, and a part of DeepSeek-V3.2's indexer.
 _LOST_BY_OLDER_RELEASES = (".sinks", ".indexer.wk_weights_proj.weight")
@@ -58,8 +57,8 @@ class ReloadGaps:
             copy_back(layer, info)
 
         with (
-            patch.object(self._model, "load_weights", load_and_check),
-            patch.object(layerwise, "_copy_and_restore_kernel_tensors", keep_scales_and_copy_back),
+            patching.replaced(self._model, "load_weights", load_and_check),
+            patching.replaced(layerwise, "_copy_and_restore_kernel_tensors", keep_scales_and_copy_back),
             self._cpu_experts_set_up_anew(),
         ):
             yield

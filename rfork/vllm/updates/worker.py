@@ -1,4 +1,4 @@
-"""One worker's part in updates. `hooks.py` runs its context managers around the worker's methods."""
+"""One worker's part in updates. `worker_hooks.py` runs its context managers around the worker's methods."""
 
 import copy
 from collections.abc import Collection, Iterator

@@ -1,0 +1,68 @@
+"""What rfork does around the configuration, the launch and the loop of an engine that has chosen it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rfork.discovery.draining import drain_workers
+from rfork.errors import SettingsError
+from rfork.log import logger
+from rfork.vllm import LOAD_FORMAT, patching, updates, versions
+from rfork.vllm.patches import Feature
+from rfork.vllm.storage import note_front_end_addresses, settings_of
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+SHUTDOWN_DRAIN_SECONDS = 1
+
+
+def verify_config(original: Callable[..., Any], vllm_config: "VllmConfig", *args: Any, **kwargs: Any) -> Any:
+    """Stop on a bad setting before any worker starts, and get object-store models past vLLM's list."""
+    load_config = vllm_config.load_config
+    if load_config is None or load_config.load_format != LOAD_FORMAT:
+        return original(vllm_config, *args, **kwargs)
+    settings = settings_of(load_config)
+    note_front_end_addresses(load_config, settings)
+    if settings.updates:
+        if not (settings.security.token and settings.serve):
+            raise SettingsError("`updates` needs `serve`, and a token in `token_file` or RFORK_TOKEN")
+        if obstacle := versions.unsupported(Feature.UPDATES):
+            raise SettingsError(f"`updates` cannot be used: {obstacle.detail}")
+    if settings.serve:
+        settings.checked_bind_host()
+        if obstacle := versions.unsupported(Feature.DRAINING):
+            logger.warning(
+                "rfork: SIGTERM may cut readers off, so run `rfork drain` first: %s", obstacle.detail
+            )
+    load_config.load_format = settings.storage_format
+    try:
+        return original(vllm_config, *args, **kwargs)
+    finally:
+        load_config.load_format = LOAD_FORMAT
+
+
+def drain_on_shutdown(original: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
+    """Around the making of the manager of an engine's processes, which stops them with no time to withdraw."""
+    original(manager, *args, **kwargs)
+    configs = [value for value in (*args, *kwargs.values()) if hasattr(value, "load_config")]
+    if not configs or configs[0].load_config.load_format != LOAD_FORMAT or not hasattr(manager, "shutdown"):
+        return
+    settings, shutdown = settings_of(configs[0].load_config), manager.shutdown
+
+    def drain_first(*args: Any, **kwargs: Any) -> None:
+        try:
+            drain_workers(getattr(manager, "processes", ()), settings.security, SHUTDOWN_DRAIN_SECONDS)
+        finally:
+            shutdown(*args, **kwargs)
+
+    if settings.serve:
+        patching.replace(manager, "shutdown", drain_first)
+
+
+def run_engine(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around the engine's loop, which is the only place where it can pause for an update."""
+    if updates.takes_orders(engine.vllm_config):
+        from rfork.vllm.updates.engine_loop import EngineLoop
+
+        EngineLoop(engine)
+    return original(engine, *args, **kwargs)
