@@ -9,8 +9,10 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, quote_plus, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 from rfork.net.pacing import Pacer
@@ -27,7 +29,7 @@ class _Handler(BaseHTTPRequestHandler):
         if bucket != BUCKET:
             return self._answer(404, b"<Error><Code>NoSuchBucket</Code></Error>")
         if not key:
-            return self._list(query.get("prefix", ""), azure="restype" in query)
+            return self._list(query)
         store.requests.append((key, self.headers["Range"]))
         fault = store.faults.pop(0) if store.faults else None
         if fault == "silence":
@@ -36,7 +38,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(fault, b"")
         if (body := store.objects.get(key)) is None:
             return self._answer(404, b"")
-        headers = {"ETag": f'"{store.etag(body)}"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+        headers = {
+            "ETag": f'"{store.etag(body)}"',
+            "Last-Modified": formatdate(store.modified[key], usegmt=True),
+        }
         if store.obeys_conditions and self.headers["If-Match"] not in (None, headers["ETag"]):
             return self._answer(412, b"")
         if not self.headers["Range"]:
@@ -59,25 +64,50 @@ class _Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers["Content-Length"]))
         self._answer(200, json.dumps({"access_token": "granted", "expires_in": 3600}).encode())
 
-    def _list(self, prefix, azure):
-        entry = (
-            "<Blob><Name>{}</Name><Properties><Last-Modified>Mon, 01 Jan 2024 00:00:00 GMT</Last-Modified>"
-            "<Etag>{}</Etag><Content-Length>{}</Content-Length><Content-Type/></Properties></Blob>"
-            if azure
-            else '<Contents><Key>{}</Key><LastModified>2024-01-01T00:00:00.000Z</LastModified><ETag>"{}"</ETag>'
-            "<Size>{}</Size></Contents>"
+    def _list(self, query):
+        store, azure = self.server, "restype" in query
+        after = bytes.fromhex(query.get("marker" if azure else "continuation-token", "")).decode()
+        keys = sorted(
+            key
+            for key, body in store.objects.items()
+            if key.startswith(query.get("prefix", "")) and key > after and body is not None
         )
-        entries = "".join(
-            entry.format(escape(key), self.server.etag(body), len(body))
-            for key, body in sorted(self.server.objects.items())
-            if key.startswith(prefix)
+        page = keys[: store.page_size]
+        token = page[-1].encode().hex() if keys != page else ""
+        if azure:
+            blobs = "".join(map(self._blob, page))
+            xml = f"<EnumerationResults><Blobs>{blobs}</Blobs><NextMarker>{token}</NextMarker></EnumerationResults>"
+        else:
+            encodes = query.get("encoding-type") == "url"
+            xml = '<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">'
+            xml += "".join(
+                self._contents(key, quote_plus(key, "/") if encodes else escape(key)) for key in page
+            )
+            if encodes:
+                xml += "<EncodingType>url</EncodingType>"
+            if token:
+                xml += (
+                    f"<IsTruncated>true</IsTruncated><NextContinuationToken>{token}</NextContinuationToken>"
+                )
+            xml += "</ListBucketResult>"
+        self._answer(200, xml.encode())
+
+    def _contents(self, key, shown):
+        store, body = self.server, self.server.objects[key]
+        modified = datetime.fromtimestamp(store.modified[key] + store.listing_time_offset, UTC)
+        return (
+            f"<Contents><Key>{shown}</Key><LastModified>{modified:%Y-%m-%dT%H:%M:%S}.000Z</LastModified>"
+            f'<ETag>"{store.etag(body)}"</ETag><Size>{len(body)}</Size></Contents>'
         )
-        page = (
-            f"<EnumerationResults><Blobs>{entries}</Blobs></EnumerationResults>"
-            if azure
-            else f"<ListBucketResult>{entries}</ListBucketResult>"
+
+    def _blob(self, key):
+        store, body = self.server, self.server.objects[key]
+        name = f"<Name>{escape(key)}" if key.isprintable() else f'<Name Encoded="true">{quote(key)}'
+        modified = formatdate(store.modified[key] + store.listing_time_offset, usegmt=True)
+        return (
+            f"<Blob>{name}</Name><Properties><Last-Modified>{modified}</Last-Modified><Etag>{store.etag(body)}</Etag>"
+            f"<Content-Length>{len(body)}</Content-Length><Content-Type/></Properties></Blob>"
         )
-        self._answer(200, page.encode())
 
     def _answer(self, status, body, headers=None, cut=False):
         self.send_response(status)
@@ -107,6 +137,10 @@ class Store(ThreadingHTTPServer):
         self.served = []
         """The size of each range."""
         self.objects = {}
+        self.modified = defaultdict(lambda: 1_704_067_200)
+        """Each key's time, in seconds. Changing an object leaves it alone."""
+        self.listing_time_offset = 0
+        self.page_size = 1000
         self.faults = []
         self.requests = []
         self.credentials = []

@@ -5,19 +5,36 @@ obstore moves the bytes. Each cloud's own library finds the credentials, since o
 
 import os
 import re
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
+from rfork.checkpoint.listings import Listed, list_azure, list_gcs, list_s3
 from rfork.checkpoint.remote_file import REQUEST_TIMEOUTS
-
-Bucket = S3Store | GCSStore | AzureStore
 
 # boto3 renews what has less than 15 minutes left, so this never outlasts it.
 _S3_CREDENTIALS_LIFE = timedelta(minutes=10)
 _GCS_SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
+_GCS_URL = "https://storage.googleapis.com"
+# What UseDevelopmentStorage=true stands for, in Azure's documentation. The key is public.
+_AZURITE = {
+    "account_name": "devstoreaccount1",
+    "account_key": "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==",
+    "endpoint": "http://127.0.0.1:10000/devstoreaccount1",
+}
+
+
+class Bucket(NamedTuple):
+    """One bucket or container at one endpoint."""
+
+    url: str
+    store: S3Store | GCSStore | AzureStore
+    list: Callable[[str], Iterator[Listed]]
+    """The objects whose keys begin with a prefix."""
 
 
 def connect(scheme: str, name: str, prefix: str, timeout: float) -> Bucket:
@@ -30,16 +47,24 @@ def connect(scheme: str, name: str, prefix: str, timeout: float) -> Bucket:
     }
     options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": 0}}
     if scheme == "gs":
-        return GCSStore(name, **options, **_gcs_access())
+        access = _gcs_access()
+        url = f"{access.get('base_url', _GCS_URL)}/{name}"
+        return Bucket(url, GCSStore(name, **options, **access), partial(list_gcs, url, access, timeout))
     if scheme == "az":
-        return AzureStore(name, **options, **_azure_access())
+        access = _azure_access()
+        url = f"{access['endpoint']}/{name}"
+        return Bucket(url, AzureStore(name, **options, **access), partial(list_azure, url, access, timeout))
     if bundle := os.getenv("AWS_CA_BUNDLE"):
         client["root_certificate"] = Path(bundle).read_bytes()
-    return S3Store(name, **options, **_s3_access(name, prefix, timeout))
+    s3, access = _s3_access(name, prefix, timeout)
+    return Bucket(access["endpoint"], S3Store(name, **options, **access), partial(list_s3, s3, name))
 
 
-def _s3_access(bucket: str, prefix: str, timeout: float) -> dict[str, Any]:
-    """One request by boto3, which knows of profiles and follows a bucket to its region, shows where it is."""
+def _s3_access(bucket: str, prefix: str, timeout: float) -> tuple[Any, dict[str, Any]]:
+    """A boto3 client and obstore's arguments.
+
+    One request by boto3, which knows of profiles and follows a bucket to its region, shows where it is.
+    """
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config
@@ -68,10 +93,10 @@ def _s3_access(bucket: str, prefix: str, timeout: float) -> dict[str, Any]:
     # environment's value of the other wins.
     access = {"endpoint": url, "aws_endpoint_url_s3": url, "virtual_hosted_style_request": True}
     if unsigned:
-        return access | {"skip_signature": True}
+        return client, access | {"skip_signature": True}
     scope = re.search(r"/\d{8}/([^/]+)/s3", str(sent[-1].headers.get("Authorization")))
     provider = Boto3CredentialProvider(session, ttl=_S3_CREDENTIALS_LIFE)
-    return access | {
+    return client, access | {
         "region": scope[1] if scope else client.meta.region_name,
         "credential_provider": provider,
     }
@@ -101,7 +126,7 @@ def _azure_access() -> dict[str, Any]:
         return (given.get(key) if text else os.getenv(f"AZURE_STORAGE_{variable}")) or default
 
     if given.get("usedevelopmentstorage", "").lower() == "true":
-        return {"use_emulator": True}
+        return _AZURITE
     account = field("accountname", "ACCOUNT_NAME")
     if not (account or given.get("blobendpoint")):
         raise ValueError(

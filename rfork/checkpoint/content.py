@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from rfork import threads
-from rfork.checkpoint.files import READERS, File, Files, LocalFile
-from rfork.checkpoint.hashing import hash_files, remembered
+from rfork.checkpoint.files import File, Files
+from rfork.checkpoint.hashing import hash_files
+from rfork.checkpoint.local_file import LocalFile
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.samples import sample_tensors
 from rfork.checkpoint.side_files import config_traits, side_files_digest
-from rfork.checkpoint.stamps import changed, opened_unchanged
+from rfork.checkpoint.stamps import READERS, changed, opened_unchanged
 from rfork.log import logger
 from rfork.payload import OfferedNames
 from rfork.protocol.identity import CONTENT_RULE, ContentNames, Identity, digest_of
@@ -63,7 +65,8 @@ class Content:
         """Whether `hash` would add a name."""
         files = self._selection.files.values()
         return (
-            not (self._accepts_samples or self._hashed)
+            not self._hashed
+            and (self._doubts_a_download or not self._accepts_samples)
             and any(not file.sha256 for file in files)
             and all(file.sha256 or file.local for file in files)
         )
@@ -81,6 +84,8 @@ class Content:
     def might_match(self, theirs: ContentNames) -> bool:
         """Whether hashing, here or there, could still make them match."""
         ours = self.names
+        if ours.outline is None and ours.commit:  # The seed's hashes may yet show that it holds this commit.
+            return theirs.hashing
         if ours.outline is None or ours.outline != theirs.outline or ours.proves_different(theirs):
             return False
         if theirs.hashing:
@@ -92,18 +97,37 @@ class Content:
         if not self.can_hash:
             return
         self._hashed, files = True, self._selection.files
-        lacking = [file.local for file in files.values() if file.local and not file.sha256]
-        logger.info("rfork: hashing %s once, to recognise its copies", lacking[0].path.parent)
         try:
-            hashes = hash_files(lacking, self._timeout)
-            for local in lacking:  # One may have changed while a later one was being read.
-                with opened_unchanged(local.path, local.stamp):
-                    pass
+            hashed = self._with_hashes(files)
         except CheckpointError as error:
             logger.warning("rfork: copies of this checkpoint will not be recognised: %s", error)
             return
-        found = {n: file.sha256 or (file.local and hashes[file.local]) for n, file in files.items()}
-        self.names = self.names.model_copy(update={"sha256": _name("sha256", found)})
+        sha256 = _name("sha256", {name: file.sha256 for name, file in hashed.items()})
+        self.names = self.names.model_copy(update={"sha256": sha256})
+        if self._doubts_a_download:
+            self._name_downloads()
+
+    @property
+    def _doubts_a_download(self) -> bool:
+        return any(f.local and f.local.shared_hashes and not f.origin for f in self._selection.files.values())
+
+    def _with_hashes(self, files: Files) -> Files:
+        lacking = {name: file.local for name, file in files.items() if file.local and not file.sha256}
+        if not lacking:
+            return files
+        logger.info("rfork: hashing %s once, to recognise its copies", lacking[min(lacking)].path.parent)
+        hashes = hash_files(list(lacking.values()), self._timeout)
+        for local in lacking.values():  # One may have changed while a later one was being read.
+            with opened_unchanged(local.path, local.stamp):
+                pass
+        return files | {name: replace(files[name], sha256=hashes[local]) for name, local in lacking.items()}
+
+    def _name_downloads(self) -> None:
+        """Add the Hub's names, if the hashes have shown that these files are still as they were downloaded."""
+        with suppress(CheckpointError):
+            now = self._select()
+            if _locals(now.files) == _locals(self._selection.files):
+                self.names = self.names.joined(ContentNames(origins=_origins(now)))
 
     def offered_names(self) -> OfferedNames:
         """For weights that were read from these files."""
@@ -120,41 +144,40 @@ class Content:
 
     def check_unchanged(self) -> None:
         """Call after reading storage. Files that were downloaded meanwhile are known better afterwards."""
+        before, now = self._selection.files, self._select_again()
+        downloaded = [name for name, old in before.items() if now.files[name].local and not old.local]
+        # A download's times seldom show that it is untouched, but its hash does, and its pages are still in memory.
+        if doubted := {name: now.files[name] for name in downloaded if not now.files[name].origin}:
+            self._with_hashes(doubted)
+            now = self._select_again()
+        files = {name: self._reconciled(name, old, now.files[name]) for name, old in before.items()}
+        if any(files[name].local for name in downloaded):
+            self._take(replace(now, files=files))
+
+    def _select_again(self) -> Selection:
         before, now = self._selection.files, self._select()
         if before and (odd := before.keys() ^ now.files.keys()):
             raise changed(min(odd))
-        files = {name: self._reconciled(name, old, now.files[name]) for name, old in before.items()}
-        if any(file.local and not before[name].local for name, file in files.items()):
-            self._take(replace(now, files=files))
+        return now
 
     def _reconciled(self, name: str, old: File, new: File) -> File:
         if old.local or not new.local:
             if (old.local, old.local or old.origin) != (new.local, new.local or new.origin):
                 raise changed(old.local.path if old.local else name)
             return old
-        if new.origin or new.local.stamp.ctime < self._begun:
+        if new.origin or (new.local.stamp.ctime < self._begun and new.local.blocks is None):
             return new
-        if new.local.path.is_symlink():
+        if new.local.path.is_symlink() or (old.sha256 and new.sha256 and old.sha256 != new.sha256):
             raise changed(new.local.path)
         return old  # A cache without links keeps no record, but the file has only just come from the hub.
 
     def _take(self, selection: Selection) -> None:
-        files = {
-            name: replace(file, sha256=remembered(file.local)) if file.local and not file.sha256 else file
-            for name, file in selection.files.items()
-        }
-        self._selection = replace(selection, files=files)
-        stamps = {name: file.local and file.local.key for name, file in files.items()}
-        kinds = sorted({(file.origin or "stamps").partition(":")[0] for file in files.values()})
-        origins = (
-            _name("+".join(kinds), {name: file.origin or stamps[name] for name, file in files.items()}),
-            _name("stamps", stamps),
-            selection.commit_name,
-        )
+        self._selection, files = selection, selection.files
+        is_local = any(not file.origin for file in files.values())
         self.names = ContentNames(
-            origins=tuple(dict.fromkeys(filter(None, origins))),
+            origins=_origins(selection),
             sha256=_name("sha256", {name: file.sha256 for name, file in files.items()}),
-            sampled=self._sampled_name() if self._accepts_samples and "stamps" in kinds else None,
+            sampled=self._sampled_name() if self._accepts_samples and is_local else None,
             outline=_name("sizes", {name: file.size for name, file in files.items()}),
             samples=_name("samples", {name: f.local and f.local.samples for name, f in files.items()}),
             formats=selection.formats,
@@ -176,6 +199,22 @@ def checkpoint_identity(content: str | None, location: Location, settings: Setti
         # A version alone would let two models that both call themselves "v1" be taken for each other.
         traits |= config_traits(location) | {"side_files": side_files_digest(location)}
     return Identity.of(content, traits, settings)
+
+
+def _origins(selection: Selection) -> tuple[str, ...]:
+    files = selection.files
+    stamps = {name: file.local and file.local.key for name, file in files.items()}
+    kinds = sorted({(file.origin or "stamps").partition(":")[0] for file in files.values()})
+    origins = (
+        _name("+".join(kinds), {name: file.origin or stamps[name] for name, file in files.items()}),
+        _name("stamps", stamps),
+        selection.commit_name,
+    )
+    return tuple(dict.fromkeys(filter(None, origins)))
+
+
+def _locals(files: Files) -> dict[str, LocalFile | None]:
+    return {name: file.local for name, file in files.items()}
 
 
 def _sample(file: LocalFile) -> str:

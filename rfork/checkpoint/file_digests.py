@@ -9,10 +9,10 @@ from pathlib import Path
 
 from rfork import threads
 from rfork.checkpoint.content import Content, Selection
-from rfork.checkpoint.files import READERS, File
+from rfork.checkpoint.files import File
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.stamps import open_regular, unreadable_named
+from rfork.checkpoint.stamps import READERS, open_regular, unreadable_named
 from rfork.protocol.configs import as_json, without_origin
 from rfork.settings import Settings
 

@@ -1,47 +1,29 @@
 """One file of a checkpoint, with all that can be known of it without reading it through."""
 
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 
 from rfork import threads
-from rfork.checkpoint.downloads import Downloads
-from rfork.checkpoint.ranges import DiskFile, StoredFile
+from rfork.checkpoint.downloads import Download, Downloads
+from rfork.checkpoint.hashing import remembered
+from rfork.checkpoint.local_file import LocalFile
+from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.samples import sample_file
-from rfork.checkpoint.stamps import Stamp, opened_unchanged, take_stamps
-from rfork.protocol.identity import digest_of
+from rfork.checkpoint.stamps import READERS, Stamp, take_stamps
 
-# Network storage is only fast with many reads in flight.
-READERS = 16
-_THIS_PROCESS = uuid.uuid4().hex
-
-
-@dataclass(frozen=True)
-class LocalFile:
-    """A file that is at hand."""
-
-    path: Path
-    stamp: Stamp
-    samples: str
-
-    @property
-    def key(self) -> str:
-        """Equal on every host that mounts this very file, until it is edited."""
-        if self.stamp.is_made_up:
-            return digest_of([self.stamp, str(self.path), _THIS_PROCESS])
-        # A mounted bucket has times in whole seconds, and numbers its inodes as it meets them.
-        return digest_of([self.stamp, self.samples, self.stamp.is_coarse and str(self.path.resolve())])
+# Small downloads are checked at once, up to this many bytes. That covers the files that Git LFS does not hold.
+_CHECKED_AT_ONCE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
 class File:
-    """A file in a folder, on the hub or in an object store."""
+    """A file in a directory, on the Hub or in an object store."""
 
     size: int | None = None
     origin: str | None = None
-    """What fixes its bytes in remote storage: a commit with a name, or an ETag."""
+    """What fixes its bytes in remote storage: a commit with a name, or one version of an object."""
     sha256: str | None = None
     local: LocalFile | None = None
     remote: StoredFile | None = field(default=None, compare=False, repr=False)
@@ -49,7 +31,7 @@ class File:
     def open(self) -> StoredFile:
         """This very version, to read ranges of. Raises CheckpointError if its size is not known."""
         if self.local:
-            return DiskFile(self.local.path, self.local.stamp)
+            return self.local.open()
         if self.remote is None:
             raise CheckpointError(f"the hub gives no size for {self.origin}: check HF_ENDPOINT")
         return self.remote
@@ -66,15 +48,24 @@ def hub_origin(commit: str, name: str) -> str:
 
 def describe_local(paths: Mapping[str, Path]) -> Files:
     """Stamps and samples these files. Raises CheckpointError."""
-    downloads = Downloads()
+    stamps, downloads = dict(zip(paths, take_stamps(list(paths.values())), strict=True)), Downloads()
+    by_size = sorted(stamps, key=lambda name: stamps[name].size)
+    totals = accumulate(stamps[name].size for name in by_size)
+    small = {name for name, total in zip(by_size, totals, strict=True) if total <= _CHECKED_AT_ONCE_BYTES}
 
-    def describe(path: Path, stamp: Stamp) -> File:
-        with opened_unchanged(path, stamp) as file:
-            local = LocalFile(path, stamp, sample_file(file, stamp.size))
-        if download := downloads.find(path, stamp):
-            return File(stamp.size, hub_origin(download.commit, download.name), download.sha256, local)
-        return File(stamp.size, local=local)
+    def describe(name: str) -> File:
+        return _describe(paths[name], stamps[name], downloads.find(paths[name], stamps[name]), name in small)
 
-    stamps = take_stamps(list(paths.values()))
-    with threads.pool("content", READERS) as pool:
-        return dict(zip(paths, pool.map(describe, paths.values(), stamps), strict=True))
+    return dict(zip(paths, threads.map_parallel("content", describe, paths, READERS), strict=True))
+
+
+def _describe(path: Path, stamp: Stamp, download: Download | None, is_small: bool) -> File:
+    local = LocalFile.examine(path, stamp, download.own_directory if download else None)
+    sha256 = remembered(local)
+    if download and (
+        (download.is_untouched and local.blocks is None)
+        or sha256 == download.etag
+        or (is_small and download.has_content(local.open().read(0, stamp.size)))
+    ):
+        return File(stamp.size, hub_origin(download.commit, download.name), download.sha256 or sha256, local)
+    return File(stamp.size, sha256=sha256, local=local)

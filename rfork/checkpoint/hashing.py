@@ -1,4 +1,4 @@
-"""Hashing files in full, once: each SHA-256 is remembered under the file's stamp, in this user's cache."""
+"""Hashing files in full, once: each SHA-256 is remembered under the file's key, in this user's cache."""
 
 import fcntl
 import hashlib
@@ -10,23 +10,31 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rfork import threads
-from rfork.checkpoint.files import LocalFile
+from rfork.checkpoint.local_file import LocalFile
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.stamps import opened_unchanged
+from rfork.checkpoint.stamps import CLOCK_SKEW, SECOND, open_regular, opened_unchanged
 from rfork.progress import Progress
 from rfork.protocol.identity import digest_of
 
 _THREADS = 8
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 8 << 20
 _LOCK_POLL_SECONDS = 0.05
+_ENTRIES = "sha256-v2"
+_SLOWEST_HASH_BYTES_A_SECOND = 10 << 20
 
 
 def remembered(file: LocalFile) -> str | None:
-    """The file's SHA-256, if this user has worked it out before."""
-    with suppress(OSError, ValueError), _entry(file).open() as entry:
-        sha256, check = entry.read(256).split()
-        if check == digest_of([file.key, sha256]):
+    """The file's SHA-256, if it has been worked out before."""
+    for entry in _entries(file):
+        if sha256 := _read_entry(entry, file):
             return sha256
+    # A v1 entry was made with no regard for memory maps. It is right if the hashing began after the kernel had
+    # written the file back, which takes about half a minute: from then on, a write changes the stamp.
+    old = _user_cache() / "sha256-v1" / file.key
+    sound_after = file.stamp.ctime + CLOCK_SKEW + file.stamp.size * SECOND // _SLOWEST_HASH_BYTES_A_SECOND
+    with suppress(OSError):
+        if old.stat().st_mtime_ns > sound_after:
+            return _read_entry(old, file)
     return None
 
 
@@ -67,23 +75,35 @@ def hash_files(files: Sequence[LocalFile], timeout: float) -> dict[LocalFile, st
 
 def _hash(file: LocalFile, tell: Callable[[int], None]) -> str:
     digest = hashlib.sha256()
-    with opened_unchanged(file.path, file.stamp) as opened:
-        while block := opened.read(_BLOCK_BYTES):
+    source, buffer = file.open(), memoryview(bytearray(min(_BLOCK_BYTES, file.stamp.size)))
+    with opened_unchanged(file.path, file.stamp):
+        for offset in range(0, source.size, _BLOCK_BYTES):
+            source.read_into(offset, block := buffer[: source.size - offset])
             digest.update(block)
             tell(len(block))
     sha256 = digest.hexdigest()
-    with suppress(OSError):
-        _entry(file).write_text(f"{sha256} {digest_of([file.key, sha256])}\n")
+    for entry in _entries(file):
+        with suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_text(f"{sha256} {digest_of([file.key, sha256])}\n")
     return sha256
+
+
+def _read_entry(entry: Path, file: LocalFile) -> str | None:
+    with suppress(OSError, ValueError), open_regular(entry) as opened:
+        sha256, check = opened.read(256).decode().split()
+        if check == digest_of([file.key, sha256]):
+            return sha256
+    return None
 
 
 @contextmanager
 def _locked(file: LocalFile, timeout: float, tell: Callable[[int], None]) -> Iterator[None]:
     """So the ranks of one host read a file once. Without the lock the result is the same, so it is optional."""
-    descriptor, deadline = None, time.monotonic() + timeout
+    entry, descriptor, deadline = _entries(file)[0], None, time.monotonic() + timeout
     with suppress(OSError):
-        _entry(file).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(_entry(file), os.O_RDWR | os.O_CREAT, 0o600)
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(entry, os.O_RDWR | os.O_CREAT, 0o600)
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -99,6 +119,10 @@ def _locked(file: LocalFile, timeout: float, tell: Callable[[int], None]) -> Ite
             os.close(descriptor)
 
 
-def _entry(file: LocalFile) -> Path:
+def _entries(file: LocalFile) -> list[Path]:
+    return [directory / _ENTRIES / file.key for directory in (_user_cache(), file.shared_hashes) if directory]
+
+
+def _user_cache() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 - never raises
-    return Path(cache, "rfork", "sha256-v1", file.key)
+    return Path(cache, "rfork")

@@ -3,10 +3,16 @@
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import BinaryIO
+
+from xxhash import xxh3_128
 
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.stamps import Stamp
+from rfork.checkpoint.stamps import Stamp, open_regular
 from rfork.errors import ForkError, Reason
+
+_BLOCK_BYTES = 1 << 20
+_DIGEST_BYTES = 16
 
 
 class StorageError(ForkError, CheckpointError):
@@ -57,27 +63,29 @@ class StoredFile(ABC):
 
 
 class DiskFile(StoredFile):
-    """A file in a folder, pinned by its stamp.
+    """A file in a directory, pinned by its stamp, and by the result of `digest_blocks` if that is given.
 
     The kernel reads straight into the buffer, and cannot be interrupted: whoever waits for the thread that
     reads needs a deadline of its own, for a volume that hangs.
     """
 
-    def __init__(self, path: Path, stamp: Stamp) -> None:
+    def __init__(self, path: Path, stamp: Stamp, blocks: bytes | None = None) -> None:
         super().__init__(str(path), stamp.size)
         self.path = path
         self._stamp = stamp
+        self._blocks = blocks
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
         try:
-            with self.path.open("rb", buffering=0) as file:
+            with open_regular(self.path) as file:
                 self._check(Stamp.of(file))
                 done = 0
                 while done < len(buffer) and (
                     count := os.preadv(file.fileno(), [buffer[done:]], offset + done)
                 ):
                     done += count
-            with self.path.open("rb", buffering=0) as again:
+                is_intact = self._has_its_digests(file, offset, buffer)
+            with open_regular(self.path) as again:
                 self._check(Stamp.of(again))
         except FileNotFoundError:
             raise self._changed("it was removed") from None
@@ -85,11 +93,37 @@ class DiskFile(StoredFile):
             raise self._failed(error.strerror or str(error)) from error
         if done < len(buffer):
             self._check_size(offset + done)
+        if not is_intact:
+            raise self._changed("it was written to")
+
+    def _has_its_digests(self, file: BinaryIO, offset: int, data: memoryview) -> bool:
+        """Whether each block that `data` lies in is as it was. The rest of the outer two is read for this."""
+        if self._blocks is None:
+            return True
+        end = offset + len(data)
+        for start in range(offset - offset % _BLOCK_BYTES, end, _BLOCK_BYTES):
+            stop = start + _BLOCK_BYTES
+            digest = xxh3_128(os.pread(file.fileno(), max(offset - start, 0), start))
+            digest.update(data[max(start - offset, 0) : stop - offset])
+            digest.update(os.pread(file.fileno(), max(stop - end, 0), end))
+            if not self._blocks.startswith(digest.digest(), start // _BLOCK_BYTES * _DIGEST_BYTES):
+                return False
+        return True
 
     def _check(self, stamp: Stamp) -> None:
         self._check_size(stamp.size)
         if stamp != self._stamp:
             raise self._changed("it was written to or replaced")
+
+
+def digest_blocks(file: BinaryIO) -> bytes:
+    """Read the file through, and return the XXH3 of each MiB."""
+    digests = bytearray()
+    for start in range(0, os.fstat(file.fileno()).st_size, _BLOCK_BYTES):
+        digest = xxh3_128()  # Unlike the constructor, `update` releases the GIL.
+        digest.update(os.pread(file.fileno(), _BLOCK_BYTES, start))
+        digests += digest.digest()
+    return bytes(digests)
 
 
 def first_line(error: BaseException) -> str:

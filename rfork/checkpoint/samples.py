@@ -2,11 +2,13 @@
 
 import os
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from xxhash import xxh3_128
 
+from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError, read_entries
 
 _WINDOW_BYTES = 4096
@@ -20,7 +22,12 @@ def sample_file(file: BinaryIO, size: int) -> str:
     """Evenly spaced windows: at most 0.2% of a large file, however many tensors it has."""
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
     count = min(max(size // _BYTES_A_WINDOW, _LEAST_WINDOWS), _MOST_WINDOWS)
-    return xxh3_128(_windows(file, 0, size, count)).hexdigest()
+    return xxh3_128(_windows(_reader(file), 0, size, count)).hexdigest()
+
+
+def sample_object(file: StoredFile) -> str:
+    """A few windows, since each takes a request."""
+    return xxh3_128(_windows(file.read, 0, file.size)).hexdigest()
 
 
 def sample_tensors(file: BinaryIO, path: Path) -> str:
@@ -30,12 +37,12 @@ def sample_tensors(file: BinaryIO, path: Path) -> str:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         for entry in read_entries(file, path):
             digest.update(repr((entry.name, entry.dtype, entry.shape)).encode())
-            digest.update(_windows(file, entry.start, entry.nbytes))
+            digest.update(_windows(_reader(file), entry.start, entry.nbytes))
     elif zipfile.is_zipfile(file):
         # torch.save writes a member for each storage, with a checksum of all its bytes.
         for member in _zip_members(file, path):
             digest.update(repr((member.filename, member.file_size, member.CRC)).encode())
-            digest.update(_windows(file, member.header_offset, member.compress_size))
+            digest.update(_windows(_reader(file), member.header_offset, member.compress_size))
     else:
         file.seek(0)
         while block := file.read(_BYTES_A_WINDOW):
@@ -50,8 +57,14 @@ def _zip_members(file: BinaryIO, path: Path) -> list[zipfile.ZipInfo]:
         raise CheckpointError(f"{path} is damaged ({error}): download it again") from None
 
 
-def _windows(file: BinaryIO, start: int, nbytes: int, count: int = _LEAST_WINDOWS) -> bytes:
+def _reader(file: BinaryIO) -> Callable[[int, int], bytes]:
+    return lambda offset, nbytes: os.pread(file.fileno(), nbytes, offset)
+
+
+def _windows(
+    read: Callable[[int, int], bytes], start: int, nbytes: int, count: int = _LEAST_WINDOWS
+) -> bytes:
     if nbytes <= _WHOLE_UP_TO_BYTES:
-        return os.pread(file.fileno(), nbytes, start)
+        return read(start, nbytes)
     offsets = ((nbytes - _WINDOW_BYTES) * index // (count - 1) for index in range(count))
-    return b"".join(os.pread(file.fileno(), _WINDOW_BYTES, start + offset) for offset in offsets)
+    return b"".join(read(start + offset, _WINDOW_BYTES) for offset in offsets)

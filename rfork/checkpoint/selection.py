@@ -1,15 +1,19 @@
 """Which safetensors files vLLM's default loader reads, for a side that has no vLLM to ask."""
 
-import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
 from rfork.checkpoint.safetensors_file import CheckpointError, is_lfs_pointer
+from rfork.checkpoint.stamps import open_regular, read_json
+from rfork.errors import printable
 
+INDEX = "model.safetensors.index.json"
 _CONSOLIDATED = ("consolidated*.safetensors", "consolidated.safetensors.index.json")
-_SHARDS = ("*.safetensors", "model.safetensors.index.json")
+_SHARDS = ("*.safetensors", INDEX)
+_NUMBERED = re.compile(r"(?P<stem>.*\D)(?P<number>\d+)(?P<ending>-of-0*(?P<total>\d{1,4})\.safetensors)")
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
 _PICK_THE_SHARDS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
@@ -23,14 +27,7 @@ def choose_files(
     pattern, index = _CONSOLIDATED if consolidated else _SHARDS
     names = {name for name in names if "/" not in name and not name.startswith(".")}
     chosen = {name for name in names if fnmatchcase(name, pattern)}
-    if index in names:
-        indexed = set(_weight_map(locate(index)).values())
-        if missing := sorted(indexed - chosen):
-            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-            raise CheckpointError(
-                f"{where} is missing {missing[0]}{more}, which {index} names: download it again"
-            )
-        chosen = indexed
+    chosen = complete_shards(where, chosen, index if index in names else None, locate)
     if chosen:
         return sorted(chosen, key=natural_order)
     if pickles := sorted(name for name in names if name.endswith(_OTHER_WEIGHTS)):
@@ -39,6 +36,35 @@ def choose_files(
             "or start one replica and keep its weights with `rfork-seed --mirror`"
         )
     raise CheckpointError(f"{where} has no {pattern}: name the folder that holds the weights")
+
+
+def complete_shards(
+    where: str, found: set[str], index: str | None, locate: Callable[[str], Path]
+) -> set[str]:
+    """The files that the index names, or else all that were found. Raises CheckpointError if one is missing."""
+    if index is None:
+        needed, why = found | _absent_shards(found), "the other shards' numbering"
+    else:
+        needed, why = set(_weight_map(locate(index)).values()), index
+    if missing := sorted(needed - found):
+        more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise CheckpointError(
+            f"{where} is missing {printable(missing[0])}{more}, which {why} calls for: download it again"
+        )
+    return needed
+
+
+def _absent_shards(found: set[str]) -> set[str]:
+    """What is missing from a set like model-00002-of-00003.safetensors. Some sets count from 0."""
+    sets: dict[tuple[str, str, int], list[str]] = defaultdict(list)
+    for match in filter(None, map(_NUMBERED.fullmatch, found)):
+        sets[match["stem"], match["ending"], int(match["total"])].append(match["number"])
+    for (stem, ending, total), numbers in sets.items():
+        present, width = set(map(int, numbers)), min(map(len, numbers))
+        first = min(1, *present)
+        if absent := set(range(first, first + total)) - present:
+            return {f"{stem}{number:0{width}}{ending}" for number in absent}
+    return set()
 
 
 def alike_formats(storage_format: str, names: Collection[str] | None) -> tuple[str, ...]:
@@ -80,7 +106,7 @@ def is_real(path: Path) -> bool:
     """A file, and no Git LFS pointer."""
     if not path.is_file():
         return False
-    with path.open("rb", buffering=0) as file:
+    with open_regular(path) as file:
         return not is_lfs_pointer(file)
 
 
@@ -90,8 +116,8 @@ def _has_consolidated(names: Collection[str]) -> bool:
 
 def _weight_map(index: Path) -> dict[str, str]:
     try:
-        return {str(name): str(file) for name, file in json.loads(index.read_bytes())["weight_map"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        return {str(name): str(file) for name, file in read_json(index)["weight_map"].items()}
+    except (KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{index} is damaged ({error!r}): download it again") from None
 
 

@@ -1,4 +1,4 @@
-"""File stamps: what the file system says of a file, which no edit can leave as it was."""
+"""Opening a checkpoint's files, and their stamps: the metadata by which a change to a file shows."""
 
 import errno
 import json
@@ -10,17 +10,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
+from rfork import threads
+from rfork.checkpoint.file_systems import track_writes
+from rfork.checkpoint.json_limits import MAX_JSON_BYTES, check_json_limits
 from rfork.checkpoint.safetensors_file import CheckpointError
 
+# Network storage is only fast with many reads in flight.
+READERS = 16
 SECOND = 10**9
-_FINE_TICK_SECONDS = 0.02
+FINE_TICK_SECONDS = 0.02
 _COARSE_TICK_SECONDS = 2
-_CLOCK_SKEW = 300 * SECOND
+CLOCK_SKEW = 300 * SECOND
 # Reproducible images give every file a time at or near 1970 or 1980.
 _EARLIEST_REAL_TIME = 10**9 * SECOND
 _NOT_FILES = {stat.S_IFDIR: "directory", stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
-# The index of a quantized model with a trillion parameters has about 30 MB.
-_MAX_JSON_BYTES = 100_000_000
 
 
 class Stamp(NamedTuple):
@@ -55,9 +58,8 @@ def open_regular(path: Path) -> BinaryIO:
     _check_regular(path, path.stat())  # Merely opening a device can have an effect.
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except (
-        BlockingIOError
-    ):  # A file server holds a lease on it, which the kernel revokes within its own timeout.
+    except BlockingIOError:
+        # A file server holds a lease on it, which the kernel revokes within its own timeout.
         descriptor = os.open(path, os.O_RDONLY)
     try:
         _check_regular(path, os.fstat(descriptor))
@@ -77,24 +79,30 @@ def _check_regular(path: Path, info: os.stat_result) -> None:
 def read_json(path: Path) -> Any:
     """The value in a JSON file. Raises CheckpointError, quickly, whatever is wrong with the file."""
     with unreadable_named(path), open_regular(path) as file:
-        if (size := os.fstat(file.fileno()).st_size) > _MAX_JSON_BYTES:
+        if (size := os.fstat(file.fileno()).st_size) > MAX_JSON_BYTES:
             raise CheckpointError(f"{path} has {size} bytes, too many for a JSON file: download it again")
         text = file.read()
     try:
+        check_json_limits(text)
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is damaged, as it is not JSON ({error}): download it again") from None
+        raise CheckpointError(f"{path} is damaged, or is not JSON ({error}): download it again") from None
 
 
 def take_stamps(paths: Sequence[Path]) -> list[Stamp]:
     """Returns once the file system's clock has moved on: an edit in a stamp's own tick would not show."""
-    stamps = []
-    for path in paths:
-        with unreadable_named(path), open_regular(path) as file:
-            stamps.append(Stamp.of(file))
-    if fresh := [stamp for stamp in stamps if stamp.ctime > time.time_ns() - _CLOCK_SKEW]:
-        time.sleep(_COARSE_TICK_SECONDS if all(s.is_coarse for s in fresh) else _FINE_TICK_SECONDS)
+    stamps = threads.map_parallel("stamp", _stamp, paths, READERS)
+    if stamps:
+        recent = time.time_ns() - CLOCK_SKEW
+        is_coarse = any(stamp.is_coarse and stamp.ctime > recent for stamp in stamps)
+        time.sleep(_COARSE_TICK_SECONDS if is_coarse else FINE_TICK_SECONDS)
     return stamps
+
+
+def _stamp(path: Path) -> Stamp:
+    with unreadable_named(path), open_regular(path) as file:
+        track_writes(file)  # NFS and ZFS set the times only when they write a page back.
+        return Stamp.of(file)
 
 
 @contextmanager

@@ -130,3 +130,13 @@ def edit(path, offset=BETWEEN_SAMPLES):
     with path.open("r+b") as file:
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@contextmanager
+def mapped(path):
+    """Gives a function that changes one byte through a writable mapping, which is all that holds the file open."""
+    data = torch.from_file(str(path), shared=True, size=path.stat().st_size, dtype=torch.uint8)
+    try:
+        yield lambda: data[BETWEEN_SAMPLES].copy_(data[BETWEEN_SAMPLES] + 1).item()
+    finally:
+        data = None

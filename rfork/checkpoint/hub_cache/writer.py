@@ -3,10 +3,12 @@
 import fcntl
 import hashlib
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from rfork.checkpoint.stamps import FINE_TICK_SECONDS
 from rfork.log import logger
 
 
@@ -70,4 +72,5 @@ class CacheWriter:
         self._path.touch()
         if not blob.exists():
             self._path.rename(blob)
+            time.sleep(FINE_TICK_SECONDS)
         link.symlink_to(os.path.relpath(blob, link.parent))

@@ -19,6 +19,7 @@ class Folder(Checkpoint):
     def __init__(self, name: str, path: Path, settings: Settings) -> None:
         super().__init__(name)
         self.location = LocalFolder(path)
+        self._path = path
         self._format = settings.storage_format
         with unreadable_named(path):
             try:
@@ -31,7 +32,9 @@ class Folder(Checkpoint):
         self.content = Content(self._select, settings)
 
     def _choose(self) -> list[str]:
-        return choose_files(self.name, self.location.names(), self._format, self.location.locate)
+        # A directory that is named like a weight file is chosen, as by vLLM, and then refused.
+        names = {*self.location.names(), *(child.name for child in self._path.iterdir())}
+        return choose_files(self.name, names, self._format, self.location.locate)
 
     def _select(self) -> Selection:
         if self.unreadable:

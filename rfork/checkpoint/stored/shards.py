@@ -7,30 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rfork import threads
-from rfork.checkpoint.files import READERS
 from rfork.checkpoint.ranges import DiskFile, StoredFile
-from rfork.checkpoint.safetensors_file import CheckpointError, Entry, parse_header
+from rfork.checkpoint.safetensors_file import DTYPES, CheckpointError, Entry, parse_header
 from rfork.checkpoint.selection import natural_order
-from rfork.checkpoint.stamps import Stamp
+from rfork.checkpoint.stamps import READERS, Stamp, open_regular
 from rfork.errors import SettingsError
 from rfork.protocol.messages import MAX_STORAGES
 
 _FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "instanttensor")
-# Safetensors' name to torch's, and the bits of an element. Spelt out, so that checking needs no torch.
-_DTYPES = {
-    "BOOL": ("bool", 8),
-    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
-    "BF16": ("bfloat16", 16),
-    "C64": ("complex64", 64),
-    "F8_E4M3": ("float8_e4m3fn", 8),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
-    "F8_E5M2": ("float8_e5m2", 8),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
-    "F8_E8M0": ("float8_e8m0fnu", 8),
-    "F4": ("float4_e2m1fn_x2", 4),
-}
+# What a manifest can describe.
+_MAX_DIMENSIONS = 64
+_MAX_ELEMENTS = 1 << 44
+_MAX_NAME_LENGTH = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,38 +68,28 @@ def list_local_tensors(paths: list[Path]) -> list[StoredTensor]:
             raise CheckpointError(
                 f"{path} is a link to {path.readlink()}, which is missing: mount that too, or download it again"
             )
-        with path.open("rb", buffering=0) as file:
+        with open_regular(path) as file:
             files[path.name] = DiskFile(path, Stamp.of(file))
     return list_tensors(files)
 
 
 def _entries(file: StoredFile) -> list[Entry]:
-    path = file.name
-    entries = parse_header(file.read, file.size, path)
-    end = 0
-    for entry in entries:
-        if entry.nbytes and entry.start < end:
-            raise CheckpointError(f"{path} is damaged, as {entry.name} overlaps a tensor: download it again")
-        end = max(end, entry.start + entry.nbytes)
-    return entries
+    return parse_header(file.read, file.size, file.name)
 
 
 def _checked(entry: Entry, file: StoredFile) -> StoredTensor:
-    path = file.name
-    if entry.dtype not in _DTYPES:
+    (dtype, bits), shape = DTYPES[entry.dtype], entry.shape
+    if not dtype or (bits == 4 and shape[-1] % 2):
+        raise CheckpointError(f"{file.name}: torch cannot hold {entry}: convert the checkpoint")
+    if (
+        len(shape) > _MAX_DIMENSIONS
+        or math.prod(size or 1 for size in shape) >= _MAX_ELEMENTS
+        or len(entry.name) > _MAX_NAME_LENGTH
+    ):
         raise CheckpointError(
-            f"{path}: {entry.name} has the unknown dtype {entry.dtype}: upgrade rfork, or download it again"
+            f"{file.name}: {entry} is past the limits of {_MAX_DIMENSIONS} dimensions, 2^44 elements and "
+            f"a name of {_MAX_NAME_LENGTH} characters: download it again, or save it without that tensor"
         )
-    dtype, bits = _DTYPES[entry.dtype]
-    shape = entry.shape
-    if entry.numel * bits != entry.nbytes * 8 or (bits == 4 and shape[-1] % 2):
-        raise CheckpointError(
-            f"{path}: the {entry.nbytes} bytes of {entry.name} do not fit its shape, "
-            f"{entry.dtype}{list(shape)}: download it again"
-        )
-    describable = len(shape) <= 64 and math.prod(size or 1 for size in shape) < 1 << 44
-    if not (describable and len(entry.name) <= 4096 and entry.name.isprintable()):
-        raise CheckpointError(f"{path} has a damaged name or shape at {entry.name[:80]}: download it again")
     if bits == 4:
         shape = (*shape[:-1], shape[-1] // 2)  # Torch counts pairs.
     return StoredTensor(entry.name, dtype, shape, file, entry.start, entry.nbytes)

@@ -143,7 +143,7 @@ def test_a_file_that_changes_while_it_is_hashed_gets_no_hash(tmp_path, monkeypat
 def test_a_damaged_or_unwritable_cache_is_harmless(tmp_path, cache):
     folder = save(tmp_path / "a").parent
     sha256 = content(folder).all_names().sha256
-    [entry] = cache.glob("rfork/sha256-v1/*")
+    [entry] = cache.glob("rfork/sha256-v2/*")
     for damage in (b"0" * 64 + entry.read_bytes()[64:], b"\xff\xfe", b""):
         entry.write_bytes(damage)
         assert content(folder).all_names().sha256 == sha256
