@@ -9,11 +9,11 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from rfork.checkpoint.stored.opening import open_checkpoint
 from rfork.errors import SettingsError, printable
 from rfork.loading import load as loading
 from rfork.loading.checkpoint_tensors import CheckpointTensors
 from rfork.loading.module import ModuleDestination
+from rfork.loading.opening import open_checkpoint
 from rfork.protocol.identity import Identity
 from rfork.report import Journal, Report
 from rfork.settings import Settings

@@ -1,49 +1,85 @@
-"""Ranges of a file on the Hugging Face Hub."""
+"""Ranges of a file on the Hugging Face Hub.
+
+The Hub redirects to a signed URL of its CDN. If it is asked for a range, it signs the URL for that range alone. So
+it is asked with HEAD, once for as long as the signature lasts, and only the CDN is asked for ranges.
+"""
 
 import re
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import numpy
 
 from rfork.checkpoint.hub_cache.writer import CacheEntry
-from rfork.checkpoint.ranges import DiskFile, StorageError, first_line
-from rfork.checkpoint.remote_file import Outage, RemoteFile
+from rfork.checkpoint.hub_requests import HubDown, Token, is_brief, patiently, why_failed
+from rfork.checkpoint.ranges import DiskFile, StorageError, StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import take_stamps
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_REQUEST_BYTES = 8 << 20
+_RESOLVE_QUEUE_SECONDS = 2
 
 
-class _NoRanges(Exception):
+class _NoRanges(CheckpointError):
     """The server answers with whole files, as some mirrors do."""
 
 
-class HubFile(RemoteFile):
-    """A file at a commit. `download` brings it into the hub's cache, for a mirror that serves no ranges."""
+class HubFile(StoredFile):
+    """A file at a commit.
 
-    def __init__(self, name: str, size: int, timeout: float, url: str, download: Callable[[], Path]) -> None:
-        super().__init__(name, size, timeout)
+    From a mirror that serves no ranges, `download` brings it into the Hub's cache. Without `download`, such a
+    mirror's answer is read from its start, which suits only a header.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        timeout: float,
+        url: str,
+        download: Callable[[], Path] | None,
+        token: Token = None,
+    ) -> None:
+        super().__init__(name, size)
         self.cache_entry: CacheEntry | None = None
+        self._timeout = timeout
         self._url = url
         self._download = download
-        self._redirect: str | None = None
-        """Where the hub last sent us. It limits the rate of requests, and its content network does not."""
-        self._etag: str | None = None
+        self._token = token
+        self._resolving = threading.Lock()
+        self._location: str | None = None
+        """Where the Hub last sent us."""
+        self._etags: dict[str, str] = {}
+        """The first that each method was given."""
         self._downloading = threading.Lock()
         self._downloaded: DiskFile | None = None
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
-        if self._downloaded is None:
+        while buffer and self._downloaded is None:
+            request = partial(self._request, offset, offset + min(len(buffer), _REQUEST_BYTES))
             try:
-                return super()._fill(offset, buffer)
+                part = patiently(request, self._timeout)
             except _NoRanges:
-                pass
-        return self._whole_file().read_into(offset, buffer)
+                self._download_whole()
+                break
+            except StorageError:
+                raise
+            except Exception as error:  # noqa: BLE001 - the HTTP library differs from release to release
+                raise self._explained(error) from None
+            # Unlike a memoryview, numpy lets go of the GIL while it copies.
+            numpy.copyto(numpy.asarray(buffer[: len(part)]), numpy.frombuffer(part, numpy.uint8))
+            offset, buffer = offset + len(part), buffer[len(part) :]
+        if self._downloaded:
+            self._downloaded.read_into(offset, buffer)
 
-    def _whole_file(self) -> DiskFile:
+    def _download_whole(self) -> None:
         with self._downloading:
-            if self._downloaded is None:
+            if self._download and self._downloaded is None:
                 try:
                     path = self._download()
                     [stamp] = take_stamps([path])
@@ -51,65 +87,84 @@ class HubFile(RemoteFile):
                     raise self._failed(str(error)) from error
                 self._check_size(stamp.size)
                 self._downloaded = DiskFile(path, stamp)
-            return self._downloaded
 
-    def _request(self, start: int, end: int) -> memoryview:
+    def _request(self, start: int, end: int, timeout: float) -> bytearray:
+        """One attempt. It gives as much of the range as arrived, which is at least a byte."""
         from huggingface_hub import get_session
         from huggingface_hub.utils._headers import build_hf_headers
 
-        redirect = self._redirect
+        location = self._resolve(timeout)
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        if redirect is None:  # The token is for the hub alone.
-            headers |= build_hf_headers()
+        if at_hub := urlsplit(location)[:2] == urlsplit(self._url)[:2]:  # The token is for the Hub alone.
+            headers |= build_hf_headers(token=self._token)
+        body, skipped = bytearray(), 0
         try:
             with get_session().stream(
-                "GET", redirect or self._url, headers=headers, timeout=self._timeout, follow_redirects=True
+                "GET", location, headers=headers, timeout=timeout, follow_redirects=True
             ) as answer:
-                self._check_status(answer, asked_the_hub=redirect is None and not answer.history)
-                self._check_range(answer, start)
-                if redirect is None:
-                    self._take_note(answer)
-                return _body(answer, end - start)
-        except (StorageError, _NoRanges):
+                skipped = self._check_answer(answer, start, at_hub and not answer.history)
+                for part in answer.iter_raw():
+                    body += part
+                    if len(body) >= skipped + end - start:
+                        break
+        except CheckpointError:
             raise
-        except Exception as error:  # Its HTTP library, and so the errors, differ from release to release.
-            self._redirect = None  # Its signature may have expired.
-            raise Outage(first_line(error)) from error
+        except Exception:  # The HTTP library, and so the errors, differ from release to release.
+            if len(body) <= skipped:
+                self._location = None
+                raise
+        del body[skipped + end - start :], body[:skipped]
+        if not body:
+            raise HubDown("the answer is empty")
+        return body
 
-    def _check_status(self, answer: Any, asked_the_hub: bool) -> None:
+    def _resolve(self, timeout: float) -> str:
+        from huggingface_hub import get_hf_file_metadata
+
+        # Readers share one answer, but do not queue behind a Hub that is silent.
+        is_first = self._resolving.acquire(timeout=_RESOLVE_QUEUE_SECONDS)
+        try:
+            if (location := self._location) is None:
+                # By default the library asks for Xet's description of the file, in place of a URL.
+                found = get_hf_file_metadata(self._url, self._token, timeout, headers={"Accept": "*/*"})
+                self._check_etag("HEAD", found.etag)
+                self._location = location = urljoin(self._url, found.location)
+            return location
+        finally:
+            if is_first:
+                self._resolving.release()
+
+    def _check_answer(self, answer: Any, start: int, is_the_hubs: bool) -> int:
+        """Gives the number of bytes in its body that come before `start`."""
         status = answer.status_code
-        if status == 200:
-            raise _NoRanges
         if status == 416:
             raise self._changed("it was truncated")
-        if asked_the_hub and status in (401, 403):
-            raise self._failed(f"HTTP {status}: set HF_TOKEN, and accept the model's terms if it is gated")
-        if asked_the_hub and status == 404:
-            raise self._changed("it was removed")
-        if status != 206:
-            raise Outage(f"HTTP {status}")
-
-    def _check_range(self, answer: Any, start: int) -> None:
+        if status not in (200, 206):
+            if is_brief(status):
+                raise HubDown(f"HTTP {status}", answer.headers)
+            if is_the_hubs:
+                answer.raise_for_status()
+            self._location = None  # Its signature may have expired.
+            raise HubDown(f"HTTP {status} from the CDN")
+        if is_the_hubs:
+            self._check_etag("GET", answer.headers.get("ETag"))
+        if status == 200:
+            if self._download:
+                raise _NoRanges
+            return start
         found = _CONTENT_RANGE.fullmatch(answer.headers.get("Content-Range", ""))
         if not found or int(found[1]) != start:
-            raise Outage("the answer is of another range")
+            raise HubDown("the answer is of another range")
         self._check_size(int(found[2]))
+        return 0
 
-    def _take_note(self, answer: Any) -> None:
-        """A commit never changes on the hub, but a mirror may serve what it likes under one."""
-        headers = (answer.history or [answer])[0].headers
-        etag = headers.get("X-Linked-ETag") or (None if answer.history else headers.get("ETag"))
-        self._etag = self._etag or etag
-        if etag and etag != self._etag:
+    def _check_etag(self, method: str, etag: str | None) -> None:
+        """A commit never changes on the Hub, but a mirror may serve what it likes under one."""
+        if etag and self._etags.setdefault(method, etag) != etag:
             raise self._changed("its ETag is another")
-        if answer.history and answer.url.netloc != answer.history[0].url.netloc:
-            self._redirect = str(answer.url)
 
-
-def _body(answer: Any, nbytes: int) -> memoryview:
-    body = bytearray()
-    for part in answer.iter_raw():
-        body += part
-        if len(body) > nbytes:
-            break
-    return memoryview(body)
+    def _explained(self, error: Exception) -> StorageError:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
+            return self._failed(f"HTTP {status}: set HF_TOKEN, and accept the model's terms if it is gated")
+        return self._changed("it was removed") if status == 404 else self._failed(why_failed(error))

@@ -1,7 +1,8 @@
 """Offering a hub model's small files, and the commit that its revision means."""
 
-from rfork.checkpoint.hub_cache.revisions import Revision, Token
+from rfork.checkpoint.hub_cache.revisions import Revision
 from rfork.checkpoint.hub_cache.small_files import complete_record
+from rfork.checkpoint.hub_requests import Token
 from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, printable

@@ -1,6 +1,5 @@
 """Bringing a hub model's small files into the cache from peers, whether or not the hub answers."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,8 +8,10 @@ from typing import TYPE_CHECKING
 from huggingface_hub import constants
 
 from rfork.checkpoint.hub_cache.record import Record
-from rfork.checkpoint.hub_cache.revisions import HubBusy, HubDown, Revision, Token
-from rfork.checkpoint.hub_cache.small_files import has_cached_weights, small_names
+from rfork.checkpoint.hub_cache.revisions import Revision, write_whole
+from rfork.checkpoint.hub_cache.small_files import small_names
+from rfork.checkpoint.hub_cache.snapshots import has_cached_weights
+from rfork.checkpoint.hub_requests import HubDown, Token
 from rfork.checkpoint.locations import HubCommit
 from rfork.errors import ForkError, Reason, printable
 from rfork.files.install import install
@@ -30,24 +31,43 @@ class ModelFiles:
     ) -> None:
         """`peers` raises ForkError if they may not be asked. With a `download_dir`, files go there too."""
         self.outage: str | None = None
-        """What is wrong with the hub, if that has made this process go offline."""
-        self.commits: dict[Revision, HubCommit | None] = {}
-        self.outcomes: list[CacheOutcome] = []
+        """What is wrong with the hub, if this start has gone on without it."""
+        self.outcomes: dict[Revision, CacheOutcome] = {}
+        self._commits: dict[Revision, HubCommit | None] = {}
         self._peers = peers
         self._token = token
         self._timeout = timeout
         self._download_dir = download_dir
 
     def obtain(self, revision: Revision) -> HubCommit | None:
-        """None leaves the answer to the hub. Raises ForkError if neither it nor a peer can supply the files."""
-        if revision not in self.commits:
+        """None leaves it to the caller's own requests. Offline, raises ForkError if no peer supplies the files."""
+        if revision not in self._commits:
             started = time.monotonic()
-            self.commits[revision], outcome = self._obtain(revision)
-            self.outcomes.append(outcome.model_copy(update={"seconds": time.monotonic() - started}))
-        return self.commits[revision]
+            try:
+                self._commits[revision], outcome = self._obtain(revision)
+            except ForkError as error:
+                if constants.HF_HUB_OFFLINE:
+                    raise
+                logger.warning("rfork: waiting for the hub, since %s", printable(error.detail))
+                outcome = CacheOutcome(source="origin", reason=error.reason.value, detail=error.detail)
+            self.outcomes[revision] = outcome.model_copy(update={"seconds": time.monotonic() - started})
+        return self._commits.get(revision)
+
+    def commits(self) -> list[tuple[str, str, str]]:
+        """Each repository and revision, with its commit. If the caller had to wait for that, it is in the cache."""
+        commits = {revision: revision.cached() for revision in self.outcomes if revision not in self._commits}
+        commits |= {revision: hub.commit for revision, hub in self._commits.items() if hub}
+        return [
+            (revision.repository, revision.name, commit) for revision, commit in commits.items() if commit
+        ]
 
     def take(self, hub: HubCommit) -> CacheOutcome:
         """Install the files of this commit, unless they are here. Its listing is the hub's, or empty."""
+        outcome = self._take(hub)
+        _note_missing_files(hub)
+        return outcome
+
+    def _take(self, hub: HubCommit) -> CacheOutcome:
         if self._has_everything(hub):
             return CacheOutcome(source="local")
         try:
@@ -68,31 +88,27 @@ class ModelFiles:
 
     def _obtain(self, revision: Revision) -> tuple[HubCommit | None, CacheOutcome]:
         if constants.HF_HUB_OFFLINE:
-            return self._do_without_hub(revision, self.outage or "HF_HUB_OFFLINE is set")
+            return self.do_without_hub(revision, "HF_HUB_OFFLINE is set")
+        if self.outage:
+            with suppress(ForkError):
+                return self.do_without_hub(revision, self.outage)
         try:
             hub = revision.ask_hub(self._token, self._timeout)
-        except HubDown as error:
-            return self._sit_out(revision, error)
-        if hub is None:
+        except HubDown as outage:
+            why = f"the hub at {constants.ENDPOINT} is down ({printable(str(outage))})"
+            found = self.do_without_hub(revision, why)
+            logger.warning("rfork: %s, so the cache stands in for it", why)
+            self.outage = why
+            return found
+        except Exception:  # noqa: BLE001 - it denies or does not know the model, which the caller will be told too
             return None, CacheOutcome(source="origin")
+        self.outage = None
         with suppress(OSError):  # A cache may be read-only.
             revision.note(hub.commit)
         return hub, self.take(hub)
 
-    def _sit_out(self, revision: Revision, outage: HubDown) -> tuple[HubCommit | None, CacheOutcome]:
-        why = f"the hub at {constants.ENDPOINT} is down ({printable(str(outage))})"
-        try:
-            found = self._do_without_hub(revision, why)
-        except ForkError as error:
-            if isinstance(outage, HubBusy):
-                return None, CacheOutcome(source="origin", reason=error.reason.value, detail=error.detail)
-            raise
-        logger.warning("rfork: %s, so this process goes on as with HF_HUB_OFFLINE=1", why)
-        self.outage = why
-        go_offline()
-        return found
-
-    def _do_without_hub(self, revision: Revision, why: str) -> tuple[HubCommit, CacheOutcome]:
+    def do_without_hub(self, revision: Revision, why: str) -> tuple[HubCommit, CacheOutcome]:
+        """The commit by the word of the cache or of peers. Raises ForkError, with `why` the Hub is not asked."""
         try:
             commit, confirmed_at = self._commit_of(revision)
             hub = HubCommit(revision.repository, commit)
@@ -146,7 +162,9 @@ def is_usable(hub: HubCommit) -> bool:
     return any((hub.snapshot / name).exists() for name in LEADING_FILES)
 
 
-def go_offline() -> None:
-    """For this process and its children. Nothing else keeps huggingface_hub and vLLM from their retries."""
-    constants.HF_HUB_OFFLINE = True
-    os.environ["HF_HUB_OFFLINE"] = "1"
+def _note_missing_files(hub: HubCommit) -> None:
+    """Without the Hub, transformers needs the cache's word that a repository has no config.json."""
+    if (record := Record.read(hub)) and record.is_complete:
+        for name in set(LEADING_FILES) - record.files.keys():
+            with suppress(OSError):  # A cache may be read-only.
+                write_whole(hub.snapshot.parents[1] / ".no_exist" / hub.commit / name, b"")

@@ -3,12 +3,15 @@
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import suppress
 from typing import NamedTuple
 
+from rfork import threads
 from rfork.checkpoint.content import Content
 from rfork.checkpoint.hub_cache.writer import CacheWriter
 from rfork.checkpoint.hub_file import HubFile
+from rfork.checkpoint.hub_requests import is_retrying
 from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stored.shards import StoredTensor, list_tensors
@@ -18,7 +21,6 @@ from rfork.payload import Integers
 from rfork.payload.chunks import chunk_size_for
 from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity
-from rfork.threads import within
 from rfork.weights.manifest import TensorManifest, View
 
 # Small tensors that are neighbours in their file, but not in memory, are read at once and then copied apart.
@@ -107,12 +109,19 @@ class StoredChunks:
         with self._listing:
             if self._tensors is None:
                 try:
-                    self._tensors = within(self._timeout, lambda _: list_tensors(self._content.open()))
+                    self._tensors = self._read_headers()
                 except (ForkError, CheckpointError) as error:
                     self._tensors = error
         if isinstance(self._tensors, Exception):
             raise self._tensors
         return self._tensors
+
+    def _read_headers(self) -> list[StoredTensor]:
+        tensors = threads.start("call", lambda: list_tensors(self._content.open()), expected=Exception)
+        while not wait([tensors], self._timeout).done:
+            if not is_retrying():
+                raise ForkError(Reason.STALLED, f"no answer within {self._timeout:.3g} s")
+        return tensors.result()
 
 
 def views_of(tensors: Sequence[StoredTensor]) -> list[View]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from rfork.checkpoint.content import Content, checkpoint_identity
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.stored.opening import open_checkpoint
 from rfork.errors import ForkError, Reason, RforkError, SettingsError
 from rfork.loading.checkpoint_reading import CheckpointReading
+from rfork.loading.opening import open_checkpoint
 from rfork.log import logger
 from rfork.protocol.updates import Order, Pin, Progress, published_identity
 from rfork.report import Journal
@@ -117,7 +117,7 @@ class Source:
             return cls(order.model, order.pin, None, order.seeds)
         # The replica's own label stands for the weights that it started with, and must never name others.
         settings = settings.model_copy(update={"weights_version": order.label})
-        checkpoint = open_checkpoint(order.model, settings)
+        checkpoint = open_checkpoint(order.model, settings, order.seeds)
         if order.pin and order.pin.names.proves_different(checkpoint.content.names):
             raise ForkError(Reason.STORAGE_CHANGED, f"{order.model} differs from what another replica found")
         source = cls.stored(order.model, checkpoint.content, checkpoint.location, settings)

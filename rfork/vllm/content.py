@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from huggingface_hub import HfApi
+from huggingface_hub import constants
 from torch import nn
 from vllm.config import ModelConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
@@ -15,13 +16,13 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
-from vllm.transformers_utils.repo_utils import resolve_revision
 
 from rfork.checkpoint.content import Selection
-from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.files import Files
 from rfork.checkpoint.hub_cache.record import recall_listing
-from rfork.checkpoint.hub_cache.snapshots import Snapshot, commit_at
+from rfork.checkpoint.hub_cache.revisions import Revision
+from rfork.checkpoint.hub_cache.snapshots import Snapshot, commit_at, lacks_shards
+from rfork.checkpoint.hub_requests import is_known_down, once, patiently
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
 from rfork.checkpoint.object_stores import ObjectFolder, is_object_uri
 from rfork.checkpoint.safetensors_file import CheckpointError
@@ -47,8 +48,8 @@ class Selector:
         self._storage = storage
         self._model_config = model_config
         self._settings = settings
-        self._listings: dict[Path, Files] = {}
-        """By snapshot folder, since a listed file knows which cache it is downloaded to."""
+        self._commits: dict[tuple[Revision, str | None], HubCommit] = {}
+        """By revision and cache, since a listed file knows which cache it is downloaded to."""
         # Not their subclasses, which may read anything.
         self.can_ask = type(storage) in (DefaultModelLoader, RunaiModelStreamerLoader) and (
             settings.storage_format != "npcache"
@@ -117,6 +118,10 @@ class Selector:
             return files, location
 
     def _ask(self, source: Source, location: LocalFolder | HubCommit) -> list[str]:
+        if isinstance(location, Snapshot) and lacks_shards(location.path):
+            return []
+        if isinstance(location, HubCommit) and not location.listing and lacks_shards(location.snapshot):
+            return []
         with (
             dry_download(location) if isinstance(location, HubCommit) else nullcontext(location.path) as root
         ):
@@ -152,15 +157,30 @@ class Selector:
                 return Snapshot(Path(where), cached, stands_for_weights=not self._settings.weights_version)
             return LocalFolder(Path(where))
         # For the model itself vLLM has resolved the revision already, and storage would read that very commit.
-        resolved = resolve_revision(where, revision)
-        commit = str(getattr(resolved, "resolved", resolved))
-        if not COMMIT.fullmatch(commit):
-            raise StorageUnreachable(f"the commit of {where} is not known: pass it as --revision")
-        hub, timeout = HubCommit(where, commit, cache), self._settings.stall_timeout
-        if hub.snapshot not in self._listings:
-            with suppress(Exception):  # As for vLLM, the cache must then do.
-                info = HfApi().model_info(where, revision=commit, files_metadata=True, timeout=timeout)
-                hub.take_listing(info, timeout)
-        hub.listing = self._listings.setdefault(hub.snapshot, hub.listing)
-        recall_listing(hub)
-        return hub
+        is_pinned = getattr(revision, "_repo_id", None) in (None, where)
+        name = getattr(revision, "resolved", revision) if is_pinned else revision
+        key = Revision(where, str(name or constants.DEFAULT_REVISION)), cache
+        if key not in self._commits:
+            self._commits[key] = self._commit(*key)
+        return self._commits[key]
+
+    def _commit(self, revision: Revision, cache: str | None) -> HubCommit:
+        """Listed by its record, else by the Hub, else by nobody."""
+        token, timeout = self._model_config.hf_token, self._settings.stall_timeout
+        cached = None
+        if commit := revision.cached():
+            recall_listing(cached := HubCommit(revision.repository, commit, cache, token), timeout)
+            if cached.listing and cached.is_listed_in_full and (revision.is_commit or is_known_down()):
+                return cached
+        ask = partial(HubCommit.ask_hub, revision.repository, revision.name, cache=cache, token=token)
+        with suppress(Exception):  # As for vLLM, the cache must then do.
+            return (
+                once(partial(ask, timeout), timeout)
+                if cached and is_known_down()
+                else patiently(ask, timeout)
+            )
+        if cached is None:
+            raise StorageUnreachable(
+                f"the commit of {revision.repository} is not known: pass it as --revision"
+            )
+        return cached

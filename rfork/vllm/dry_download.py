@@ -17,7 +17,7 @@ _Patterns = list[str] | str | None
 
 
 class _DryHub:
-    """The two methods of `HfApi` that vLLM downloads weights with."""
+    """The methods of `HfApi` and `HfFileSystem` that vLLM downloads weights with."""
 
     def __init__(self, hub: HubCommit, folder: Path) -> None:
         self._hub = hub
@@ -25,6 +25,12 @@ class _DryHub:
         # vLLM loads what it finds in the snapshot, even a file that this download would ignore.
         for name in hub.cached():
             self._place(name).symlink_to((hub.snapshot / name).absolute())
+
+    def ls(self, path: str, **_: object) -> list[str]:
+        if not self._hub.listing:
+            raise OSError("the hub has not listed the files")
+        paths = (f"{self._hub.repository}/{name}" for name in self._hub.listing)
+        return [file for file in paths if posixpath.dirname(file) == path.rstrip("/")]
 
     def snapshot_download(
         self, *_: object, allow_patterns: _Patterns = None, ignore_patterns: _Patterns = None, **__: object
@@ -52,17 +58,12 @@ class _DryHub:
         return path
 
 
-def _silent_hub() -> None:
-    raise OSError("the hub is silent")
-
-
 @contextmanager
 def dry_download(hub: HubCommit) -> Iterator[Path]:
     """Gives the folder that vLLM takes for the snapshot meanwhile."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rfork-listing-")))
-        dry_hub = _DryHub(hub, folder)
-        stack.enter_context(patching.replaced(weight_utils, "hf_api", lambda: dry_hub))
-        if not hub.listing:
-            stack.enter_context(patching.replaced(weight_utils, "hf_fs", _silent_hub))
+        dry = _DryHub(hub, folder)
+        for name in ("hf_api", "hf_fs"):
+            stack.enter_context(patching.replaced(weight_utils, name, lambda: dry))
         yield folder

@@ -19,7 +19,7 @@ def offer_small_files(checkpoint: Checkpoint, seeder: Seeder) -> list[Publicatio
     from rfork.loading.model_file_offers import offer_model_files
     from rfork.loading.model_files import ModelFiles
 
-    revision = Revision(hub.repository, checkpoint.name.partition("@")[2] or "main")
+    revision = Revision.parse(checkpoint.name)
     with ExitStack() as stack:
         ModelFiles(
             lambda: stack.enter_context(closing(FileSearch(settings))), None, settings.stall_timeout

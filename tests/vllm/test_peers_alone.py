@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from contextlib import ExitStack
 
@@ -156,8 +157,10 @@ def test_without_the_key_or_a_peer_the_error_says_so(checkpoint, forks, pod, war
     stranger = pod(hub, offline=True, RFORK_CACHE_KEY="the key of somebody else")
     with pytest.raises(VllmError, match=r"HF_HUB_OFFLINE is set, .* signs with another cache key"):
         forks(MODEL, **stranger).wait_ready()
-    with pytest.raises(VllmError, match=r"acme/tiny@v2 .* is down .* no peer has them"):
-        forks(MODEL, revision="v2", **pod(hub)).wait_ready()
+    waiting = forks(MODEL, revision="v2", **pod(hub))
+    eventually(
+        lambda: re.search(r"waiting for the hub.*tiny@v2 .* is down .* no peer has them", waiting.output), 60
+    )
 
 
 def test_model_info_for_a_folder_outlives_its_replica(checkpoint, forks, pod, warm_seed, stack):

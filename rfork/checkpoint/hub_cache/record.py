@@ -6,7 +6,6 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from rfork.checkpoint.files import File, hub_origin
 from rfork.checkpoint.hub_cache.revisions import write_whole
 from rfork.checkpoint.locations import HubCommit
 
@@ -56,11 +55,9 @@ def header_path(hub: HubCommit, name: str) -> Path:
     return record_folder(hub) / "headers" / f"{name}.json"
 
 
-def recall_listing(hub: HubCommit) -> None:
-    """Give a commit that the hub has not listed the listing of its record, if there is one."""
-    if not hub.listing and (record := Record.read(HubCommit(hub.repository, hub.commit))):
+def recall_listing(hub: HubCommit, timeout: float) -> None:
+    """Give a commit the listing of its record, if there is one."""
+    if record := Record.read(HubCommit(hub.repository, hub.commit)):
         hub.is_listed_in_full = record.is_complete
-        hub.listing = {
-            name: File(file.size, hub_origin(hub.commit, name), file.sha256)
-            for name, file in record.files.items()
-        }
+        for name, file in record.files.items():
+            hub.add(name, file.size, file.sha256, timeout)

@@ -5,31 +5,17 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 
-from rfork import threads
 from rfork.checkpoint.downloads import COMMIT
+from rfork.checkpoint.hub_requests import HubDown, Token, once
 from rfork.checkpoint.locations import HubCommit
-from rfork.checkpoint.ranges import first_line
-from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.errors import ForkError
 
-Token = str | bool | None
-
-_TOO_MANY_REQUESTS = 429
 _SECOND_TRY_SECONDS = 0.5
-
-
-class HubDown(CheckpointError):
-    """The hub refuses connections, fails or is silent."""
-
-
-class HubBusy(HubDown):
-    """The hub limits our rate, so waiting would help."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +24,12 @@ class Revision:
 
     repository: str
     name: str
+
+    @classmethod
+    def parse(cls, model: str) -> "Revision":
+        """From `id` or `id@revision`."""
+        repository, _, name = model.partition("@")
+        return cls(repository, name or constants.DEFAULT_REVISION)
 
     def __str__(self) -> str:
         return f"{self.repository}@{self.name}"
@@ -66,36 +58,20 @@ class Revision:
             write_whole(path := self.refs / self.name, commit.encode())
             os.utime(path, ns=(confirmed_at or time.time_ns(),) * 2)
 
-    def ask_hub(self, token: Token, timeout: float) -> HubCommit | None:
-        """With its listing. None if the hub denies or does not know it. Raises HubDown within `timeout`."""
-
-        def ask(_deadline: float) -> HubCommit | None:
-            try:
-                return self._listed(token, timeout)
-            except HubDown:
-                time.sleep(_SECOND_TRY_SECONDS)
-                return self._listed(token, timeout)
-
-        with suppress(ForkError):
-            return threads.within(timeout, ask)
-        raise HubDown(f"no answer within {timeout:g} s")
-
-    def _listed(self, token: Token, timeout: float) -> HubCommit | None:
+    def ask_hub(self, token: Token, timeout: float) -> HubCommit:
+        """Quickly, for a caller that has peers to turn to. Raises HubDown within `timeout`, or the library's error."""
+        ask, started = (
+            partial(HubCommit.ask_hub, self.repository, self.name, timeout, token=token),
+            time.monotonic(),
+        )
         try:
-            info = HfApi(token=token).model_info(
-                self.repository, revision=self.name, files_metadata=True, timeout=timeout
-            )
-        except HfHubHTTPError as error:
-            if (status := error.response.status_code) < 500 and status != _TOO_MANY_REQUESTS:
-                return None
-            raise (HubDown if status >= 500 else HubBusy)(f"HTTP {status}") from error
-        except Exception as error:  # Its HTTP library, and so the errors, differ from release to release.
-            raise HubDown(first_line(error)) from error
-        if not COMMIT.fullmatch(info.sha or ""):
-            return None
-        hub = HubCommit(self.repository, str(info.sha))
-        hub.take_listing(info, timeout)
-        return hub
+            return once(ask, timeout)
+        except HubDown as outage:
+            left = timeout - (time.monotonic() - started) - _SECOND_TRY_SECONDS
+            if left <= 0 or outage.asked_seconds:
+                raise
+        time.sleep(_SECOND_TRY_SECONDS)
+        return once(ask, left)
 
 
 def write_whole(path: Path, content: bytes) -> None:

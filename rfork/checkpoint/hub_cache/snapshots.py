@@ -1,5 +1,7 @@
 """A folder of the Hugging Face cache, whose path names the commit that it holds."""
 
+import re
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,11 +9,14 @@ from typing import TYPE_CHECKING
 from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.files import File, Files, hub_origin
 from rfork.checkpoint.locations import HubCommit, LocalFolder
+from rfork.checkpoint.selection import has_weights
 
 if TYPE_CHECKING:
     from huggingface_hub import RepoFile
 
 _MODEL_PREFIX = "models--"
+_UNSHARDED = {"model.safetensors", "consolidated.safetensors"}
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 
 
 def commit_at(folder: Path) -> HubCommit | None:
@@ -35,6 +40,19 @@ def cached_tree(hub: HubCommit) -> "list[RepoFile]":
     with suppress(Exception):  # Its errors differ from release to release.
         return get_cached_repo_tree(hub.repository, revision=hub.commit, cache_dir=hub.snapshot.parents[2])
     return []
+
+
+def has_cached_weights(hub: HubCommit) -> bool:
+    """Whether the snapshot holds weights, and not just some shards of them."""
+    return hub.snapshot.is_dir() and has_weights(hub.snapshot) and not lacks_shards(hub.snapshot)
+
+
+def lacks_shards(snapshot: Path) -> bool:
+    """Whether it is left from a download that was cut short, and so has no weights that could be loaded."""
+    names = [path.name for path in snapshot.glob("*") if path.exists()]
+    sets = Counter(match.groups() for name in names if (match := _SHARD.fullmatch(name)))
+    is_whole = any(count >= int(total) for (_, total, _), count in sets.items())
+    return bool(sets) and not is_whole and _UNSHARDED.isdisjoint(names)
 
 
 class Snapshot(LocalFolder):

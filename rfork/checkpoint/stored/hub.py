@@ -1,21 +1,15 @@
 """A checkpoint on the Hugging Face Hub, pinned to a commit. Its weights are downloaded only if needed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from functools import partial
 
-from huggingface_hub import HfApi, constants, snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub import constants
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from rfork.checkpoint.content import Content, Selection
-from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.files import File
+from rfork.checkpoint.hub_cache.revisions import Revision
+from rfork.checkpoint.hub_requests import HubDown, note_outage, patiently, why_failed
 from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats, choose_files
@@ -26,54 +20,58 @@ from rfork.log import logger
 from rfork.settings import Settings
 
 
-class _HubUnavailable(CheckpointError):
-    pass
-
-
 class HubModel(Checkpoint):
     """A MODEL that is a hub id, with or without a revision."""
 
     location: HubCommit
 
-    def __init__(self, name: str, settings: Settings) -> None:
+    def __init__(self, name: str, settings: Settings, waits: bool) -> None:
         super().__init__(name)
         disable_progress_bars()
-        self._repository, _, revision = name.partition("@")
-        self._revision = revision or "main"
+        self._revision = Revision.parse(name)
         self._format = settings.storage_format
         self._cache = constants.HF_HUB_CACHE
         self._files: list[str] = []
         with unreadable_named(self._cache):
             try:
-                self._ask_hub(settings.stall_timeout)
-            except _HubUnavailable as outage:
+                self.location = self._ask_hub(settings.stall_timeout, waits)
+            except HubDown as outage:
                 self._make_do_with_cache(outage)
             else:
                 self._choose()
         self.content = Content(self._select, settings)
 
-    def _ask_hub(self, timeout: float) -> None:
-        with self._failures_named():
-            info = HfApi().model_info(
-                self._repository, revision=self._revision, files_metadata=True, timeout=timeout
-            )
-        if not COMMIT.fullmatch(info.sha or ""):
-            raise _HubUnavailable(f"the hub names no commit for {self.name}: check HF_ENDPOINT")
-        self.location = HubCommit(self._repository, str(info.sha))
-        self.location.take_listing(info, timeout)
+    def _ask_hub(self, timeout: float, waits: bool) -> HubCommit:
+        revision = self._revision
+        try:
+            if waits:
+                return patiently(partial(HubCommit.ask_hub, revision.repository, revision.name), timeout)
+            return revision.ask_hub(None, timeout)
+        except GatedRepoError:
+            raise CheckpointError(
+                f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN"
+            ) from None
+        except RepositoryNotFoundError:
+            raise CheckpointError(
+                f"{self.name} is neither a folder nor a model on the hub: check it, and set HF_TOKEN if it is private"
+            ) from None
+        except RevisionNotFoundError:
+            raise CheckpointError(
+                f"{revision.repository} has no revision {revision.name}: name a branch, a tag or a commit"
+            ) from None
+        except Exception as error:  # noqa: BLE001 - its HTTP library differs from release to release
+            raise HubDown(
+                f"{self.name} is not a folder, and the hub did not supply it ({why_failed(error)}): "
+                "check the name, the network and the room in HF_HOME"
+            ) from None
 
-    def _make_do_with_cache(self, outage: _HubUnavailable) -> None:
+    def _make_do_with_cache(self, outage: HubDown) -> None:
         """An outage of the hub is when a warm cluster is needed most, and the commit is enough to ask peers."""
-        commit = self._revision
-        with suppress(LocalEntryNotFoundError):
-            cached = snapshot_download(
-                self._repository, revision=commit, local_files_only=True, allow_patterns=[]
-            )
-            commit = Path(cached).name
-        if not COMMIT.fullmatch(commit):
+        if (commit := self._revision.cached()) is None:
             raise outage
+        note_outage()
         logger.info("rfork: taking %s to be commit %s, without the hub", self.name, commit)
-        self.location = HubCommit(self._repository, commit)
+        self.location = HubCommit(self._revision.repository, commit)
         try:
             self._choose()
         except CheckpointError:
@@ -95,26 +93,3 @@ class HubModel(Checkpoint):
             files = self.location.describe(self._files)
             formats = alike_formats(self._format, self.location.names() if files else None)
             return Selection(formats, files, self.location.commit_name(files))
-
-    @contextmanager
-    def _failures_named(self) -> Iterator[None]:
-        try:
-            yield
-        except GatedRepoError:
-            raise CheckpointError(
-                f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN"
-            ) from None
-        except RepositoryNotFoundError:
-            raise CheckpointError(
-                f"{self.name} is neither a folder nor a model on the hub: check it, and set HF_TOKEN if it is private"
-            ) from None
-        except RevisionNotFoundError:
-            raise CheckpointError(
-                f"{self._repository} has no revision {self._revision}: name a branch, a tag or a commit"
-            ) from None
-        except Exception as error:  # Its HTTP library, and so the errors, differ from release to release.
-            why = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise _HubUnavailable(
-                f"{self.name} is not a folder, and the hub did not supply it ({why}): "
-                "check the name, the network and the room in HF_HOME"
-            ) from error

@@ -17,8 +17,8 @@ from rfork.settings import Settings
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
 
-def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
-    """Checks all that can be checked quickly. Raises RforkError."""
+def open_checkpoint(name: str, settings: Settings, *, waits: bool = True) -> Checkpoint:
+    """Checks all that can be checked quickly. If it `waits`, it outlasts an outage of the Hub. Raises RforkError."""
     check_storage_format(settings.storage_format)
     if is_object_uri(name):
         return BucketModel(name, settings)
@@ -38,4 +38,4 @@ def open_checkpoint(name: str, settings: Settings) -> Checkpoint:
         raise CheckpointError(f"there is no folder {name}. If it is a hub id: pip install 'rfork[hub]'")
     from rfork.checkpoint.stored.hub import HubModel
 
-    return HubModel(name, settings)
+    return HubModel(name, settings, waits)

@@ -2,6 +2,7 @@
 
 import time
 
+from rfork.checkpoint.hub_requests import is_retrying
 from rfork.errors import ForkError, Reason
 from rfork.log import logger
 from rfork.settings import Settings
@@ -39,7 +40,8 @@ class Patience:
         for peer in awaited:
             self._judge(peer, now)
         self._drop_a_trickle(now)
-        if not starved or (awaited and not self._transfers.requests and could_read):
+        waits_for_hub = is_retrying() and any(request.peer is None for request in self._transfers.requests)
+        if not starved or waits_for_hub or (awaited and not self._transfers.requests and could_read):
             self._progressed_at = now
         elif (idle := now - self._progressed_at) > self._wait:
             self._give_up(idle)

@@ -11,7 +11,8 @@ from vllm.config import ModelConfig
 
 from rfork.checkpoint.hub_cache.record import Record
 from rfork.checkpoint.hub_cache.revisions import Revision
-from rfork.checkpoint.hub_cache.small_files import has_cached_weights
+from rfork.checkpoint.hub_cache.snapshots import has_cached_weights
+from rfork.checkpoint.hub_cache.stand_in import stand_in_for
 from rfork.checkpoint.locations import HubCommit
 from rfork.errors import ForkError, Reason
 from rfork.files.install import install
@@ -60,7 +61,7 @@ class FrontEnd:
                 if not was_offline or args.skip_tokenizer_init:
                     continue
                 revision = revision or (None if _revision(name, None).cached() else args.revision)
-            hub = self._files.obtain(_revision(name, revision))
+            hub = self._obtain(_revision(name, revision))
             if was_offline and hub and (has_cached_weights(hub) or not Record.read(hub)):
                 setattr(args, field, str(hub.snapshot))
             self._obtain_code(name, hub, args)
@@ -74,7 +75,7 @@ class FrontEnd:
             (tokenizer, config.tokenizer_revision or config.revision),
         ):
             if is_hub_id(name):
-                self._obtain_code(str(name), self._files.obtain(_revision(str(name), revision)), config)
+                self._obtain_code(str(name), self._obtain(_revision(str(name), revision)), config)
 
     def model_info(self, name: str, module_hash: str, read: Callable[[], _Info | None]) -> _Info | None:
         """What `read` gives, after a peer's file has been installed if there is none."""
@@ -97,19 +98,26 @@ class FrontEnd:
 
     def summary(self) -> Summary:
         """For the workers."""
-        each = {"model_files": self._files.outcomes, "model_info": self._info_outcomes}
+        each = {"model_files": list(self._files.outcomes.values()), "model_info": self._info_outcomes}
         is_off = self._settings.caches == "off"
         return Summary(
-            commits=[(r.repository, r.name, hub.commit) for r, hub in self._files.commits.items() if hub],
+            commits=self._files.commits(),
             model_infos=self._model_infos,
             outcomes={n: CacheOutcome(source="off") if is_off else combined(o) for n, o in each.items() if o},
             is_offline=bool(constants.HF_HUB_OFFLINE),
+            is_hub_down=bool(self._files.outage),
         )
 
     def close(self) -> None:
         """Leave the swarm."""
         if self._search:
             self._search.close()
+
+    def _obtain(self, revision: Revision) -> HubCommit | None:
+        if hub := self._files.obtain(revision):
+            commits = [(revision.repository, revision.name, hub.commit)]
+            stand_in_for(commits, self._settings.stall_timeout, is_hub_down=bool(self._files.outage))
+        return hub
 
     def _peers(self) -> "FileSearch":
         if self._settings.caches == "off":
@@ -125,7 +133,7 @@ class FrontEnd:
         if hub and options.trust_remote_code:
             for repository in filter(is_hub_id, _code_repositories(hub) | {options.code_revision and name}):
                 with suppress(ForkError):
-                    self._files.obtain(_revision(repository, options.code_revision))
+                    self._obtain(_revision(repository, options.code_revision))
 
 
 def _revision(repository: str, name: str | None) -> Revision:

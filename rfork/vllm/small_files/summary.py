@@ -25,6 +25,8 @@ class Summary(BaseModel):
     """The name of each file that was needed, and vLLM's hash of the module that it describes."""
     outcomes: dict[str, CacheOutcome] = {}
     is_offline: bool = False
+    """Whether the user has set HF_HUB_OFFLINE."""
+    is_hub_down: bool = False
 
     @classmethod
     def of(cls, load_config: "LoadConfig") -> Self:

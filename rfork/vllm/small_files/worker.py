@@ -1,19 +1,23 @@
 """A worker's part: having the files that its front end had, and offering them."""
 
+import os
 from contextlib import closing, suppress
 from weakref import WeakSet
 
+from huggingface_hub import constants
 from vllm.config import VllmConfig
 
 from rfork import threads
-from rfork.checkpoint.hub_cache.revisions import Revision, Token
+from rfork.checkpoint.hub_cache.revisions import Revision
+from rfork.checkpoint.hub_cache.stand_in import stand_in_for
+from rfork.checkpoint.hub_requests import Token
 from rfork.checkpoint.locations import HubCommit
 from rfork.errors import ForkError
 from rfork.files.file_set import pack
 from rfork.files.key import CacheKey
 from rfork.loading.file_search import FileSearch
 from rfork.loading.model_file_offers import offer_model_files
-from rfork.loading.model_files import ModelFiles, go_offline, is_usable
+from rfork.loading.model_files import ModelFiles, is_usable
 from rfork.swarm.offering.seeder import Seeder
 from rfork.vllm.small_files.model_info import model_info_cache, model_info_identity
 from rfork.vllm.small_files.summary import Summary
@@ -26,9 +30,11 @@ _offering: WeakSet[Seeder] = WeakSet()
 def follow_front_end(config: VllmConfig) -> None:
     """Under Ray, a worker may be on a host that has no front end, and so an empty cache."""
     summary, settings = Summary.of(config.load_config), settings_of(config.load_config)
-    if not summary.is_offline:
+    stand_in_for(summary.commits, settings.stall_timeout, is_hub_down=summary.is_hub_down)
+    if summary.is_offline:
+        constants.HF_HUB_OFFLINE, os.environ["HF_HUB_OFFLINE"] = True, "1"
+    elif not summary.is_hub_down:
         return
-    go_offline()
     for repository, name, commit in summary.commits if settings.caches != "off" else ():
         if not is_usable(hub := HubCommit(repository, commit)):
             with suppress(ForkError, OSError), closing(FileSearch(settings)) as peers:
