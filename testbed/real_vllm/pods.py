@@ -31,21 +31,25 @@ class Pods(ExitStack):
             shutil.copytree(kernels_of / ".cache", home / ".cache", ignore=shutil.ignore_patterns("rank_*"))
         return home
 
-    def __call__(self, model, settings=None, *, home=None, key=CACHE_KEY, **options):
+    def __call__(self, model, settings=None, *, home=None, key=CACHE_KEY, env=None, **options):
         home = home or self.new_home()
-        env = {"HOME": home, "TORCHINDUCTOR_CACHE_DIR": home / "inductor", "RFORK_CACHE_KEY": key}
+        env = _at_home(home) | {"RFORK_CACHE_KEY": key} | (env or {})
         pod = self._forks(model, {"planner": self.planner} | (settings or {}), env=env, **options)
         pod.home = home
         pod.caches = lambda: pod.rpc(_outcome)
         return pod
 
-    def with_default_loader(self, model, home, **options):
-        return self._start(model, env={"HOME": home, "TORCHINDUCTOR_CACHE_DIR": home / "inductor"}, **options)
+    def with_default_loader(self, model, home, env=None, **options):
+        return self._start(model, env=_at_home(home) | (env or {}), **options)
 
     def _start(self, model, **options):
         instance = self.enter_context(CompiledInstance(model, **options))
         self.callback(lambda: print(f"--- output of vLLM (pid {instance.pid}) ---\n{instance.output}"))
         return instance
+
+
+def _at_home(home):
+    return {"HOME": home, "TORCHINDUCTOR_CACHE_DIR": home / "inductor"}
 
 
 def _outcome(worker):

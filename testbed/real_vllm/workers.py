@@ -32,6 +32,18 @@ def piecewise():
     FixFunctionalizationPass.__call__ = lambda *_: None  # It names CUDA ops.
 
 
+def traced_only():
+    """A `prepare` hook: as `piecewise`, but the pieces run as they were traced, which spares building kernels.
+
+    The graph is saved and loaded as any other, with its constants and without its guards.
+    """
+    from vllm.compilation import backends, compiler_interface
+
+    piecewise()
+    os.environ["VLLM_USE_MEGA_AOT_ARTIFACT"] = "0"
+    backends.make_compiler = lambda _: compiler_interface.EagerAdaptor()
+
+
 def piecewise_with_a_scale(scale):
     """A `prepare` hook: as `piecewise`, and each MLP has a number that a trace turns into a constant."""
     from vllm.model_executor.models.llama import LlamaMLP
