@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from rfork.vllm import direct_reload
 from rfork.weights.layouts.installing import release_memory
 
 
@@ -56,6 +57,7 @@ class Builder:
             self.model = self._storage.create_model(
                 vllm_config=self._vllm_config, model_config=self._model_config, prefix=self.prefix
             )
+        direct_reload.track_loads(self.model)
 
     def set_aside(self) -> "Builder":
         """Hand the model to a builder of its own, and unregister it, so that another may take its names."""
@@ -79,8 +81,10 @@ class Builder:
 
     def fill_and_process(self, fill: Callable[[], None]) -> None:
         """Run vLLM's `load_model`, with `fill` in place of `load_weights`."""
+        fill = direct_reload.keeping_loaded_names(self.model, fill)
         continuation = _Continuation(self._storage.load_config, self.model, fill)
         self.model = continuation.load_model(self._vllm_config, self._model_config, self.prefix)
+        direct_reload.mark_addresses(self.model)
 
     def process_preprocessed(self) -> None:
         """Post-process weights that are in their kernels' format already."""

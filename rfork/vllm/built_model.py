@@ -15,7 +15,7 @@ from rfork.protocol.messages import Layout
 from rfork.ranks import Ranks
 from rfork.report import Journal
 from rfork.settings import Settings
-from rfork.vllm import processed_layout, traits, versions
+from rfork.vllm import processed_layout, traits
 from rfork.vllm.building import Builder
 from rfork.vllm.inputs import Inputs
 from rfork.weights.inspecting import attempt
@@ -136,7 +136,7 @@ def _random_state() -> list[bytes]:
 
 
 def check_weights_stay_put(vllm_config: VllmConfig) -> None:
-    """Raises ForkError if vLLM moves the weights, or must see them being loaded."""
+    """Raises ForkError if vLLM moves the weights, or keeps them where a fork cannot."""
     offload, engram = vllm_config.offload_config, getattr(vllm_config, "engram_config", None)
     for applies, feature in (
         (vllm_config.parallel_config.enable_eplb, "expert load balancing moves weights while serving"),
@@ -152,7 +152,6 @@ def check_weights_stay_put(vllm_config: VllmConfig) -> None:
             getattr(engram, "disk_offload", False) or getattr(engram, "dp_shared_memory", False),
             "its Engram tables lie in files or memory that the worker does not own",
         ),
-        (versions.tracks_loaded_parameters(), "direct reload must see the checkpoint being loaded"),
     ):
         if applies:
             raise ForkError(Reason.UNSUPPORTED_MODEL, feature)

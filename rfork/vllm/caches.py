@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -27,7 +26,7 @@ from rfork.log import format_bytes, logger
 from rfork.ranks import Ranks
 from rfork.report import CacheOutcome
 from rfork.swarm.node import SwarmNode
-from rfork.vllm import cache_identity
+from rfork.vllm import cache_identity, patching
 from rfork.vllm.kernel_caches import prepare_kernel_caches
 from rfork.vllm.storage import weights_location
 from rfork.weights.inspecting import attempt, together
@@ -36,7 +35,7 @@ _COMPILED_FOR = "compiled_for"
 
 
 class WorkerCaches:
-    """`hooks.py` runs its methods around the worker's. Until `start` has succeeded, they do nothing."""
+    """`worker_hooks.py` runs its methods around the worker's. Until `start` has succeeded, they do nothing."""
 
     def __init__(self, config: VllmConfig, seeding: Seeding) -> None:
         self._config = config
@@ -109,7 +108,7 @@ class WorkerCaches:
             # Or vLLM would trace anew, and then take the pieces that it compiled beside that artifact.
             self._config.compilation_config.cache_dir = str(self._graphs.folder / self._compiled_for)
             return None
-        with patch.object(torch.compiler, "load_compiled_function", _finalizable):
+        with patching.replaced(torch.compiler, "load_compiled_function", _finalizable):
             return original(model, path)
 
     def _before_compiling(self) -> None:

@@ -8,7 +8,7 @@ from rfork.errors import ForkError, Reason, printable
 from rfork.loading.kept_weights import KeptWeights
 from rfork.log import logger
 from rfork.protocol.messages import Layout
-from rfork.vllm import headers
+from rfork.vllm import direct_reload, headers
 from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.checkpoint_feed import CheckpointFeed
 from rfork.weights.extent import Extent
@@ -40,7 +40,9 @@ def _load_and_rehearse(built: BuiltModel, kept: KeptWeights, feed: CheckpointFee
         return built.layouts.processed
 
     with built.journal.phase("rehearse"):
-        rehearsal = Rehearsal(built.builder.set_aside(), layout(), built.ranks)
+        trial = built.builder.set_aside()
+        rehearsal = Rehearsal(trial, layout(), built.ranks)
+        direct_reload.record_layouts(trial.model)
     built.build()
     rehearsal.note_built(built.builder.model)
     describe = _load(built, kept, feed, partial(rehearsal.note_loaded, layout))

@@ -12,7 +12,7 @@ from rfork.loading.search import Search, Wanted
 from rfork.payload import Payload
 from rfork.protocol.configs import SMALL_FILES
 from rfork.protocol.identity import Identity
-from rfork.vllm import headers
+from rfork.vllm import direct_reload, headers
 from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.checkpoint_feed import CheckpointFeed, FeedRefused
 from rfork.vllm.checkpoint_load import load_checkpoint
@@ -49,8 +49,12 @@ class ModelDestination(Destination[TensorManifest]):
         )
 
     def place(self, manifest: TensorManifest) -> Sequence[Extent]:
+        if (layouts := self._built.layouts) is None:
+            return ()
         with inspecting("making room for the seed's tensors"):
-            return self._built.layouts.place(manifest) if self._built.layouts else ()
+            if layouts.placed is None and layouts[manifest.layout] is layouts.processed:
+                direct_reload.record_layouts(self._built.builder.model)
+            return layouts.place(manifest)
 
     def adopt(self, search: Search[TensorManifest]) -> None:
         built, manifest, self._forked = self._built, search.manifest, True

@@ -56,6 +56,8 @@ class Row:
     """A function's first parameters. After `...` any may follow. Otherwise a function that rfork calls may
     have further optional ones, and one that it patches may have none.
     """
+    is_optional: bool = False
+    """Whether rfork does without it in a release that lacks it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +83,7 @@ def _worker(
 
 
 _LOADERS = "vllm.model_executor.model_loader"
+DIRECT_RELOAD = f"{_LOADERS}.reload.direct"
 _ARGUMENTS = "vllm.engine.arg_utils"
 _ENGINE = "vllm.v1.engine.core:EngineCoreProc"
 _ENGINES = "vllm.v1.engine.utils:CoreEngineProcManager"
@@ -199,6 +202,9 @@ USES = (
     Row(Feature.FORKING, f"{_LOADERS}.ep_weight_filter:should_skip_weight", "weight_name, local_expert_ids"),
     Row(Feature.FORKING, f"{_LOADERS}.utils:process_weights_after_loading", "model, model_config, target_device"),
     Row(Feature.FORKING, "vllm.model_executor.utils:weights_already_processed", ""),
+    Row(Feature.FORKING, f"{DIRECT_RELOAD}:direct_reload_enabled", "", is_optional=True),
+    Row(Feature.FORKING, f"{DIRECT_RELOAD}:track_loaded_params", "model", is_optional=True),
+    Row(Feature.FORKING, f"{DIRECT_RELOAD}:record_checkpoint_layout", "model", is_optional=True),
     Row(Feature.FORKING,
         "vllm.model_executor.layers.quantization.base_config:QuantizeMethodBase.supports_pre_processed_weights"),
     Row(Feature.FORKING, "vllm.model_executor.layers.rotary_embedding:_ROPE_DICT"),
@@ -245,6 +251,8 @@ USES = (
     Row(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:_place_kernel_tensors", "layer, info"),
     Row(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:get_layerwise_info", "layer"),
     Row(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:LOADING_LAYERS"),
+    *(Row(Feature.UPDATES, f"{DIRECT_RELOAD}:{name}", "model", is_optional=True)
+      for name in ("reloads_directly", "_check_params_kept", "_checkpoint_views")),
     Row(Feature.UPDATES, f"{_ENGINE}.set_weight_version", "self, weight_version"),
     Row(Feature.UPDATES, "rfork.vllm.updates.worker:WorkerUpdates"),
     Row(Feature.UPDATES, "rfork.vllm.updates.backend:RforkWeightTransferEngine"),

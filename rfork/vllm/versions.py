@@ -42,6 +42,8 @@ def difference(row: Row, worker_class: type | None = None) -> str | None:
     module, _, path = row.target.partition(":")
     if module == WORKER and (worker_class is None or row.takes is None):
         return None
+    if row.is_optional and find(module, path) is None:
+        return None
     name = f"{path} in {worker_class.__name__}" if worker_class and module == WORKER else f"{module}.{path}"
     try:
         found = _follow(worker_class if module == WORKER else importlib.import_module(module), path)
@@ -77,11 +79,6 @@ def bind_loader(model: "nn.Module", loader: "BaseModelLoader") -> None:
     """Since 0.35, vLLM calls the hooks of the loader that is bound to a model."""
     if bind := find("vllm.model_executor.model_loader.base_loader", "bind_model_loader"):
         bind(model, loader)
-
-
-def tracks_loaded_parameters() -> bool:
-    """Whether the user chose direct reload, which records the first load's layout."""
-    return bool(find("vllm.envs", "VLLM_RELOAD_MODE") == "direct")
 
 
 def find(module: str, path: str) -> Any:

@@ -92,6 +92,8 @@ class TensorManifest(Manifest):
     """Plain Python values that loading set, by path, as JSON."""
     derived_attributes: dict[_Name, str] = Field(default={})
     """Those that post-processing set."""
+    shrunk: Annotated[list[_Name], Field(max_length=4 * MAX_STORAGES)] = Field(default=[])
+    """Parameters that post-processing made smaller, and left in the memory that a reload will need again."""
     witnesses: dict[_Name, _Name] = Field(default={})
     """Digests of values that are not moved, but must come out equal on the replica."""
     checkpoint_dtypes: dict[_Name, _Name] = Field(default={})

@@ -89,7 +89,7 @@ def _show_to_torch(name, major, minor):
     torch.cuda.get_device_capability = lambda device=None: (major, minor)
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.cuda.Stream = torch.cuda.Event = _Unused
-    torch.accelerator.empty_cache = lambda: None
+    torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda: None
     torch.accelerator.max_memory_allocated = lambda device=None: 0
 
 

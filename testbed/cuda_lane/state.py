@@ -4,6 +4,7 @@ import collections
 import enum
 import functools
 import hashlib
+import math
 import re
 import types
 import weakref
@@ -79,7 +80,7 @@ class _Describer:
 
 
 def _members(value):
-    if isinstance(value, dict):
+    if isinstance(value, dict | weakref.WeakValueDictionary):
         return value
     if isinstance(value, list | tuple | collections.deque):
         return dict(enumerate(value))
@@ -97,6 +98,11 @@ def _members(value):
     slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
     members = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
     members.pop(_STOPWATCH, None)
+    if "_ckpt" in members:
+        # Direct reload notes a tensor's owner, layout, loader attributes and address. It needs that much room.
+        *note, _ = members["_ckpt"]
+        shape, _, dtype, _ = note[1]
+        members["_ckpt"] = (*note, value.untyped_storage().nbytes() >= math.prod(shape) * dtype.itemsize)
     if isinstance(value, nn.Module):
         members = {name: member for name, member in members.items() if name not in _TORCH_BOOKKEEPING}
         members |= value._parameters | value._buffers | value._modules

@@ -1,12 +1,21 @@
-"""Whether vLLM would find the loader. Read from package metadata: importing vLLM takes many seconds."""
+"""Whether vLLM would find the loader, and fork with it. Only an untested vLLM is imported, which takes seconds."""
 
+import json
 import os
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, entry_points, version
+from pathlib import Path
 
 from rfork.cli.doctor.finding import Finding, Level, fails_if
-from rfork.vllm.versions import TESTED_VERSIONS
+from rfork.errors import printable
+from rfork.vllm.patches import Feature
+from rfork.vllm.versions import TESTED_RANGE, TESTED_VERSIONS
+
+_SELF_CHECK_SECONDS = 300
+_CHANGE_RELEASE = f"Upgrade rfork, or use a vLLM from {TESTED_RANGE}."
 
 
 def _installed_version(distribution: str) -> str | None:
@@ -24,13 +33,39 @@ def check() -> Iterator[Finding]:
     elif ".".join(vllm.split(".")[:2]) in TESTED_VERSIONS:
         yield Finding(Level.OK, "vLLM", vllm)
     else:
-        yield Finding(
-            Level.NOTE,
-            "vLLM",
-            f"{vllm} is untested",
-            f"If loads report unsupported_vllm, use {' or '.join(TESTED_VERSIONS)}.",
-        )
+        yield from _check_untested(vllm)
     yield _check_entry_point(fails_if(vllm is not None))
+
+
+def _check_untested(release: str) -> Iterator[Finding]:
+    """Run the checks that a load would, and say what they would decide."""
+    untested = f"{release} is untested"
+    with tempfile.TemporaryDirectory(prefix="rfork-doctor-") as folder:
+        result = Path(folder, "missing.json")
+        command = [sys.executable, "-m", "rfork.vllm.self_check", str(result)]
+        try:
+            done = subprocess.run(
+                command, capture_output=True, errors="replace", timeout=_SELF_CHECK_SECONDS, check=False
+            )
+            last_words = done.stderr.strip().rpartition("\n")[2]
+        except subprocess.TimeoutExpired:
+            last_words = f"importing it took over {_SELF_CHECK_SECONDS} s"
+        if not result.exists():
+            text = f"{untested}, and cannot be checked: {printable(last_words)}"
+            yield Finding(Level.FAIL, "vLLM", text, _CHANGE_RELEASE)
+            return
+        missing: dict[str, str] = json.loads(result.read_text())
+    if why := missing.get(Feature.FORKING):
+        yield Finding(
+            Level.FAIL, "vLLM", f"{untested}, and replicas will read storage: {why}", _CHANGE_RELEASE
+        )
+        return
+    yield Finding(
+        Level.NOTE, "vLLM", f"{untested}, but has all that forking relies on, so replicas will fork"
+    )
+    for feature, why in missing.items():
+        level = fails_if(feature == Feature.SEEDING)
+        yield Finding(level, "vLLM", f"replicas will do without {feature}: {why}", _CHANGE_RELEASE)
 
 
 def _check_entry_point(level: Level) -> Finding:

@@ -1,5 +1,6 @@
 """Where vLLM's layerwise reload would leave a model unlike a fresh load, and say nothing."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.model_loader.reload import layerwise
 
 from rfork.errors import ForkError, Reason
-from rfork.vllm import patching, versions
+from rfork.vllm import direct_reload, patching, versions
 
 # The CUDA lane shows that 0.32 loses these: GPT-OSS's attention sinks, and a part of DeepSeek-V3.2's indexer.
 _LOST_BY_OLDER_RELEASES = (".sinks", ".indexer.wk_weights_proj.weight")
@@ -23,6 +24,7 @@ class LostWeight(ForkError):
 
 def check_reloads_whole(model: nn.Module) -> None:
     """Raises ForkError if this vLLM's reload is known to leave out a step of a fresh load."""
+    direct_reload.check_can_begin(model)
     if versions.find("vllm.model_executor.model_loader.weight_utils", "finalize_model_weights"):
         return
     lost = [name for name, _ in model.named_parameters() if name.endswith(_LOST_BY_OLDER_RELEASES)]
@@ -44,6 +46,7 @@ class ReloadGaps:
         load_weights: Callable[..., Collection[str] | None] = self._model.load_weights  # type: ignore[assignment]
         copy_back = layerwise._copy_and_restore_kernel_tensors
 
+        @functools.wraps(load_weights)  # Or a direct reload would wrap it again each time.
         def load_and_check(*args: object, **kwargs: object) -> Collection[str] | None:
             loaded = load_weights(*args, **kwargs)
             self._check_none_lost(loaded or ())

@@ -35,6 +35,8 @@ class Installer:
         self._model = model
         self._device = device
         self._replaced: list[tuple[str, StorageWeakRef]] = []
+        self._emptied: dict[str, Extent] = {}
+        """The memory that a shrunk parameter keeps, although it has no elements left."""
 
     def install(self, manifest: TensorManifest, lent: Sequence[Extent] = ()) -> list[Extent]:
         """The memory of the manifest's storages: new, or, in a rehearsal, that which the seed has `lent`."""
@@ -89,22 +91,28 @@ class Installer:
         buffers = [name for name in theirs if contents.kinds.get(name) == "transient_buffer"]
         names = dict.fromkeys([*weight_names(contents), *buffers, *unregistered])
         inventory = inventory_of(contents, [name for name in names if not contents.tensors[name].is_meta])
-        claimed: dict[int, int] = {}
+        claimed: dict[int, int | None] = {}
         reused: dict[int, Extent] = {}
-        in_place = {}
+        in_place, shrunk = {}, set(manifest.shrunk)
         for ours in inventory.views:
-            view = theirs.get(ours.name)
-            if view and view.storage is not None and ours.storage is not None:
-                extent, storage = inventory.extents[ours.storage], manifest.storages[view.storage]
-                fits = (extent.nbytes, extent.device_index != HOST) == (
-                    storage.nbytes,
-                    storage.on_accelerator,
+            if (view := theirs.get(ours.name)) is None or ours.storage is None:
+                continue
+            extent = inventory.extents[ours.storage]
+            if view.storage is None:
+                if ours.name in shrunk:
+                    claimed.setdefault(ours.storage, None)
+                    self._emptied[ours.name] = extent
+            else:
+                storage = manifest.storages[view.storage]
+                fits = (extent.device_index != HOST) == storage.on_accelerator and (
+                    extent.nbytes == storage.nbytes or (ours.name in shrunk and extent.nbytes > storage.nbytes)
                 )
                 whole = extent.nbytes == extent.storage.nbytes() and not padding_for(
                     manifest.views_by_storage[view.storage]
                 )
                 if fits and whole and view.storage not in reused and ours.storage not in claimed:
-                    claimed[ours.storage], reused[view.storage] = view.storage, extent
+                    claimed[ours.storage] = view.storage
+                    reused[view.storage] = Extent(extent.storage, 0, storage.nbytes)
                 if claimed.get(ours.storage) == view.storage and _geometry(ours)[1:] == _geometry(view)[1:]:
                     in_place[ours.name] = inventory.tensors[ours.name]
         for ours in inventory.views:
@@ -122,6 +130,8 @@ class Installer:
 
     def _tensor_for(self, view: View, extents: list[Extent]) -> torch.Tensor:
         if view.storage is None:
+            if kept := self._emptied.get(view.name):
+                return kept.as_tensor(DTYPES[view.dtype], 0, view.shape, view.stride)
             return torch.empty(view.shape, dtype=DTYPES[view.dtype], device=self._device)
         return extents[view.storage].as_tensor(DTYPES[view.dtype], view.offset, view.shape, view.stride)
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity
 from rfork.weights import attributes
 from rfork.weights.binding import check_same_names
 from rfork.weights.extent import Extent
+from rfork.weights.inventory import Inventory, why_unmovable
 from rfork.weights.layouts.comparison import SCRATCH
 from rfork.weights.layouts.corrections import correct
 from rfork.weights.layouts.installing import Installer
@@ -31,6 +33,11 @@ class ProcessedLayout:
         self._built = built
         self._installer = Installer(model, device)
         self._set_by_loading: dict[str, str] = {}
+        self._built_in = {
+            name: StorageWeakRef(parameter.untyped_storage())
+            for name, parameter in model.named_parameters()
+            if not why_unmovable(parameter)
+        }
 
     def place(self, manifest: TensorManifest, lent: Sequence[Extent] = ()) -> list[Extent]:
         """Give the model the seed's tensors, yet to be filled unless their memory is `lent`."""
@@ -95,8 +102,17 @@ class ProcessedLayout:
             if built.shapes[name] == now.shapes[name]
         )
         inventory = inventory_of(contents, weight_names(contents) + others)
-        manifest = inventory.describe(identity, "processed", attributes=self._set_by_loading, **extras)
-        return manifest, inventory.extents
+        extras |= {"attributes": self._set_by_loading, "shrunk": self._shrunk(inventory)}
+        return inventory.describe(identity, "processed", **extras), inventory.extents
+
+    def _shrunk(self, inventory: Inventory) -> list[str]:
+        names = []
+        for view in inventory.views:
+            storage = inventory.tensors[view.name].untyped_storage()
+            used = 0 if view.storage is None else inventory.extents[view.storage].nbytes
+            if used < storage.nbytes() and storage._cdata == getattr(self._built_in.get(view.name), "cdata", 0):
+                names.append(view.name)
+        return names
 
     def _changed(self, now: State) -> list[str]:
         changed = now.locals_changed_since(self._built)

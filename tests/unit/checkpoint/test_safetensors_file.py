@@ -116,7 +116,8 @@ def test_random_files_get_the_librarys_verdict_and_tensors(tmp_path):
     for _ in range(8000):
         path.unlink(missing_ok=True)
         path.write_bytes(content := random_file(chance, dtypes))
-        assert by_rfork(path) == (expected := by_library(path)), content
+        expected = by_library(path)
+        assert by_rfork(path) == expected, content
         verdicts[expected is None] += 1
     assert min(verdicts[True], verdicts[False]) > 2000
 

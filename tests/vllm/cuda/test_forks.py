@@ -10,6 +10,7 @@ import os
 import tempfile
 
 import pytest
+from safetensors.torch import load_file
 
 from testbed.cuda_lane.cases import CASES
 from testbed.cuda_lane.instances import CudaInstance
@@ -57,6 +58,17 @@ def start(name, version, tmp_path):
 
 def state(instance):
     return instance.call(lambda engine: state_of(engine.get_model()))
+
+
+def reload(engine, folder):
+    """As a trainer's update does, with none of rfork's code."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload import inplace
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    config, weights = engine.vllm_config, load_file(folder / "model.safetensors")
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        inplace.reload_weights(config, engine.get_model(), iter(weights.items()), None, True)
 
 
 def listed(role, expected, found):
@@ -119,5 +131,10 @@ def test_a_fork_equals_the_default_load(version, name, start, tmp_path):
         *listed("seed", state(like_seed), state(seed)),
         *listed("replica", state(like_replica), state(replica)),
     ]
+    if version == NEWEST:
+        other = CASES[name].write(tmp_path / "other", seed=1)
+        for instance in (replica, like_replica):
+            instance.call(reload, other)
+        faults += listed("reloaded replica", state(like_replica), state(replica))
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
