@@ -9,6 +9,7 @@ from torch import nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -90,6 +91,9 @@ class Builder:
         """Post-process weights that are in their kernels' format already."""
         with set_default_torch_dtype(self._model_config.dtype), weights_already_processed():
             process_weights_after_loading(self.model, self._model_config, self.device)
+        # A layer that is quantized as it loads still waits for its weights, and so a reload would pass it over.
+        for layer in self.model.modules():
+            layerwise.get_layerwise_info(layer).reset()
         self.model.eval()
 
     def process_set_aside(self) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from rfork.errors import ForkError, Reason
 from rfork.vllm import versions
 from rfork.vllm.patches import DIRECT_RELOAD
 
@@ -21,6 +20,12 @@ class _Address(int):
     """Where a tensor was loaded. It is no plain value, so two builds of a model are not compared by it."""
 
     __slots__ = ()
+
+
+def mode() -> str:
+    """How a model that is loaded now will be reloaded. With LoRA, for example, vLLM chooses `layerwise`."""
+    is_enabled = versions.find(DIRECT_RELOAD, "direct_reload_enabled")
+    return "direct" if is_enabled and is_enabled() else "layerwise"
 
 
 def track_loads(model: nn.Module) -> None:
@@ -56,20 +61,29 @@ def mark_addresses(model: nn.Module) -> None:
             vars(tensor)[_LAYOUT] = tuple(_Address(part) if type(part) is int else part for part in note)
 
 
-def check_can_begin(model: nn.Module) -> None:
-    """Raises ForkError if vLLM would refuse to reload this model directly."""
-    if not ((is_direct := versions.find(DIRECT_RELOAD, "reloads_directly")) and is_direct(model)):
-        return
+def give_up_if_impossible(model: nn.Module) -> None:
+    """Make a model reload layerwise if a direct reload would fail, perhaps with half of the weights written."""
+    if (
+        (is_direct := versions.find(DIRECT_RELOAD, "reloads_directly"))
+        and is_direct(model)
+        and _would_fail(model)
+    ):
+        for holder in (model, *model.parameters(), *model.buffers()):
+            for name in [name for name in vars(holder) if name.startswith(_LAYOUT)]:
+                delattr(holder, name)
+
+
+def _would_fail(model: nn.Module) -> bool:
     try:
         for name in ("_check_params_kept", "_checkpoint_views"):
             if check := versions.find(DIRECT_RELOAD, name):
                 check(model)
-    except RuntimeError as error:
-        raise ForkError(Reason.UNSUPPORTED_VLLM, str(error)).with_remedy(
-            "Start the replicas with VLLM_RELOAD_MODE=layerwise."
-        ) from None
+    except RuntimeError:
+        return True
+    # Post-processing may delete a parameter that the checkpoint fills, such as symmetric GPTQ's zero points.
+    present = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    return not present.issuperset(vars(model).get("_ckpt_param_names", ()))
 
 
 def _if_enabled(name: str) -> Any:
-    is_enabled = versions.find(DIRECT_RELOAD, "direct_reload_enabled")
-    return versions.find(DIRECT_RELOAD, name) if is_enabled and is_enabled() else None
+    return versions.find(DIRECT_RELOAD, name) if mode() == "direct" else None

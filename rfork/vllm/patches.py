@@ -202,6 +202,8 @@ USES = (
     Row(Feature.FORKING, f"{_LOADERS}.ep_weight_filter:should_skip_weight", "weight_name, local_expert_ids"),
     Row(Feature.FORKING, f"{_LOADERS}.utils:process_weights_after_loading", "model, model_config, target_device"),
     Row(Feature.FORKING, "vllm.model_executor.utils:weights_already_processed", ""),
+    Row(Feature.FORKING, f"{_LOADERS}.reload.layerwise:get_layerwise_info", "layer"),
+    Row(Feature.FORKING, f"{_LOADERS}.reload.types:LayerReloadingInfo.reset", "self"),
     Row(Feature.FORKING, f"{DIRECT_RELOAD}:direct_reload_enabled", "", is_optional=True),
     Row(Feature.FORKING, f"{DIRECT_RELOAD}:track_loaded_params", "model", is_optional=True),
     Row(Feature.FORKING, f"{DIRECT_RELOAD}:record_checkpoint_layout", "model", is_optional=True),

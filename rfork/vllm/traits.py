@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from rfork.errors import ForkError, Reason
 from rfork.protocol.configs import as_json, config_field, without_origin
 from rfork.protocol.identity import digest_of
-from rfork.vllm import options, versions
+from rfork.vllm import direct_reload, options, versions
 from rfork.weights.attribute_digests import attribute_digests
 from rfork.weights.code_digests import code_digests, source_digest
 from rfork.weights.layouts.state import weight_names
@@ -73,6 +73,7 @@ def surrounding_traits(vllm_config: VllmConfig) -> dict[str, str]:
         "options": options.weight_options(vllm_config),
         "variables": options.variables(),
         "plugins": options.plugins(),
+        "reload_mode": direct_reload.mode(),
     }
 
 

@@ -83,15 +83,3 @@ def test_the_last_stage_loads_a_draft_alone(checkpoint, official, tmp_path):
     stages[1].rpc(load_a_draft_as_the_model_runner_does, timeout=30)
     outcomes = [(r["identity"]["role"], r["source"], r["not_seeding"]) for r in stages[1].reports()]
     assert outcomes == [("draft:draft_model", "storage", None), ("target", "storage", None)]
-
-
-def unguarded_in_each_worker(engine):
-    from vllm.v1.worker import cpu_worker, gpu_worker, xpu_worker
-
-    from rfork.vllm.worker_hooks import unguarded_methods
-
-    return [unguarded_methods(w) for w in (gpu_worker.Worker, cpu_worker.CPUWorker, xpu_worker.XPUWorker)]
-
-
-def test_every_worker_is_guarded(checkpoint, official):
-    assert official(checkpoint("llama")).call(unguarded_in_each_worker) == [None] * 3

@@ -1,4 +1,4 @@
-"""Replacing a running model's weights through vLLM's layerwise reload, and mending what that leaves out."""
+"""Replacing a running model's weights through vLLM's reload, and mending what that leaves out."""
 
 from contextlib import suppress
 from typing import Any

@@ -1,4 +1,4 @@
-"""Where vLLM's layerwise reload would leave a model unlike a fresh load, and say nothing."""
+"""Where vLLM's reload would leave a model unlike a fresh load, and say nothing."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator
@@ -24,7 +24,6 @@ class LostWeight(ForkError):
 
 def check_reloads_whole(model: nn.Module) -> None:
     """Raises ForkError if this vLLM's reload is known to leave out a step of a fresh load."""
-    direct_reload.check_can_begin(model)
     if versions.find("vllm.model_executor.model_loader.weight_utils", "finalize_model_weights"):
         return
     lost = [name for name, _ in model.named_parameters() if name.endswith(_LOST_BY_OLDER_RELEASES)]
@@ -43,6 +42,7 @@ class ReloadGaps:
     @contextmanager
     def closed(self) -> Iterator[None]:
         """Around one reload. Raises LostWeight before any layer with such a weight has changed."""
+        direct_reload.give_up_if_impossible(self._model)
         load_weights: Callable[..., Collection[str] | None] = self._model.load_weights  # type: ignore[assignment]
         copy_back = layerwise._copy_and_restore_kernel_tensors
 

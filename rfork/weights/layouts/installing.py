@@ -44,6 +44,7 @@ class Installer:
         unregistered, reused, in_place = self._vacate(manifest, modules)
         if lent:
             for index, extent in reused.items():
+                alias(extent.storage, 0, 0)  # torch changes a storage's size only by way of an empty one.
                 alias(extent.storage, lent[index].address, extent.nbytes)
         elif self._replaced:
             release_memory()
@@ -105,7 +106,8 @@ class Installer:
             else:
                 storage = manifest.storages[view.storage]
                 fits = (extent.device_index != HOST) == storage.on_accelerator and (
-                    extent.nbytes == storage.nbytes or (ours.name in shrunk and extent.nbytes > storage.nbytes)
+                    extent.nbytes == storage.nbytes
+                    or (ours.name in shrunk and extent.nbytes > storage.nbytes)
                 )
                 whole = extent.nbytes == extent.storage.nbytes() and not padding_for(
                     manifest.views_by_storage[view.storage]

@@ -110,7 +110,9 @@ class ProcessedLayout:
         for view in inventory.views:
             storage = inventory.tensors[view.name].untyped_storage()
             used = 0 if view.storage is None else inventory.extents[view.storage].nbytes
-            if used < storage.nbytes() and storage._cdata == getattr(self._built_in.get(view.name), "cdata", 0):
+            if used < storage.nbytes() and storage._cdata == getattr(
+                self._built_in.get(view.name), "cdata", 0
+            ):
                 names.append(view.name)
         return names
 

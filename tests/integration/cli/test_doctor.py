@@ -91,11 +91,15 @@ def test_vllm_plugins_may_hide_the_loader(allowed, hidden):
     assert ["hides rfork" in failure for failure in found] == [True] * hidden
 
 
-def test_a_missing_entry_point_fails_and_an_untested_vllm_is_a_note(tmp_path):
-    with_distribution(tmp_path, "vllm", "0.320.1")
-    done = examine(env=with_distribution(tmp_path, "rfork", "0.1.0"))
-    (failure,) = failures(done)
-    assert "no entry point" in failure and lines_with(done, "note vLLM 0.320.1 is untested")
+def test_a_missing_entry_point_fails(tmp_path):
+    (failure,) = failures(examine(env=with_distribution(tmp_path, "rfork", "0.1.0")))
+    assert "no entry point" in failure
+
+
+def test_an_untested_vllm_that_does_not_import_fails(tmp_path):
+    (tmp_path / "vllm.py").write_text("raise ImportError('libcuda.so.1: cannot open')")
+    (failure,) = failures(examine(env=with_distribution(tmp_path, "vllm", "0.320.1")))
+    assert "0.320.1 is untested, and cannot be checked: ImportError: libcuda.so.1" in failure
 
 
 def test_two_mooncake_wheels_fail(tmp_path):

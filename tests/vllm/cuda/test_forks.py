@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import os
 import tempfile
@@ -42,12 +43,12 @@ def start(name, version, tmp_path):
         # Not under tmp_path, which is too long for a socket's name.
         host = stack.enter_context(tempfile.TemporaryDirectory(prefix="host-"))
 
-        def start(model, **options):
+        def start(model, env=None, **options):
             instance = CudaInstance(
                 model,
                 version=version,
                 capability=case.capability,
-                env={"TMPDIR": host},
+                env={"TMPDIR": host} | (env or {}),
                 prepare=case.prepare,
                 **case.options | options,
             )
@@ -61,14 +62,17 @@ def state(instance):
 
 
 def reload(engine, folder):
-    """As a trainer's update does, with none of rfork's code."""
+    """As a trainer's update does, with none of rfork's code. Gives the failure, if any."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.reload import inplace
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     config, weights = engine.vllm_config, load_file(folder / "model.safetensors")
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
-        inplace.reload_weights(config, engine.get_model(), iter(weights.items()), None, True)
+        try:
+            inplace.reload_weights(config, engine.get_model(), iter(weights.items()), None, True)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            return f"{error!r:.100}"
 
 
 def listed(role, expected, found):
@@ -118,6 +122,18 @@ def faults_of(seed, replica, layout):
     ],
 )
 def test_a_fork_equals_the_default_load(version, name, start, tmp_path):
+    assert_forks(version, name, start, tmp_path, reloads=version == NEWEST)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["fp8_tensor"])
+@pytest.mark.parametrize(("version", "mode"), [("0.34", "direct"), ("0.35", "direct"), (NEWEST, "layerwise")])
+def test_so_it_does_in_the_other_reload_mode(version, name, mode, start, tmp_path):
+    start = functools.partial(start, env={"VLLM_RELOAD_MODE": mode})
+    assert_forks(version, name, start, tmp_path, reloads=True)
+
+
+def assert_forks(version, name, start, tmp_path, *, reloads):
     model, forks = CASES[name].write(tmp_path / "model"), Forks(start, tmp_path)
     seed, like_seed = forks(model, SETTINGS, **SEED_BATCH), start(model, **SEED_BATCH)
     (seeds_report,) = seed.reports()
@@ -131,10 +147,11 @@ def test_a_fork_equals_the_default_load(version, name, start, tmp_path):
         *listed("seed", state(like_seed), state(seed)),
         *listed("replica", state(like_replica), state(replica)),
     ]
-    if version == NEWEST:
+    if reloads:
         other = CASES[name].write(tmp_path / "other", seed=1)
-        for instance in (replica, like_replica):
-            instance.call(reload, other)
+        # vLLM itself cannot reload every case.
+        if (failure := replica.call(reload, other)) != like_replica.call(reload, other):
+            faults.append(f"the replica reloads unlike the default load: {failure}")
         faults += listed("reloaded replica", state(like_replica), state(replica))
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)

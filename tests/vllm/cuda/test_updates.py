@@ -19,6 +19,8 @@ REFUSED = {
 }
 # What a reload notes for itself, or rebuilds alike.
 BOOKKEEPING = ("weight_loader", "loaded_shard_ids", "do_torchao_reload", "name_or_path", "<memory>")
+# vLLM's direct reload would fail halfway, so rfork drops its notes and reloads layerwise.
+NOT_DIRECTLY = {(NEWEST, "gptq"): ("_ckpt",)}
 
 
 def update(worker, old, new, checks):
@@ -49,7 +51,8 @@ def assert_updates(version, name, folder, refusal, checks=True):
     with CudaInstance(old, **options) as updated, CudaInstance(old if refusal else new, **options) as fresh:
         outcome = updated.call(update, old, new, checks)
         states = (each.call(lambda engine: state_of(engine.get_model())) for each in (fresh, updated))
-        found = [path for path, *_ in differences(*states) if not any(word in path for word in BOOKKEEPING)]
+        ignored = BOOKKEEPING + NOT_DIRECTLY.get((version, name), ())
+        found = [path for path, *_ in differences(*states) if not any(word in path for word in ignored)]
     assert refusal in outcome if refusal else outcome is None
     assert found == []
 
