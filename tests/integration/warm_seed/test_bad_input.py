@@ -1,5 +1,6 @@
 """Whatever is wrong, the command says so in one line, before it listens or imports torch."""
 
+import os
 import shutil
 import subprocess
 
@@ -53,7 +54,32 @@ def dangle(path):
     path.symlink_to("../../blobs/gone")
 
 
+def repeat_a_block(path):
+    """As a download does that resumes at the wrong place."""
+    content = path.read_bytes()
+    path.write_bytes(content[:12288] + content[8192:])
+
+
+def shards_1_and_3(folder):
+    (folder / checkpoints.INDEX).unlink()
+    for old, new in ((1, 1), (2, 3)):
+        (folder / f"model-{old}.safetensors").rename(folder / f"model-{new:05}-of-00003.safetensors")
+
+
+def fifo(path):
+    path.unlink()
+    os.mkfifo(path)
+
+
 DAMAGE = {
+    "repeated block": (lambda f: repeat_a_block(f / SHARD), [SHARD, "4096", "download it again"]),
+    "missing shard, no index": (shards_1_and_3, ["model-00002-of-00003.safetensors", "download it again"]),
+    "FIFO": (lambda f: fifo(f / SHARD), [SHARD, "FIFO"]),
+    "nested index": (
+        lambda f: (f / checkpoints.INDEX).write_text('{"weight_map":' + "[" * 200_000),
+        [checkpoints.INDEX, "damaged"],
+    ),
+    "many dimensions": (lambda f: header(f, 4, w=("U8", [1 << 62] * 200_000, [0, 4])), ["download it again"]),
     "truncated": (
         lambda f: (f / SHARD).write_bytes((f / SHARD).read_bytes()[:-1]),
         [SHARD, "truncated", "download it again"],

@@ -1,6 +1,7 @@
 """A checkpoint's names: copies share one, and no edit leaves one as it was."""
 
 import json
+import os
 import random
 import shutil
 import time
@@ -150,6 +151,16 @@ def test_a_damaged_or_unwritable_cache_is_harmless(tmp_path, cache):
     shutil.rmtree(cache)
     cache.touch()
     assert content(folder).all_names().sha256 == sha256
+
+
+@pytest.mark.parametrize("age", [1, 3600], ids=["hashed at once", "hashed an hour later"])
+def test_a_hash_of_format_1_opens_unless_the_file_could_still_change_unseen(tmp_path, cache, hashed, age):
+    path = save(tmp_path / "a")
+    sha256 = content(path.parent).all_names().sha256
+    [entry] = (cache / "rfork/sha256-v2").rename(cache / "rfork/sha256-v1").iterdir()
+    os.utime(entry, (path.stat().st_ctime + age,) * 2)
+    assert content(path.parent).all_names().sha256 == sha256
+    assert hashed == [path] * (2 if age == 1 else 1)
 
 
 def test_ranks_of_one_host_hash_once(tmp_path, hashed):
