@@ -4,18 +4,20 @@ import os
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
 
 from huggingface_hub import constants
 from torch import nn
+from vllm import envs
 from vllm.config import ModelConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
+from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
 from rfork.checkpoint.content import Selection
 from rfork.checkpoint.files import Files
@@ -33,6 +35,8 @@ from rfork.vllm.dry_download import dry_download
 from rfork.vllm.storage import weights_location
 
 Source: TypeAlias = DefaultModelLoader.Source
+
+_WEIGHT_PATTERNS = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf"]
 
 
 class StorageUnreachable(CheckpointError):
@@ -57,17 +61,26 @@ class Selector:
 
     def configuration(self) -> Location:
         """Where vLLM finds the model's small files."""
+        if _is_on_modelscope(self._model_config.model):
+            return self._from_modelscope
         return self._location(self._model_config.model, self._model_config.revision, None)
 
-    def select(self, sources: list[Source], everything: bool) -> Selection:
-        """With `everything`, all files beside the loader's count too, since the model opens some itself."""
+    @cached_property
+    def _from_modelscope(self) -> LocalFolder:
+        model, revision = self._model_config.model, self._model_config.revision
+        try:
+            return LocalFolder(Path(maybe_download_from_modelscope(model, revision, None, _WEIGHT_PATTERNS)))
+        except Exception as error:  # noqa: BLE001 - ModelScope's library has errors of its own
+            raise CheckpointError(f"ModelScope did not supply the small files of {model}: {error}") from None
+
+    def select(self, sources: list[Source]) -> Selection:
+        """If the loader cannot be asked for its files, then all in the directory count."""
         if self._settings.storage_config and not (self.can_ask or type(self._storage) is ShardedStateLoader):
             raise CheckpointError(
                 f"what {self._settings.storage_format} reads with this config cannot be told"
             )
-        everything = everything or not self.can_ask
-        (files, location), *others = (self._select(source, everything) for source in sources)
-        if not files and (everything or any(found for found, _ in others)):
+        (files, location), *others = map(self._select, sources)
+        if not files and (not self.can_ask or any(found for found, _ in others)):
             raise CheckpointError(f"{sources[0].model_or_path} lacks the main weights, and they are not all")
         for number, (source, (found, _)) in enumerate(zip(sources[1:], others, strict=True), 1):
             if files and not found:
@@ -99,23 +112,23 @@ class Selector:
             secondary = ()
         return [primary, *(replace(source, is_unused_weight=None) for source in secondary)]
 
-    def _select(self, source: Source, everything: bool) -> tuple[Files, Location | None]:
+    def _select(self, source: Source) -> tuple[Files, Location | None]:
         where = str(source.model_or_path)
         if is_object_uri(where):
             try:
                 objects = ObjectFolder(where, self._settings.stall_timeout)
             except CheckpointError as error:
                 raise StorageUnreachable(str(error)) from error
-            return objects.describe(objects.names() if everything else objects.weight_files()), None
+            return objects.describe(objects.weight_files() if self.can_ask else objects.names()), None
+        if _is_on_modelscope(where):
+            raise StorageUnreachable(f"rfork cannot list the weight files of {where} on ModelScope")
         location = self._location(where, source.revision, self._storage.load_config.download_dir)
         with unreadable_named(where):
-            names = self._ask(source, location) if self.can_ask else []
-            files = location.describe(names)
-            if everything and (names or not self.can_ask):
-                rest = {name for name in location.names() if not name.endswith(".md")}.difference(names)
-                # Under other names, since it still matters which of them the loader picks.
-                files |= {f"/beside/{name}": file for name, file in location.describe(rest).items()}
-            return files, location
+            if self.can_ask:
+                return location.describe(self._ask(source, location)), location
+            names = [name for name in location.names() if not name.endswith(".md")]
+            # Under other names than any loader's choice has.
+            return {f"/beside/{name}": file for name, file in location.describe(names).items()}, location
 
     def _ask(self, source: Source, location: LocalFolder | HubCommit) -> list[str]:
         if isinstance(location, Snapshot) and lacks_shards(location.path):
@@ -184,3 +197,8 @@ class Selector:
                 f"the commit of {revision.repository} is not known: pass it as --revision"
             )
         return cached
+
+
+def _is_on_modelscope(where: str) -> bool:
+    """The Hub may have other weights under the same name, so it is not asked."""
+    return bool(envs.VLLM_USE_MODELSCOPE) and not is_object_uri(where) and not Path(where).exists()

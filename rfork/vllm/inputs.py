@@ -82,7 +82,7 @@ class Inputs:
         problem = f"{weights_location(self._model_config)} has no weight files"
         try:
             try:
-                self._select = partial(selector.select, sources, False)
+                self._select = partial(selector.select, sources)
                 content = Content(self._select, settings)
                 self.has_no_files = content.name is None or content.name.startswith(COMMIT_NAME)
             except StorageUnreachable as error:

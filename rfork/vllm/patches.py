@@ -199,6 +199,8 @@ USES = (
     Row(Feature.FORKING, f"{_LOADERS}.default_loader:DefaultModelLoader.Source.is_unused_weight"),
     Row(Feature.FORKING, f"{_LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader._prepare_weights",
         "self, model_name_or_path, revision"),
+    Row(Feature.FORKING, f"{_LOADERS}.weight_utils:maybe_download_from_modelscope",
+        "model, revision, download_dir, ignore_patterns"),
     Row(Feature.FORKING, f"{_LOADERS}.ep_weight_filter:should_skip_weight", "weight_name, local_expert_ids"),
     Row(Feature.FORKING, f"{_LOADERS}.utils:process_weights_after_loading", "model, model_config, target_device"),
     Row(Feature.FORKING, "vllm.model_executor.utils:weights_already_processed", ""),

@@ -186,6 +186,47 @@ PALIGEMMA = Model(
     | _with_biases(_weights("multi_modal_projector", linear=(HIDDEN, 128))),
 )
 
+_PIXTRAL = _weights("vision_tower", patch_conv=(128, 3, 14, 14), ln_pre=(128,)) | _weights(
+    "vision_tower.transformer.layers.0",
+    attention_norm=(128,),
+    ffn_norm=(128,),
+    **{f"attention.{name}_proj": (128, 128) for name in "qkvo"},
+    **{f"feed_forward.{name}_proj": (128, 128) for name in ("gate", "up", "down")},
+)
+MISTRAL3 = Model(
+    {
+        "architectures": ["Mistral3ForConditionalGeneration"],
+        "model_type": "mistral3",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+        "text_config": LLAMA.config | {"architectures": ["MistralForCausalLM"], "model_type": "mistral"},
+        "vision_config": PALIGEMMA.config["vision_config"]
+        | {"model_type": "pixtral", "intermediate_size": 128},
+    },
+    _under("language_model", LLAMA.shapes)
+    | _PIXTRAL
+    | _weights(
+        "multi_modal_projector",
+        norm=(128,),
+        linear_1=(HIDDEN, 128),
+        linear_2=(HIDDEN, HIDDEN),
+        **{"patch_merger.merging_layer": (128, 512)},
+    ),
+)
+# Its language model alone, for `--language-model-only`.
+BLIP2 = Model(
+    {
+        "architectures": ["Blip2ForConditionalGeneration"],
+        "model_type": "blip-2",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+        "text_config": LLAMA.config,
+        "vision_config": {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1},
+        "qformer_config": {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1},
+    },
+    _under("language_model", LLAMA.shapes) | {"query_tokens": (1, 32, 128)},
+)
+
 # The inner size, then that of a group's two states.
 _MAMBA_CONVOLVED = INNER + 2 * 128
 _MAMBA = (

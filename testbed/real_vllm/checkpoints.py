@@ -228,7 +228,7 @@ def mistral(folder, seed=0, rope_theta=10000.0):
     }
     (folder / "params.json").write_text(json.dumps(params))
     save_file(tensors, folder / "consolidated.safetensors")
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
     return folder
 
 
@@ -288,7 +288,7 @@ def write(folder, config, tensors, shards=1):
     """Write a model folder. With `LLAMA_CONFIG` and `llama_tensors`, a test can make its own variant."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
     if shards == 1:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return folder
@@ -301,7 +301,7 @@ def write(folder, config, tensors, shards=1):
     return folder
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder):
     """The words are t0, t1, ...: enough for `vllm serve` to take and give text."""
     vocab = {f"t{token}": token for token in range(VOCAB)}
     tokenizer = {

@@ -66,7 +66,8 @@ class Deployment:
         """Where the weights and the graph of a replica come from that answers as the seed does."""
         with self._replica(**options) as replica:
             assert replica.answers() == self.answers
-            return replica.reports()[0]["source"], replica.caches()[0]["source"]
+            [report] = replica.reports()
+            return report["source"], report["caches"]["compiled"]["source"]
 
     def result(self, **options):
         """That of a new replica, once it has been found equal to that of vLLM's default loader on an empty disk."""

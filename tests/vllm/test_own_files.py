@@ -1,0 +1,119 @@
+"""A file that a model's own code reads is in its identity, however and wherever it is read."""
+
+import shutil
+
+import numpy
+import pytest
+import torch
+from safetensors.torch import save_model
+
+from testbed.real_vllm import plugins
+from testbed.real_vllm.checkpoints import HIDDEN
+from testbed.real_vllm.forks import assert_forked
+
+# A model class from a plugin. It overwrites its last norm, so a fork that misses the file has the seed's.
+MODEL = """
+import os
+from pathlib import Path
+
+import numpy
+import torch
+from safetensors.torch import load_model
+from vllm import ModelRegistry
+from vllm.model_executor.models.llama import LlamaForCausalLM
+
+
+def with_load_model(path):
+    load_model(norm := torch.nn.RMSNorm({hidden}), path)
+    return norm.weight.data
+
+
+class Normed(LlamaForCausalLM):
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.norm_values = self.read_norm() if {in_constructor} else None
+
+    def read_norm(self):
+        path = os.path.join(os.getenv("NORM_FOLDER") or self.config.name_or_path, "norm.data")
+        return torch.as_tensor({read}).float().clone()
+
+    def load_weights(self, weights):
+        loaded = super().load_weights(weights)
+        self.model.norm.weight.data.copy_(self.norm_values if {in_constructor} else self.read_norm())
+        return loaded
+
+
+def register():
+    ModelRegistry.register_model("LlamaForCausalLM", Normed)
+"""
+
+
+def norm_module(values):
+    norm = torch.nn.RMSNorm(HIDDEN, eps=0.1)
+    norm.weight.data = values
+    return norm
+
+
+def as_text(values, path):
+    numpy.savetxt(path, values.numpy())
+
+
+def as_bytes(values, path):
+    values.numpy().tofile(path)
+
+
+READERS = {
+    "Path.open": ("[float(line) for line in Path(path).open()]", as_text),
+    "loadtxt": ("numpy.loadtxt(path)", as_text),
+    "memmap": ("numpy.memmap(path, 'float32', 'c')", as_bytes),
+    "from_file": (f"torch.from_file(path, size={HIDDEN}, dtype=torch.float32)", as_bytes),
+    "jit.load": (
+        "torch.jit.load(path).weight.data",
+        lambda values, path: torch.jit.save(torch.jit.script(norm_module(values)), path),
+    ),
+    "load_model": ("with_load_model(path)", lambda values, path: save_model(norm_module(values), str(path))),
+}
+
+
+def last_norm(worker):
+    return worker.get_model().model.norm.weight[0].item()
+
+
+@pytest.fixture
+def deploy(reader, checkpoint, forks, tmp_path):
+    """`deploy(name, value)` starts a replica on its own copy of the model, whose file holds that value."""
+    read, write = READERS[reader]
+
+    def deploy(name, value, *, is_outside=False, in_constructor=False):
+        source = MODEL.format(read=read, hidden=HIDDEN, in_constructor=in_constructor)
+        site = plugins.install(tmp_path / "site", "normed", source)
+        model = shutil.copytree(checkpoint("llama"), tmp_path / name / "model")
+        write(torch.full((HIDDEN,), value), (model.parent if is_outside else model) / "norm.data")
+        env = {"NORM_FOLDER": str(model.parent)} if is_outside else {}
+        replica = forks(model, prepare=plugins.with_site(site), env=env)
+        assert replica.rpc(last_norm) == [value]
+        return replica
+
+    return deploy
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_file_in_the_models_directory_counts(deploy):
+    deploy("seed", 1.0)
+    assert_forked(deploy("same", 1.0))
+    assert "small_files.norm.data is" in deploy("other", 2.0).reports()[0]["detail"]
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_load_that_reads_a_file_elsewhere_is_not_offered(deploy):
+    why = deploy("seed", 1.0, is_outside=True).reports()[0]["not_seeding"]
+    deploy("other", 2.0, is_outside=True)
+    assert "norm.data while it loaded" in why["detail"]
+
+
+@pytest.mark.parametrize("reader", ["loadtxt", "from_file"])
+def test_a_file_that_the_constructor_reads_elsewhere_counts(deploy):
+    options = {"is_outside": True, "in_constructor": True}
+    deploy("seed", 1.0, **options)
+    assert_forked(deploy("same", 1.0, **options))
+    assert "files_read is" in deploy("other", 2.0, **options).reports()[0]["detail"]
