@@ -39,6 +39,9 @@ class Seeker:
         # A field that one side lacks shows another release, not another model.
         if any(all(differences.get(field, (None,))) for field in _TO_A_MODEL):
             return no_seed(f"another model, {offer.model}", *_TO_A_MODEL)
+        if len(differences) > 1 and self._looks_alike(offer.content_names):
+            # No hash was taken, since it would not have helped, so the other fields are the known cause.
+            differences = {field: values for field, values in differences.items() if field != "content"}
         if "content" in differences and offer.model != self.model:
             return no_seed(f"other weights, {offer.model}", *_TO_A_VERSION)
         if self.has_origin and self._is_another_version(offer, differences):
@@ -47,6 +50,10 @@ class Seeker:
             return no_seed("another rank's part of these weights", *sorted(ranks))
         error = mismatch(differences)
         return error.with_remedy(_OTHER_FILES) if differences.keys() == {"content"} else error
+
+    def _looks_alike(self, theirs: ContentNames) -> bool:
+        ours = self.names
+        return ours.samples is not None and ours.samples == theirs.samples and not ours.proves_different(theirs)
 
     def _is_another_version(self, offer: Offer, differences: Differences) -> bool:
         """By its own account. One checkpoint under two labels is not."""

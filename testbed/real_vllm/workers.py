@@ -1,7 +1,9 @@
 """Functions that tests run inside vLLM's processes, as `prepare` hooks or through `rpc`."""
 
 import os
+import sys
 import time
+import types
 
 import torch
 import xxhash
@@ -15,6 +17,13 @@ def without_onednn():
     _custom_ops._supports_onednn = False
     # On CPUs with AMX, another kernel hides small 16-bit weights in the same way.
     utils.check_cpu_sgl_kernel = lambda *_: False
+
+
+def without_pixtrals_image_processor():
+    """A `prepare` hook. vLLM's vision models import one helper from that module, which needs torchvision."""
+    module = types.ModuleType("transformers.models.pixtral.image_processing_pixtral")
+    module._num_image_tokens = None
+    sys.modules[module.__name__] = module
 
 
 def piecewise():

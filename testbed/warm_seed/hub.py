@@ -84,8 +84,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self, route, match):
         hub = self.hub
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self._answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        is_public = route in ("info", "tree")
+        if hub.token and not is_public and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self._answer(401, b"", {"X-Error-Code": "GatedRepo"})
         if not match or match[1] not in hub.revisions:
             return self._answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         if not (commit := hub.revisions[match[1]].get(unquote(match[2] or "main"))):
@@ -218,7 +219,7 @@ class Hub(_Server):
         self.delay = 0
         """Seconds before each answer."""
         self.token = None
-        """If set, every repository is private."""
+        """If set, every repository is gated: anyone may list its files, but not read them."""
         self.url_seconds, self.key_number = 3600, 0
         """How long a signed URL lasts. Another key number ends all that were given out."""
         self.page_size = 3

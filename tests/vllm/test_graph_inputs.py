@@ -27,12 +27,21 @@ def sources(pod):
     return [caches["source"] for caches in pod.caches()]
 
 
+def traced_with_images():
+    workers.without_pixtrals_image_processor()
+    workers.traced_only()
+
+
 def test_multimodal_settings_count(pods, tmp_path):
     model = Case(PALIGEMMA).write(tmp_path / "model")
     checkpoints.write_tokenizer(model)
+    tokenizer = model / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace('"t3"', '"\\n"'))
+    tokens = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "t1", "eos_token": "t2"}
+    (model / "tokenizer_config.json").write_text(json.dumps(tokens))
     processor = {"image_processor_type": "SiglipImageProcessor", "image_seq_length": 4, "size": 28}
     (model / "preprocessor_config.json").write_text(json.dumps(processor))
-    text_only = TRACED | {"limit_mm_per_prompt": {"image": 0}, "dtype": "float32"}
+    text_only = {"prepare": traced_with_images, "limit_mm_per_prompt": {"image": 0}, "dtype": "float32"}
     pods(model, **text_only).wait_ready()
     assert sources(pods(model, **text_only)) == ["peer"]
     options = text_only | {"enable_mm_embeds": True}

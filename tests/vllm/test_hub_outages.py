@@ -59,10 +59,11 @@ def test_the_first_replica_waits_out_an_outage_and_offers_everything(
         assert hub.downloads == []
 
 
-def test_a_private_model_is_read_with_vllms_token(checkpoint, forks, expected, pod):
+def test_a_gated_model_is_read_with_vllms_token(checkpoint, forks, expected, pod):
     with running_hub(folder := checkpoint("llama")) as hub:
         hub.token = "hf_private"
-        first = forks.seed(MODEL, hf_token=hub.token, **pod(hub))
+        # vLLM does not give that token to the tokenizer.
+        first = forks.seed(MODEL, hf_token=hub.token, skip_tokenizer_init=True, **pod(hub))
         assert first.answers() == expected.answers(folder)
     assert {request.authorization for request in hub.log if request.route == "cdn"} == {None}
 

@@ -34,7 +34,7 @@ class Normed(LlamaForCausalLM):
         self.norm_values = self.read_norm() if {in_constructor} else None
 
     def read_norm(self):
-        path = os.path.join(os.getenv("NORM_FOLDER") or self.config.name_or_path, "norm.data")
+        path = os.path.join(self.config.name_or_path, "{file}")
         return torch.as_tensor({read}).float().clone()
 
     def load_weights(self, weights):
@@ -85,12 +85,12 @@ def deploy(reader, checkpoint, forks, tmp_path):
     read, write = READERS[reader]
 
     def deploy(name, value, *, is_outside=False, in_constructor=False):
-        source = MODEL.format(read=read, hidden=HIDDEN, in_constructor=in_constructor)
+        file = "../norm.data" if is_outside else "norm.data"
+        source = MODEL.format(read=read, file=file, hidden=HIDDEN, in_constructor=in_constructor)
         site = plugins.install(tmp_path / "site", "normed", source)
         model = shutil.copytree(checkpoint("llama"), tmp_path / name / "model")
-        write(torch.full((HIDDEN,), value), (model.parent if is_outside else model) / "norm.data")
-        env = {"NORM_FOLDER": str(model.parent)} if is_outside else {}
-        replica = forks(model, prepare=plugins.with_site(site), env=env)
+        write(torch.full((HIDDEN,), value), model / file)
+        replica = forks(model, prepare=plugins.with_site(site))
         assert replica.rpc(last_norm) == [value]
         return replica
 

@@ -44,9 +44,15 @@ def stand_in_for(commits: Collection[tuple[str, str, str]], timeout: float, *, i
         intercept_requests()
 
 
-@functools.cache
 def intercept_requests() -> None:
-    """Wrap the HTTP client of huggingface_hub, which may be the user's own. A child process has only this to call."""
+    """Begin to stand in, if there is a model to do it for. A child process has only this to call."""
+    if _models().commits:
+        _wrap_client()
+
+
+@functools.cache
+def _wrap_client() -> None:
+    """The HTTP client of huggingface_hub may be the user's own."""
     make_client = _http._GLOBAL_CLIENT_FACTORY
 
     def make_intercepted_client() -> Any:

@@ -1,8 +1,6 @@
 """Models and options that only the official wheels have: what must differ, and what must match."""
 
 import json
-import sys
-import types
 
 import pytest
 
@@ -12,6 +10,7 @@ from testbed.cuda_lane.instances import CudaInstance
 from testbed.cuda_lane.state import differences, state_of
 from testbed.real_vllm.forks import assert_forked, assert_read_storage
 from testbed.real_vllm.official_wheel import NEWEST, OLDEST
+from testbed.real_vllm.workers import without_pixtrals_image_processor
 
 pytestmark = [pytest.mark.vllm, pytest.mark.full]
 
@@ -26,13 +25,6 @@ def start(_launch):
 def unlike(one, other):
     states = (each.call(lambda engine: state_of(engine.get_model())) for each in (one, other))
     return [path for path, *_ in differences(*states)]
-
-
-def without_pixtrals_image_processor():
-    """vLLM imports one helper from it, and it needs torchvision."""
-    module = types.ModuleType("transformers.models.pixtral.image_processing_pixtral")
-    module._num_image_tokens = None
-    sys.modules[module.__name__] = module
 
 
 def test_the_image_normalisation_counts(forks, start, tmp_path):
