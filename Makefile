@@ -5,8 +5,9 @@ PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 # Most tests wait on other processes, so even two cores run several files at a time.
 JOBS ?= 3
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+NEWEST_VLLM = $(shell grep -oP '^vllm==\K\d+\.\d+' rfork/vllm/releases.txt | tail -1)
 
-.PHONY: setup setup-official-vllm test test-full test-quick test-gpu bench-gpu lint demo
+.PHONY: setup setup-official-vllm test test-full test-quick test-newest-torch test-gpu bench-gpu lint demo
 .PHONY: setup-kubernetes test-chart kustomize
 .PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-updates chaos soak
 # Side by side, the benchmarks would measure each other.
@@ -29,6 +30,11 @@ test-full: setup-official-vllm setup-kubernetes
 
 test-quick: setup
 	$(PYTEST) -m "not vllm and not slow and not full"
+
+# The newest vLLM pins a torch whose CUDA build takes 5 GB, so CI leaves this out.
+test-newest-torch: setup-official-vllm
+	scripts/newest-torch.sh $(PYTEST) tests/unit/weights tests/integration/kernels/test_inductor.py \
+		tests/vllm/test_releases.py tests/vllm/cuda/test_forks.py -k "not vllm or $(NEWEST_VLLM)"
 
 test-chart: setup-official-vllm setup-kubernetes
 	$(BIN)/python -m pytest tests/project/kubernetes

@@ -53,7 +53,9 @@ class Seeker:
 
     def _looks_alike(self, theirs: ContentNames) -> bool:
         ours = self.names
-        return ours.samples is not None and ours.samples == theirs.samples and not ours.proves_different(theirs)
+        return (
+            ours.samples is not None and ours.samples == theirs.samples and not ours.proves_different(theirs)
+        )
 
     def _is_another_version(self, offer: Offer, differences: Differences) -> bool:
         """By its own account. One checkpoint under two labels is not."""

@@ -228,6 +228,8 @@ USES = (
     Row(Feature.FORKING, "torch:UntypedStorage._new_with_weak_ptr"),
     Row(Feature.FORKING, "torch:UntypedStorage._cdata"),
     Row(Feature.FORKING, "torch:Tensor._make_subclass"),
+    Row(Feature.FORKING, "torch:Tensor._version"),
+    Row(Feature.FORKING, "torch:_C._swap_tensor_impl"),
     Row(Feature.FORKING, "rfork.vllm.building:_Continuation"),
     Row(Feature.FORKING, "rfork.vllm.destination:ModelDestination"),
     Row(Feature.FORKING, "rfork.vllm.ranks:VllmRanks"),

@@ -1,6 +1,7 @@
 """A model loaded through an official vLLM wheel. `make test` unpacks one for each tested release."""
 
 import functools
+import os
 import sys
 from pathlib import Path
 
@@ -18,7 +19,8 @@ def wheel_environment(version):
     if not WHEELS[version].is_dir():
         raise VllmError(f"the official {version} wheel is not installed: run `make setup-official-vllm`")
     # Setup compiles none of it, since the tests import only a small part.
-    return {"PYTHONPATH": str(WHEELS[version]), "PYTHONDONTWRITEBYTECODE": ""}
+    path = [str(WHEELS[version]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(path), "PYTHONDONTWRITEBYTECODE": ""}
 
 
 class OfficialInstance(Instance):

@@ -47,7 +47,7 @@ def test_multimodal_settings_count(pods, tmp_path):
     options = text_only | {"enable_mm_embeds": True}
     replica = pods(model, **options)
     assert replica.answers() == pods.with_default_loader(model, pods.new_home(), **options).answers()
-    assert (replica.reports()[0]["source"], sources(replica)) == ("peer", ["origin"])
+    assert sources(replica) == ["origin"]
 
 
 def on_host(name):

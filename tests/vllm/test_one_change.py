@@ -24,7 +24,7 @@ SMALL_FILES = {
 CONFIG_KEYS = {
     "architectures": ["MistralForCausalLM"],
     "model_type": "mistral",
-    "dtype": "bfloat16",
+    "dtype": "float16",
     "vocab_size": 1024,
     "hidden_size": 512,
     "intermediate_size": 1024,
@@ -42,14 +42,14 @@ CONFIG_KEYS = {
     "logit_scale": 2.0,
 }
 OPTIONS = {
-    "dtype": "bfloat16",
+    "dtype": "float16",
     "hf_overrides": {"rms_norm_eps": 0.5},
     "enable_prompt_embeds": True,
     "max_model_len": 256,
     "max_num_batched_tokens": 512,
     "max_num_seqs": 8,
     "block_size": 64,
-    "compilation_config": {"custom_ops": ["all"]},
+    "compilation_config": {"custom_ops": ["none", "+rotary_embedding"]},
 }
 
 
@@ -161,6 +161,7 @@ def test_a_config_key(plain, key):
         "architectures",
         "model_type",
         "max_position_embeddings",
+        "tie_word_embeddings",  # vLLM keeps a head that the checkpoint has.
         "bos_token_id",
         "eos_token_id",
     )

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+import torch
 
 from testbed.cli import lines_with, run
 from testbed.real_vllm.forks import Forks, assert_forked, assert_read_storage
@@ -25,6 +26,7 @@ def test_a_release_forks_and_its_workers_have_every_feature(version, checkpoint,
     replica = forks(model, version=version)
     assert_forked(replica)
     assert replica.digests() == start_official(model, version=version).digests()
+    assert replica.reports()[0]["identity"]["torch_version"] == torch.__version__
     assert seed.call(missing_in_each_worker) == [{}] * 3
 
 
