@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f examples/kubernetes/Dockerfile -t REGISTRY/rfork:0.1.0 .
-ARG BASE=vllm/vllm-openai:v0.35.0
+ARG BASE=vllm/vllm-openai:v0.36.0
 FROM ${BASE}
 
 # For RDMA: mooncake-cuda13 or nixl, or with a CUDA 12 base, mooncake or nixl-cuda12. stream needs none.

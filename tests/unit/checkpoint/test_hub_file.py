@@ -202,7 +202,7 @@ def test_signed_urls_stay_out_of_logs_and_errors(hub, file, caplog, monkeypatch)
         listed().locate(NAME)
     errors = f"{caught.value} {refusal(file, Reason.STORAGE_FAILED)}"
     # The HTTP library's own debug log shows every header, whoever calls it.
-    said = " ".join([errors, *(r.getMessage() for r in caplog.records if not r.name.startswith("http"))])
+    said = " ".join([errors, *(r.getMessage() for r in caplog.records if not r.name.startswith("httpcore"))])
     assert hub.cdn.url in said
     assert "Signature" not in said
 
