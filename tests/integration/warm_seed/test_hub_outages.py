@@ -21,6 +21,11 @@ def read(model=MODEL, **settings):
         return digests(tensors), tensors.report.source
 
 
+def test_ranges_are_read_through_signed_redirects(hub, folder):
+    assert read() == (stored_digests(folder), "storage")
+    assert any(request.route == "cdn" for request in hub.log)
+
+
 @pytest.mark.parametrize("model", [MODEL, f"{MODEL}@{COMMIT}"], ids=["main", "a commit"])
 def test_without_a_peer_it_waits(model, hub, folder):
     hub.fail(504, times=4)

@@ -184,6 +184,14 @@ def test_a_download_is_known_without_reading_until_it_is_edited(tmp_path, downlo
     assert not matches_once_hashed(content(download(**options)), pristine)
 
 
+def test_an_edit_in_the_tick_of_its_download_shows(download):
+    link = download() / FILE
+    pristine = content(link.parent).names
+    edit(link)
+    os.utime(link, ns=(link.stat().st_ctime_ns,) * 2, follow_symlinks=False)
+    assert not matches_once_hashed(content(link.parent), pristine)
+
+
 @pytest.mark.parametrize("keeps_times", [True, False])
 @pytest.mark.parametrize("local_dir", [None, "local"])
 def test_a_copy_of_an_edited_download_is_hashed(tmp_path, download, local_dir, keeps_times):
