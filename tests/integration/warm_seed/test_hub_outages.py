@@ -23,7 +23,7 @@ def read(model=MODEL, **settings):
 
 def test_ranges_are_read_through_signed_redirects(hub, folder):
     assert read() == (stored_digests(folder), "storage")
-    assert any(request.route == "cdn" for request in hub.log)
+    assert {request.route for request in hub.log if request.range} == {"cdn"}
 
 
 @pytest.mark.parametrize("model", [MODEL, f"{MODEL}@{COMMIT}"], ids=["main", "a commit"])
