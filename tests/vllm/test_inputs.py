@@ -161,7 +161,7 @@ def test_a_model_that_opens_files_itself_is_identified_by_all_of_them(checkpoint
     seed = forks.seed(with_norm(checkpoint("llama"), tmp_path / "seed", 1), **OWN_FILES)
     replica = forks(with_norm(checkpoint("llama"), tmp_path / "replica", 2), **OWN_FILES)
     assert replica.answers() != seed.answers()
-    assert_refused_by_all(replica, 1, "content", "no_seed")
+    assert_refused_by_all(replica, 1, "small_files.extra/norm.pt")
 
 
 def test_the_format_still_counts_for_a_model_that_opens_files_itself(checkpoint, forks, tmp_path):
