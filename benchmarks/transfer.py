@@ -7,7 +7,7 @@ from benchmarks import methods
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, spread, verdict
 from rfork.memory import available_memory
 
-TCP = {"UCX_TLS": "tcp"}
+TCP = {"UCX_TLS": "tcp", "RFORK_INSECURE": "true"}
 # Mooncake's own default, which rfork raises. The published method gets it on both sides.
 STOCK = {"MC_TCP_SLICE_SIZE": "65536"}
 MEMORIES = {"resident": True, "fresh": False}

@@ -129,7 +129,9 @@ class Settings(BaseModel):
         0, description="first port of this instance's range; 0 picks free ports"
     )
     token_file: _Path | None = Field(None, description="file holding the shared token (or set RFORK_TOKEN)")
-    insecure: bool = Field(False, description="allow listening beyond loopback with no token")
+    insecure: bool = Field(
+        False, description="trust every user and host that can connect, and open the engines' ports"
+    )
     weights_version: _Label | None = Field(None, description="label that must be equal on both sides")
     content_check: Annotated[Literal["exact", "sampled"], _AnyCase] = Field(
         "exact", description="`sampled` accepts a folder on samples of its tensors"

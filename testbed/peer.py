@@ -31,7 +31,7 @@ TRANSPORTS = {
         "stream": {},
         "mooncake": {},
         "nixl": {},
-        "nixl-tcp": {"UCX_TLS": "tcp"},
+        "nixl-tcp": {"UCX_TLS": "tcp", "RFORK_INSECURE": "true"},
     }.items()
     if is_installed(name.removesuffix("-tcp"))
 }

@@ -11,7 +11,7 @@ from rfork.report import RecentReports, Report
 from rfork.settings import Settings
 from rfork.threads import ask_each
 
-ACCESS_SETTINGS = ("token_file", "tls_ca")
+ACCESS_SETTINGS = ("token_file", "insecure", "tls_ca")
 """What a command needs to be let in by a seed."""
 _NO_SEED = ForkError(Reason.BAD_RESPONSE, "it has no rfork status: a planner, vLLM's API or an RFork seed?")
 

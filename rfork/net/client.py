@@ -22,6 +22,7 @@ from urllib3.exceptions import HTTPError, ProtocolError
 from rfork import threads
 from rfork.errors import ForkError, Reason, first_problem, printable
 from rfork.net import resolver
+from rfork.net.local_users import OtherUser
 from rfork.net.security import Security
 from rfork.parsing import parse_json
 
@@ -56,12 +57,15 @@ class Response:
 class _Connection(HTTPConnection):
     """Hands over its socket: requests has no way to abort before the last header has arrived."""
 
-    def __init__(self, *, on_connect: Callable[[socket.socket], None], **options: Any) -> None:
+    def __init__(
+        self, *, security: Security, on_connect: Callable[[socket.socket], None], **options: Any
+    ) -> None:
         super().__init__(**options)
+        self._security = security
         self._on_connect = on_connect
 
     def _new_conn(self) -> socket.socket:
-        connection = resolver.connect(self._dns_host, self.port, cast(float, self.timeout))
+        connection = self._security.connect(self._dns_host, self.port, cast(float, self.timeout))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
 
@@ -164,7 +168,12 @@ class Exchange:
 
     def _pool(self) -> HTTPConnectionPool:
         url = urlsplit(self._base_url)
-        options: dict[str, Any] = {"host": url.hostname, "port": url.port, "on_connect": self._connected}
+        options: dict[str, Any] = {
+            "host": url.hostname,
+            "port": url.port,
+            "security": self._security,
+            "on_connect": self._connected,
+        }
         if url.scheme == "https":
             tls = self._security.client_tls
             pool: HTTPConnectionPool = HTTPSConnectionPool(
@@ -182,6 +191,8 @@ class Exchange:
             raise TimeoutError
 
     def _named(self, error: BaseException) -> ForkError:
+        if isinstance(error, OtherUser):
+            return ForkError(Reason.UNAUTHORIZED, str(error))
         if isinstance(error, resolver.NameTimeout):
             return ForkError(Reason.STALLED, str(error))
         if self._aborted or isinstance(error, TimeoutError):

@@ -13,9 +13,11 @@ import ssl
 import threading
 import time
 from contextlib import suppress
+from functools import cached_property
 
 from rfork import children
 from rfork.log import logger
+from rfork.net.local_users import Endpoint, is_own_client
 
 MAX_CONNECTIONS = 8192
 MAX_WAITING = 512
@@ -35,6 +37,13 @@ class Connection(socket.socket):
     """An accepted socket, which counts against the limits until it is closed."""
 
     _encrypted: ssl.SSLSocket | None = None
+    ends: tuple[Endpoint, Endpoint]
+    """Ours, and then the peer's."""
+
+    @cached_property
+    def is_from_own_user(self) -> bool:
+        """Whether a process of this user, on this host, made it."""
+        return is_own_client(*self.ends)
 
     def encrypted(self, context: ssl.SSLContext) -> ssl.SSLSocket:
         """The socket to use from now on. It is still this one that must be closed."""
@@ -124,13 +133,14 @@ def accept(listener: socket.socket) -> Connection:
         raise OSError(errno.EMFILE, "too many connections")
     _table.time_out(WAITING_SECONDS)
     try:
-        plain, _ = listener.accept()
+        plain, peer = listener.accept()
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             _table.warn("this process is out of descriptors. Raise `ulimit -n`")
             _table.time_out(CROWDED_WAITING_SECONDS)
         raise
     connection = Connection(plain.family, plain.type, plain.proto, plain.detach())
+    connection.ends = Endpoint.of(connection.getsockname()), Endpoint.of(peer)
     children.withhold(connection.fileno())
     with _table.lock:
         _table.open.add(connection)

@@ -1,13 +1,16 @@
-"""What guards HTTP and `stream`: the shared token, and TLS."""
+"""What guards HTTP and `stream`: the shared token, or else the Unix user, and TLS."""
 
 import hmac
+import socket
 import ssl
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from rfork.errors import SettingsError
+from rfork.net import resolver
 from rfork.net.addresses import is_loopback
+from rfork.net.local_users import check_own_server
 from rfork.net.rotation import Reloaded, SecretFile
 
 
@@ -28,6 +31,22 @@ class Security:
     def scheme(self) -> str:
         """The scheme of this process's own listeners."""
         return "https" if self.tls_cert else "http"
+
+    @property
+    def goes_by_user(self) -> bool:
+        """Whether there is no token, so that a peer on this host has to be a process of the same user."""
+        return self.token is None and not self.insecure
+
+    def connect(self, host: str, port: int, timeout: float) -> socket.socket:
+        """A connection to a peer. Raises OSError, or OtherUser if that peer is not to be believed."""
+        connection = resolver.connect(host, port, timeout)
+        try:
+            if self.goes_by_user:
+                check_own_server(connection)
+        except OSError:
+            connection.close()
+            raise
+        return connection
 
     def tokens(self) -> list[str]:
         """Those that a server accepts now, in the order in which a client tries them."""

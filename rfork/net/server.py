@@ -11,6 +11,7 @@ from typing import Any
 import h11
 import uvicorn
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -43,7 +44,7 @@ def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) ->
 
 
 class TokenGuard:
-    """Answers 401 to a request without the token, before any route sees it."""
+    """Answers 401 to a request without the token, or else from another user, before any route sees it."""
 
     def __init__(self, app: ASGIApp, security: Security, open_routes: Collection[str]) -> None:
         self._app = app
@@ -51,15 +52,25 @@ class TokenGuard:
         self._open_routes = open_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, security, connection = self._app, self._security, scope["state"][_CONNECTION]
         if scope["path"] in self._open_routes:
-            await self._app(scope, receive, send)
-        elif self._security.accepts(Headers(scope=scope).get("authorization")):
-            if connection := scope.get("state", {}).get(_CONNECTION):
-                connection.trust()
-            await self._app(scope, receive, send)
+            pass
+        elif not security.accepts(Headers(scope=scope).get("authorization")):
+            app = _refusal("missing or wrong token")
+        elif security.goes_by_user and not connection.is_from_own_user:
+            app = _refusal("this server has no token, so it answers only the user who runs it")
         else:
-            refusal = JSONResponse({"detail": "missing or wrong token"}, 401, {"WWW-Authenticate": "Bearer"})
-            await refusal(scope, receive, send)
+            connection.trust()
+        await app(scope, receive, send)
+
+
+def client_host(request: Request) -> str:
+    """The IP address that a request came from."""
+    return str(request.scope["state"][_CONNECTION].ends[1].address)
+
+
+def _refusal(why: str) -> JSONResponse:
+    return JSONResponse({"detail": why}, 401, {"WWW-Authenticate": "Bearer"})
 
 
 class _Limits:

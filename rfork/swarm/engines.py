@@ -205,7 +205,7 @@ class SharedEngine:
         with self._lock:
             if agent is not self._agent:
                 return
-            if self._serves and may_read_us:
+            if self._serves and may_read_us and self.transport == "nixl":
                 self._retired_peers.append(peer)
                 if len(self._retired_peers) <= _MAX_RETIRED_PEERS:
                     return

@@ -1,6 +1,5 @@
 """Which transport moves a payload's bytes, and every transfer agent that this process runs."""
 
-import os
 import threading
 from collections.abc import Collection
 from dataclasses import replace
@@ -15,7 +14,8 @@ from rfork.settings import Settings
 from rfork.swarm.engines import Audience, Hold, SharedEngine
 from rfork.threads import worker_count
 from rfork.transfer import AgentConfig, TransferAgent, TransferError, create_agent
-from rfork.transfer.backends import ENGINES, is_installed
+from rfork.transfer.admissions import Admissions
+from rfork.transfer.backends import ENGINES, is_installed, is_ucx_forced_to_tcp
 from rfork.transfer.hardware import gpu_count, rdma_devices
 from rfork.transfer.stream import StreamAgent
 
@@ -29,6 +29,8 @@ class Transports:
         self._settings = settings
         self.restart_timeout = settings.stall_timeout
         """How long to wait for a seed's engine that is restarting."""
+        self.admissions = Admissions()
+        """Who may reach the engines' ports, unless `insecure` opens them."""
         self._automatic = settings.transport == "auto"
         self._agents: WeakSet[TransferAgent] = WeakSet()
         self._lock = threading.Lock()
@@ -144,8 +146,7 @@ class Transports:
     def _ucx_would_use_tcp(self, seed_url: str) -> bool:
         if self._automatic:
             return False
-        forced = set(os.getenv("UCX_TLS", "all").split(",")) <= {"tcp", "self", "cuda_copy"}
-        return forced or not (rdma_devices() or self._is_on_this_host(seed_url))
+        return is_ucx_forced_to_tcp() or not (rdma_devices() or self._is_on_this_host(seed_url))
 
     def _route_to(self, url: str) -> str:
         return detect_host([url], self._settings.stall_timeout)
@@ -163,6 +164,7 @@ class Transports:
             timeout=self._settings.stall_timeout,
             security=self._settings.security,
             nics=self._settings.nics,
+            admissions=None if self._settings.insecure else self.admissions,
         )
 
     def _engine(self, transport: str, host: str, bind_host: str, *, serves: bool) -> SharedEngine:

@@ -1,5 +1,6 @@
 """Which back ends this machine has, and how to start one."""
 
+import os
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
@@ -32,3 +33,8 @@ def create_agent(
         config, registrar
     )
     return agent
+
+
+def is_ucx_forced_to_tcp() -> bool:
+    """Whether UCX_TLS leaves NIXL no other way to a peer."""
+    return set(os.getenv("UCX_TLS", "all").split(",")) <= {"tcp", "self", "cuda_copy"}

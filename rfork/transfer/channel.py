@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from enum import IntEnum
 
 from rfork.errors import Reason
-from rfork.net import resolver
+from rfork.net.local_users import OtherUser
 from rfork.net.security import Security
 from rfork.transfer.guarded_copy import guarded_copy
 from rfork.transfer.types import AgentConfig, TransferError
@@ -57,6 +57,8 @@ def socket_failures_named(timeout: float) -> Iterator[None]:
     """Turn a socket's errors into TransferErrors with a reason."""
     try:
         yield
+    except OtherUser as error:
+        raise TransferError(str(error), Reason.UNAUTHORIZED) from error
     except TimeoutError as error:
         raise TransferError(f"no progress for {timeout:g} s", Reason.STALLED) from error
     except OSError as error:
@@ -90,7 +92,7 @@ class Channel:
     @classmethod
     def connect(cls, host: str, port: int, tls: bool, config: AgentConfig) -> "Channel":
         """Open a channel to a listening agent. `greet` comes next."""
-        connection = resolver.connect(host, port, config.timeout)
+        connection = config.security.connect(host, port, config.timeout)
         if tls:
             connection = config.security.client_tls.wrap_socket(
                 connection, server_hostname=host, do_handshake_on_connect=False
@@ -115,13 +117,14 @@ class Channel:
             if self._aborted:
                 self.abort()
 
-    def admit(self, security: Security, agent_id: bytes) -> bool:
-        """Answer a greeting, and say whether the peer may go on."""
+    def admit(self, security: Security, agent_id: bytes, *, is_stranger: bool) -> bool:
+        """Answer a greeting, and say whether the peer may go on. A stranger may not, whatever it says."""
         magic, proof, wanted = _HELLO.unpack(self.read(_HELLO.size))
         if magic != _MAGIC:
             return False
         code = Code.OK if wanted in (agent_id, ANY_AGENT) else Code.OTHER_AGENT
-        if security.token and not any(hmac.compare_digest(proof, ours) for ours in _proofs(security)):
+        has_token = not security.token or any(hmac.compare_digest(proof, ours) for ours in _proofs(security))
+        if is_stranger or not has_token:
             code = Code.UNAUTHORIZED
         self.send_code(code)
         return code is Code.OK

@@ -56,6 +56,12 @@ def chosen_devices(nics: Sequence[str]) -> list[str]:
     return devices if nics else []
 
 
+def are_efa(devices: Sequence[str]) -> bool:
+    """Whether these are all AWS's Elastic Fabric Adapters, which have no reliable connections. False for none."""
+    drivers = {(ROOT / "sys/class/infiniband" / name / "device/driver").resolve().name for name in devices}
+    return drivers == {"efa"}
+
+
 def has_peer_memory() -> bool:
     """Whether a kernel module lets NICs register GPU memory. Without one, they need DMA-BUF."""
     return any((ROOT / client).exists() for client in _PEER_MEMORY_CLIENTS)

@@ -67,7 +67,8 @@ class Listener:
         try:
             tls = security.server_tls
             channel = Channel(connection.encrypted(tls) if tls else connection, self._config.timeout)
-            if not self._closed and channel.admit(security, self._agent_id):
+            is_stranger = security.goes_by_user and not connection.is_from_own_user
+            if not self._closed and channel.admit(security, self._agent_id, is_stranger=is_stranger):
                 connection.trust()
                 while True:  # Ends when the peer leaves or idles.
                     self._answer(channel.read(1)[0], channel)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rfork.errors import ForkError, Reason
 from rfork.net.security import Security
+from rfork.transfer.admissions import Admissions
 
 
 class TransferError(ForkError):
@@ -125,6 +126,8 @@ class AgentConfig:
     """The RDMA devices that an engine may use: names or globs, with ^ before those to leave out."""
     direct_only: bool = False
     """Have an engine fail where it would settle for TCP."""
+    admissions: Admissions | None = None
+    """If given, an engine's ports answer only these addresses and the peers that it has loaded, or it does not start."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ import time
 from types import SimpleNamespace
 
 import rfork
+from rfork.transfer import AgentConfig, create_agent
+from rfork.transfer.descriptor import Descriptor
+from rfork.transfer.foreign_sockets import listeners
 from testbed.swarm import models
 
 here = SimpleNamespace(module=None, seed=None, reads_storage=False)
@@ -65,6 +68,38 @@ def finish_storage():
 
 def url():
     return here.seed.url
+
+
+def key():
+    return here.seed.key
+
+
+def _descriptor(transport):
+    [publication] = here.seed._node.seeder.offered()
+    return Descriptor.model_validate_json(publication.placement.agents[transport])
+
+
+def engine_session():
+    return _descriptor("mooncake").engine
+
+
+def stream_address():
+    return f"{(agent := _descriptor('stream')).host}:{agent.port}"
+
+
+def describe_stream(address, security):
+    with create_agent("stream", AgentConfig("reader", security=security)) as agent:
+        agent.load_remote_agent_by_connection("seed", address)
+
+
+def listening_ports():
+    return [port for _, port in listeners()]
+
+
+def first_tensor():
+    """Its address and its length."""
+    tensor = next(here.module.buffers())
+    return tensor.data_ptr(), tensor.nbytes
 
 
 def close(drain_seconds=0):

@@ -61,7 +61,7 @@ def test_a_head_that_the_checkpoint_stores_is_tied_again_and_not_retained(layout
 
 @pytest.mark.parametrize(
     ("transport", "env"),
-    [("mooncake", {}), ("nixl", {}), ("nixl", {"UCX_TLS": "tcp"})],
+    [("mooncake", {}), ("nixl", {}), ("nixl", {"UCX_TLS": "tcp", "RFORK_INSECURE": "true"})],
     ids=["mooncake", "nixl", "nixl-tcp"],
 )
 def test_third_forks_from_second_over_an_engine(transport, env, checkpoint, forks, expected, tmp_path):

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="read up to 256 MiB from this seed, in place of the transfers between two processes here",
     )
     add_settings(parser, "seeds", "planner", "transport", "nics", "host", "listen_port", "stall_timeout")
-    add_settings(parser, *ACCESS_SETTINGS, "tls_cert", "tls_key", "insecure")
+    add_settings(parser, *ACCESS_SETTINGS, "tls_cert", "tls_key")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -4,12 +4,17 @@ import json
 import math
 from collections.abc import Callable
 
-from fastapi import FastAPI, HTTPException, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 
+from rfork.net.server import client_host
 from rfork.payload.manifest import Array
 from rfork.protocol import messages as wire
 from rfork.swarm.offering.publication import Publication
+from rfork.transfer.admissions import Admissions
 from rfork.transfer.descriptor import Descriptor
+
+ADMITTED_SECONDS = 600
+"""How long the caller of these routes has to connect to the engine."""
 
 
 def _entry(publication: Publication, array: Array) -> list[object]:
@@ -23,7 +28,7 @@ def _session_id(publication: Publication) -> str:
     return agent.engine or f"stream://{agent.host}:{agent.port}"
 
 
-def add_rfork_routes(app: FastAPI, offered: Callable[[], list[Publication]]) -> None:
+def add_rfork_routes(app: FastAPI, offered: Callable[[], list[Publication]], admissions: Admissions) -> None:
     """They list contiguous tensors alone: they cannot describe any other, and a reader must not guess."""
 
     def find(seed_key: str, status_if_absent: int) -> Publication:
@@ -34,9 +39,10 @@ def add_rfork_routes(app: FastAPI, offered: Callable[[], list[Publication]]) -> 
         raise HTTPException(status_if_absent, "this seed has another key")
 
     @app.get(wire.RFORK_INFO_ROUTE)
-    def engine_info(seed_key: str = "") -> Response:
+    def engine_info(request: Request, seed_key: str = "") -> Response:
         publication = find(seed_key, 404)
         publication.has_unseen_readers = True
+        admissions.admit_for(ADMITTED_SECONDS, client_host(request))
         weights = {array.name: _entry(publication, array) for array in publication.manifest.arrays()}
         body = {"rfork_transfer_engine_info": [_session_id(publication), weights]}
         return Response(json.dumps(body), media_type="application/json")

@@ -1,15 +1,17 @@
 """A seed's HTTP routes."""
 
 import hmac
+from functools import partial
 from typing import Annotated
 
-from fastapi import FastAPI, Header, HTTPException, Query, Response
+from fastapi import FastAPI, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from rfork.log import logger
 from rfork.net import connections
-from rfork.net.server import TokenGuard
+from rfork.net.addresses import split_url
+from rfork.net.server import TokenGuard, client_host
 from rfork.protocol import messages as wire
 from rfork.report import RecentReports
 from rfork.swarm.offering.metrics import render_metrics
@@ -28,7 +30,7 @@ def create_app(seeder: Seeder) -> FastAPI:
     """The routes that docs/protocol.md describes."""
     app = FastAPI(openapi_url=None)
     app.add_middleware(TokenGuard, security=seeder.settings.security, open_routes=("/healthz", "/readyz"))
-    add_rfork_routes(app, seeder.offered)
+    add_rfork_routes(app, seeder.offered, seeder.admissions)
 
     def offered(fingerprint: str) -> Publication:
         for publication in (*seeder.offered(), *seeder.offered(files=True)):
@@ -66,6 +68,7 @@ def create_app(seeder: Seeder) -> FastAPI:
 
     @app.get(wire.WATCH_ROUTE)
     async def watch(
+        request: Request,
         fingerprint: str,
         reader: wire.Key,
         relay: wire.Url | None = None,
@@ -78,7 +81,10 @@ def create_app(seeder: Seeder) -> FastAPI:
             raise HTTPException(503, "the queue of readers is full")
         if not connections.has_room_to_stay():
             raise HTTPException(503, "the seed has no descriptor for another reader: raise its `ulimit -n`")
-        lines = Watch(publication, Reader(reader, relay), seeder.settings).lines(heartbeat)
+        # On a host with several addresses, its engine may call from the one that it advertises.
+        hosts = [client_host(request), *([split_url(relay)[0]] if relay else [])]
+        admit = partial(seeder.admissions.admit, *hosts)
+        lines = Watch(publication, Reader(reader, relay), seeder.settings, admit).lines(heartbeat)
         return StreamingResponse(lines, media_type="application/x-ndjson")
 
     @app.post(wire.RENEW_ROUTE)

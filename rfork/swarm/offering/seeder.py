@@ -58,6 +58,7 @@ class Seeder:
         self.ready_when: Callable[[], bool] = lambda: any(p.complete for p in self.offered())
         self.on_introduction: Callable[[str], None] | None = None
         """Told the URL of a peer that offers files. It must not block."""
+        self.admissions = transports.admissions
         self._discovery = discovery
         self._intents: dict[str, Intent] = {}
         self._is_announced = False

@@ -16,12 +16,13 @@ _STOP_SECONDS = 5
 
 
 class Upkeep:
-    """Keeps the seed's record on this host, and its sets of files signed with the present cache keys."""
+    """Keeps the seed's record on this host, its engines' admissions, and its files' signatures up to date."""
 
     def __init__(self, seeder: Seeder) -> None:
         self._registration = Registration(Record(url=seeder.url, drain_secret=seeder.drain_secret))
         self._signatures = Signatures(seeder)
         self._security = seeder.settings.security
+        self._admissions = seeder.admissions
         self._is_registered = True
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -38,6 +39,7 @@ class Upkeep:
     def _run(self) -> None:
         while not self._closed.wait(_INTERVAL_SECONDS):
             self._security.tokens()  # A replaced one runs out from when the change is seen.
+            self._admissions.expire()
             self._register()
             with suppress(ForkError):  # Drained, or short of something. The next turn tries again.
                 self._signatures.refresh()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 from typing import Any
 
@@ -19,7 +19,16 @@ _MAX_INTRODUCTIONS = 4 * MAX_PEERS
 class Watch:
     """What one reader has been told of a publication."""
 
-    def __init__(self, publication: Publication, reader: Reader, settings: Settings) -> None:
+    def __init__(
+        self,
+        publication: Publication,
+        reader: Reader,
+        settings: Settings,
+        admit: Callable[[], Callable[[], None]],
+    ) -> None:
+        """`admit` opens the engines' ports to the reader, and returns what closes them."""
+        self._admit = admit
+        self._dismiss: Callable[[], None] | None = None
         self._publication = publication
         self._reader = reader
         self._settings = settings
@@ -44,6 +53,8 @@ class Watch:
                 if self._told.get("withdrawn") and reader.renewed_at is None:
                     return
         finally:
+            if self._dismiss:
+                self._dismiss()
             publication.readers.leave(reader)
 
     def _news(self) -> dict[str, Any]:
@@ -53,6 +64,7 @@ class Watch:
         if publication.withdrawn or (publication.draining and not admitted):
             state["withdrawn"] = True
         elif admitted:
+            self._dismiss = self._dismiss or self._admit()
             state |= {"placement": publication.placement, "lease_seconds": self._settings.stall_timeout}
             state["hops"] = 0 if publication.complete else publication.hops
             if notice := publication.notice:  # First: a claim ends after its chunks have arrived.

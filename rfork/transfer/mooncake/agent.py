@@ -106,6 +106,8 @@ class MooncakeAgent(TransferAgent):
         self.in_flight: set[int] = set()
         self.seams: list[int] = []
         self._regions = RegionTable()
+        self._dismissals: dict[int, Callable[[], None]] = {}
+        """What ends each loaded peer's admission, by the id of its descriptor."""
         try:
             super().__init__(config, registrar)
         except (ForkError, SettingsError):
@@ -138,16 +140,28 @@ class MooncakeAgent(TransferAgent):
         return self.engine.session
 
     def _connect(self, peer: Descriptor) -> None:
-        self.engine.contact(peer.engine, self.config.timeout)
+        self._dismissals[id(peer)] = self.engine.admit(peer.engine)
+        try:
+            self.engine.contact(peer.engine, self.config.timeout)
+        except TransferError:
+            self._disconnect(peer)
+            raise
 
     def _disconnect(self, peer: Descriptor) -> None:
         """The engine has no call for it: its connections go when it stops."""
+        self._dismiss(id(peer))
+
+    def _dismiss(self, key: int) -> None:
+        if dismiss := self._dismissals.pop(key, None):
+            dismiss()
 
     def _submit(self, request: TransferRequest, peer: Descriptor) -> TransferStatus:
         return _Status(self, request, peer, lambda: self._confirm(request))
 
     def _stop(self) -> None:
         self.engine.stop()
+        for key in list(self._dismissals):
+            self._dismiss(key)
 
 
 def describe_stock_engine(session: str, registered: list[MemoryDescs]) -> AgentDesc:

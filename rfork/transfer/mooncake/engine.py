@@ -16,6 +16,7 @@ from rfork.log import logger
 from rfork.net.addresses import clean_url, is_loopback, join_host_port, split_url
 from rfork.net.resolver import resolve
 from rfork.transfer import foreign_sockets, hardware
+from rfork.transfer.admissions import addresses_of, attach_filter
 from rfork.transfer.gate import Gate
 from rfork.transfer.mooncake.exports import Exports
 from rfork.transfer.types import AgentConfig, MemoryDesc, MemoryType, TransferError, TransferPath
@@ -25,6 +26,7 @@ _HANDSHAKE_BYTES = 32 << 20
 _HANDSHAKE_BYTES_A_REGION = 128
 _HANDSHAKE_BYTES_A_NIC = 24
 _SEVER_SECONDS = 0.05
+_NEEDS_EFA = "this Mooncake build cannot use EFA devices: install mooncake-transfer-engine-efa in its place"
 
 _starting = threading.Lock()
 _announced = threading.Event()
@@ -35,6 +37,10 @@ def import_engine(*, ipv6: bool = False) -> Any:
     # It reads these once, as it is imported.
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
     os.environ.setdefault("MC_HANDSHAKE_MAX_LENGTH", str(_HANDSHAKE_BYTES))
+    # Since 0.3.14, each reader would otherwise leave 32 MiB registered for notifications, which rfork never sends.
+    os.environ.setdefault("MC_RDMA_NOTIFY_ENABLED", "0")
+    # On a fabric with isolated rails, a NIC reaches only its namesake on the peer.
+    os.environ.setdefault("MC_ENABLE_DEST_DEVICE_AFFINITY", "1")
     if not hardware.has_peer_memory():
         os.environ.setdefault("WITH_NVIDIA_PEERMEM", "0")
     if ipv6:
@@ -44,7 +50,8 @@ def import_engine(*, ipv6: bool = False) -> Any:
     except (ImportError, OSError) as error:
         raise _unavailable(
             f"Mooncake does not import ({error}): install rfork's extra `mooncake` (CUDA 12), `mooncake-cuda13` "
-            "or `mooncake-cpu`, and the system packages libibverbs1, libnuma1 and libcurl4"
+            "or `mooncake-cpu`, and the system packages libibverbs1, libnuma1 and libcurl4. The CUDA wheels of "
+            "0.3.14 need ibverbs-providers too"
         ) from error
 
 
@@ -96,6 +103,9 @@ class Engine:
         self._supports_cuda = bool(
             getattr(module, "SUPPORT_CUDA", True) or getattr(module, "SUPPORT_HIP", False)
         )
+        self._is_efa = hardware.are_efa(self._devices or hardware.rdma_devices())
+        self._admissions = config.admissions
+        self._address = address
         self._gate = Gate()
         self._contacting: list[tuple[str, int]] = []
         self._contacted: set[tuple[str, int]] = set()
@@ -103,6 +113,7 @@ class Engine:
         self._port: int = self._native.get_rpc_port()
         self.session = join_host_port(address, self._port)
         self._handshake_listener = listeners.get(self._port)
+        self._listeners = list(listeners.values())
         self._exports = Exports(module, self._native)
         self.path = self._find_path(has_data_port=len(listeners) > 1)
         for descriptor in listeners.values():
@@ -110,17 +121,19 @@ class Engine:
         confined = is_loopback(config.bind_host or config.host) and all(
             map(foreign_sockets.confine_to_loopback, listeners.values())
         )
-        if problem := self._unfitness(config, address):
+        if problem := self._close_ports(listeners) or self._unfitness(config, address):
             self.stop()
             raise _unavailable(problem)
         if not _announced.is_set():
             _announced.set()
             logger.info(
-                "rfork: Mooncake uses %s, and listens on ports %s of %s; whoever reaches them can read and write "
-                "the weights",
+                "rfork: Mooncake uses %s, and listens on ports %s of %s; %s",
                 self.path,
                 sorted(listeners),
                 "loopback" if confined and listeners else "every interface",
+                "they answer only a peer that is reading"
+                if self._admissions
+                else "whoever reaches them can read and write the weights",
             )
 
     def _start(self, module: Any, address: str) -> dict[int, int]:
@@ -128,9 +141,12 @@ class Engine:
         with _starting:
             before = foreign_sockets.wildcard_listeners()
             self._native: Any = module.TransferEngine()
-            # The engine finds RDMA devices, or settles for TCP, whatever protocol is named.
-            if self._native.initialize(address, "P2PHANDSHAKE", "rdma", ",".join(self._devices)):
+            # Under any protocol but `efa`, the engine finds RDMA devices or settles for TCP by itself.
+            protocol = "efa" if self._is_efa else "rdma"
+            if self._native.initialize(address, "P2PHANDSHAKE", protocol, ",".join(self._devices)):
                 self._native = None
+                if self._is_efa:
+                    raise _unavailable(_NEEDS_EFA)
                 raise _unavailable(f"Mooncake failed to start: see its log. Over RDMA, {_gpu_needs()}")
             ports = range(
                 int(os.getenv("MC_MIN_RPC_PORT") or 15000), int(os.getenv("MC_MAX_RPC_PORT") or 17000) + 1
@@ -143,16 +159,32 @@ class Engine:
 
     def _find_path(self, has_data_port: bool) -> TransferPath:
         has = self._exports.has_transport
-        if has("rdma"):
+        if has("rdma") or has("efa"):
             return TransferPath.RDMA
         if has("nvlink_intra") or has("nvlink"):
             return TransferPath.CUDA_IPC
         return TransferPath.TCP if has("tcp") or has_data_port else TransferPath.RDMA
 
+    def _close_ports(self, listeners: dict[int, int]) -> str | None:
+        """Gives what is wrong, if they have to be closed and cannot be."""
+        if self._admissions is None:
+            return None
+        are_found = self._port in listeners and (self.path is not TransferPath.TCP or len(listeners) > 1)
+        if not (are_found and self._admissions.guard(self._listeners)):
+            why = "the kernel refuses a socket filter" if are_found else "rfork cannot find its sockets"
+            return (
+                f"Mooncake's ports cannot be closed to strangers, as {why}: set `insecure` to leave them open"
+            )
+        for port in listeners:
+            foreign_sockets.sever_accepted(port)  # Whoever came before the filter.
+        return None
+
     def _unfitness(self, config: AgentConfig, address: str) -> str | None:
         listener = self._handshake_listener
         if ":" in address and listener is not None and not foreign_sockets.is_ipv6(listener):
             return "this process loaded Mooncake for IPv4: start it with MC_USE_IPV6=1"
+        if self._is_efa and self.path is TransferPath.RDMA and not self._exports.has_transport("efa"):
+            return _NEEDS_EFA  # Its RDMA transport would start, and then fail every read.
         if config.direct_only and self.path is TransferPath.TCP:
             return (
                 "Mooncake can open no RDMA device, and would use TCP: install ibverbs-providers, and leave "
@@ -204,6 +236,10 @@ class Engine:
                 "every peer, or turn torch's expandable_segments off"
             )
 
+    def admit(self, session: str) -> Callable[[], None]:
+        """Let a peer that is to be read call back, as it may to set up a queue pair. Returns what undoes that."""
+        return self._admissions.admit(_parse_session(session)[0]) if self._admissions else lambda: None
+
     def in_use(self) -> AbstractContextManager[None]:
         """Holds `stop` off. Call `native` only inside, and keep no reference to it."""
         return self._gate.passage()
@@ -251,6 +287,9 @@ class Engine:
         with self._gate.shut(self._sever_contacts):
             if self._native is None:
                 return
+            if self._admissions:
+                self._admissions.forget(self._listeners)
+                attach_filter(self._listeners, set(addresses_of([self._address])))  # For the probe below.
             with _repeating(self._sever_handshakes, _SEVER_SECONDS):
                 if self._handshake_listener is not None:
                     # Or the engine waits until an accept() of up to a second ends.

@@ -14,6 +14,7 @@ from typing import Any
 from rfork.errors import Reason
 from rfork.net.addresses import is_loopback
 from rfork.transfer import foreign_sockets, hardware
+from rfork.transfer.backends import is_ucx_forced_to_tcp
 from rfork.transfer.gate import Gate
 from rfork.transfer.nixl.metadata import Metadata
 from rfork.transfer.nixl.sockets import WorkerSockets
@@ -49,8 +50,8 @@ _UCX_SETTINGS = {
     # The TCP settings are unused where UCX_TLS leaves TCP out.
     "WARN_INVALID_CONFIG": "n",
 }
-# Peers on this host meet in shared memory, so that no port is opened.
-_WITHOUT_NETWORK = {"TLS": "^tcp", "MM_ERROR_HANDLING": "y"}
+# UCX's TCP listeners take raw addresses with no key. Without them, peers meet over RDMA or in shared memory.
+_WITHOUT_TCP = {"TLS": "^tcp", "MM_ERROR_HANDLING": "y"}
 
 
 def import_engine() -> Any:
@@ -85,18 +86,31 @@ def segment_bytes() -> int:
     return min(sizes) - _HEADER_ROOM
 
 
+def _listens_on_tcp(why: str) -> TransferError:
+    return TransferError(
+        f"NIXL would listen on TCP, as {why}, and so open this process's memory to strangers: "
+        "use another `transport`, or set `insecure`",
+        Reason.TRANSPORT_UNAVAILABLE,
+    )
+
+
 def _backend_parameters(config: AgentConfig) -> dict[str, str]:
     settings = _UCX_SETTINGS | ({"PROTO_EMULATION_ENABLE": "n"} if config.direct_only else {})
-    devices = []
-    if not is_loopback(config.bind_host or config.host):
-        devices = hardware.chosen_devices(config.nics)
-    else:
+    is_local = is_loopback(config.bind_host or config.host)
+    devices = [] if is_local else hardware.chosen_devices(config.nics)
+    if is_local:
         settings["NET_DEVICES"] = "lo"
-        if config.direct_only:
-            settings |= _WITHOUT_NETWORK
-            devices = (
-                ["none"] if {"UCX_TLS", "UCX_NET_DEVICES"} & os.environ.keys() else []
-            )  # It wins over those.
+    if config.admissions or (is_local and config.direct_only):
+        settings |= _WITHOUT_TCP
+        # A list of devices wins over UCX's variables.
+        if not is_local:
+            devices = devices or hardware.rdma_devices()
+        elif {"UCX_TLS", "UCX_NET_DEVICES"} & os.environ.keys():
+            devices = ["none"]
+        if config.admissions and (is_ucx_forced_to_tcp() or not (is_local or devices)):
+            raise _listens_on_tcp(
+                "UCX_TLS allows nothing else" if is_ucx_forced_to_tcp() else "there is no RDMA device"
+            )
     return {
         "num_workers": str(config.num_workers),
         "ucx_error_handling_mode": "peer",
@@ -141,6 +155,8 @@ class Engine:
                 self._native = module.nixlAgent(f"rfork-{uuid.uuid4().hex}", options)
                 self._native.createBackend("UCX", parameters)
             self._sockets = WorkerSockets(earlier, Metadata.parse(self.describe()).address)
+            if config.admissions and self._sockets.are_listening:
+                raise _listens_on_tcp("its UCX has opened a port in spite of its settings")
         except TransferError:
             self._native = None
             raise

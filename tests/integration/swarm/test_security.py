@@ -13,7 +13,7 @@ import rfork
 from rfork.net.client import Client
 from rfork.net.security import Security
 from rfork.protocol import messages as wire
-from rfork.transfer import AgentConfig, TransferError, create_agent
+from rfork.transfer import TransferError
 from testbed.processes import free_port
 from testbed.swarm import models, roles
 from testbed.swarm.checks import refusal
@@ -32,11 +32,6 @@ def forks(**settings):
 def ask(url, route, method="GET", token=None):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     return httpx.request(method, url + route, headers=headers, trust_env=False, verify=False)
-
-
-def describe_stream(address, security):
-    with create_agent("stream", AgentConfig("reader", security=security)) as agent:
-        agent.load_remote_agent_by_connection("seed", address)
 
 
 @pytest.fixture
@@ -72,7 +67,7 @@ def test_a_wrong_token_gets_nothing(serve, monkeypatch, token_file, token):
         for method in ("GET", "POST"):
             assert ask(seed.url, f"{route}?seed_key={seed.key}", method, token).status_code == 401, route
     with pytest.raises(TransferError, match="token was refused"):
-        describe_stream(f"127.0.0.1:{port + 1}", Security(token))
+        roles.describe_stream(f"127.0.0.1:{port + 1}", Security(token))
     monkeypatch.setenv("RFORK_TOKEN", token or "")
     assert refusal(seeds=seed.url).reason == "unauthorized"
 
@@ -135,9 +130,9 @@ def test_tls_end_to_end_on_http_and_stream(serve, tls):
     assert serve(listen_port=port, **tls).url.startswith("https://")
     with rfork.load(models.weights(variant=0), "m", pytest.fail, seeds=f"127.0.0.1:{port}", **tls) as second:
         assert forks(seeds=second.url, tls_ca=tls["tls_ca"])
-    describe_stream(f"https://127.0.0.1:{port + 1}", Security(tls_ca=tls["tls_ca"]))
+    roles.describe_stream(f"https://127.0.0.1:{port + 1}", Security(tls_ca=tls["tls_ca"]))
     with pytest.raises(TransferError):
-        describe_stream(f"127.0.0.1:{port + 1}", Security())
+        roles.describe_stream(f"127.0.0.1:{port + 1}", Security())
 
 
 def test_a_certificate_of_another_authority_is_refused_on_http_and_stream(serve, tls):
@@ -145,7 +140,7 @@ def test_a_certificate_of_another_authority_is_refused_on_http_and_stream(serve,
     error = refusal(seeds=serve(listen_port=port, **tls).url, tls_ca=other)
     assert error.reason == "bad_response" and "tls_ca" in error.detail
     with pytest.raises(TransferError, match="certificate"):
-        describe_stream(f"https://127.0.0.1:{port + 1}", Security(tls_ca=other))
+        roles.describe_stream(f"https://127.0.0.1:{port + 1}", Security(tls_ca=other))
 
 
 def test_a_request_adds_no_public_authority_to_a_private_one(serve, tls):

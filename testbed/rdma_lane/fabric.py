@@ -1,0 +1,59 @@
+"""Hosts that share one stand-in fabric, and an Ethernet for their TCP."""
+
+import os
+import struct
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.hosts import network
+from testbed.peer import Peer
+
+_HERE = Path(__file__).parent
+_LIBRARY = Path(sys.prefix, "stand-in-verbs")
+# `struct shared` in verbs.c.
+_COUNTS, _REGISTRATION = struct.Struct("II"), struct.Struct("iiQQ")
+
+
+class Registration(NamedTuple):
+    pid: int
+    access: int
+    address: int
+    length: int
+
+
+def build_library():
+    subprocess.run([_HERE / "build.sh", _LIBRARY], check=True, timeout=300)
+
+
+class Fabric(ExitStack):
+    """`peer(n)` starts a process on host n. Raises NoNamespaces."""
+
+    def __init__(self, folder, hosts=4):
+        super().__init__()
+        self._folder = folder
+        self.hosts = self.enter_context(network([None] * hosts))
+
+    def peer(self, host, nics="mlx5_0,mlx5_1", **env):
+        (tmpdir := self._folder / f"host-{host}").mkdir(exist_ok=True)
+        env |= {
+            "STANDIN_FABRIC": str(self._folder),
+            "STANDIN_NICS": nics,
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(_LIBRARY), env.get("LD_LIBRARY_PATH")])),
+            "TMPDIR": str(tmpdir),
+            "RFORK_HOST": self.hosts[host].address,
+        }
+        prefix = self.hosts[host].command("unshare", "--mount", _HERE / "with-devices.sh")
+        peer = Peer(env, prefix)
+        self.callback(lambda: print(f"--- peer {peer.pid} on host {host} ---\n{peer.log}"))
+        self.callback(peer.kill)
+        return peer
+
+    def registrations(self, peer):
+        """All that the process has registered now, once for each device."""
+        table = (self._folder / "fabric").read_bytes()
+        count, _ = _COUNTS.unpack_from(table)
+        entries = _REGISTRATION.iter_unpack(table[_COUNTS.size :][: (count + 1) * _REGISTRATION.size])
+        return [each for each in map(Registration._make, entries) if each.pid == peer.pid and each.access]

@@ -1,0 +1,36 @@
+"""Roles for a peer that uses Mooncake's own API, and nothing of rfork's."""
+
+import os
+import socket
+
+import numpy
+
+
+def engine_info(url, key, token):
+    """The session and the tensors that RFork's route gives to a holder of the token."""
+    import httpx
+
+    answer = httpx.get(
+        f"{url}/get_rfork_transfer_engine_info",
+        params={"seed_key": key},
+        headers={"Authorization": f"Bearer {token}"},
+        trust_env=False,
+    )
+    return answer.raise_for_status().json()["rfork_transfer_engine_info"]
+
+
+def transfer(operation, session, address, length):
+    """`read` gives the bytes, and `write` overwrites them with 0xEE. None if it fails."""
+    from mooncake.engine import TransferEngine
+
+    engine, buffer = TransferEngine(), numpy.full(length, 0xEE, numpy.uint8)
+    assert engine.initialize(os.environ["RFORK_HOST"], "P2PHANDSHAKE", "rdma", "") == 0
+    assert engine.register_memory(buffer.ctypes.data, length) == 0
+    failed = getattr(engine, f"transfer_sync_{operation}")(session, buffer.ctypes.data, address, length)
+    return None if failed else buffer.tobytes()
+
+
+def can_connect(host, port):
+    with socket.socket() as connection:
+        connection.settimeout(0.5)
+        return connection.connect_ex((host, port)) == 0

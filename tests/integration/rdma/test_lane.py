@@ -1,0 +1,103 @@
+"""Forks over Mooncake's real RDMA code, with default settings and a token."""
+
+import pytest
+
+from testbed.processes import eventually
+from testbed.rdma_lane import stock_client
+from testbed.swarm import models, roles
+
+pytestmark = pytest.mark.full
+
+TOKEN = {"RFORK_TOKEN": "the token of this cluster"}
+MIB = 8
+WEIGHTS = models.digest(models.weights(MIB))
+SEED, REPLICA, STRANGER = range(3)
+
+
+def assert_forks(peer, url, path="rdma", mib=MIB):
+    report = peer.call(roles.fork, mib, seeds=[url])
+    assert (report.path, report.attempts) == (path, [])
+    assert peer.call(roles.digest) == models.digest(models.weights(mib))
+
+
+def exposed(seed):
+    """The engine's session, and one tensor's address and length, as if a stranger had learnt them."""
+    return seed.call(roles.engine_session), *seed.call(roles.first_tensor)
+
+
+@pytest.mark.parametrize("nics", ["mlx5_0,mlx5_1", ""], ids=["RDMA", "TCP"])
+def test_a_host_without_the_token_can_neither_read_nor_write(fabric, nics):
+    settings = TOKEN | ({} if nics else {"RFORK_TRANSPORT": "mooncake"})
+    seed, stranger = fabric.peer(SEED, nics, **settings), fabric.peer(STRANGER, nics)
+    url = seed.call(roles.serve, MIB)
+    assert_forks(fabric.peer(REPLICA, nics, **settings), url, "rdma" if nics else "tcp")
+    attempts = [stranger.start(stock_client.transfer, each, *exposed(seed)) for each in ("read", "write")]
+    assert [attempt.result(60) for attempt in attempts] == [None, None]
+    assert seed.call(roles.digest) == WEIGHTS
+    ports = seed.call(roles.listening_ports)
+    reached = [
+        port for port in ports if stranger.call(stock_client.can_connect, fabric.hosts[SEED].address, port)
+    ]
+    assert (len(reached), len(ports)) == (2, 3 if nics else 4)  # HTTP and `stream`, which ask for the token.
+
+
+def test_with_insecure_the_same_stranger_gets_in(fabric):
+    seed = fabric.peer(SEED, RFORK_INSECURE="true", **TOKEN)
+    seed.call(roles.serve, MIB)
+    assert fabric.peer(STRANGER).call(stock_client.transfer, "write", *exposed(seed))
+    assert seed.call(roles.digest) != WEIGHTS
+
+
+def test_an_address_is_admitted_only_while_it_reads(fabric):
+    seed, replica = fabric.peer(SEED, **TOKEN), fabric.peer(REPLICA, **TOKEN)
+    assert replica.call(roles.load, MIB, seeds=[seed.call(roles.serve, MIB)]).path == "rdma"
+    for caller, callee in ((replica, seed), (seed, replica)):
+        host, port = callee.call(roles.engine_session).split(":")
+        eventually(lambda: not caller.call(stock_client.can_connect, host, int(port)))  # noqa: B023
+
+
+def test_a_stock_client_with_the_token_reads_through_rforks_routes(fabric):
+    seed, client = fabric.peer(SEED, **TOKEN), fabric.peer(REPLICA)
+    url = seed.call(roles.serve, MIB)
+    session, tensors = client.call(stock_client.engine_info, url, seed.call(roles.key), *TOKEN.values())
+    name, tensor = next(models.weights(MIB).named_buffers())
+    found = client.call(stock_client.transfer, "read", session, tensors[name][0], tensor.nbytes)
+    assert found == tensor.numpy().tobytes()
+
+
+def test_a_replica_seeds_the_next_after_the_first_seed_has_died(fabric):
+    seed, relay, last = (fabric.peer(host, **TOKEN) for host in range(3))
+    assert relay.call(roles.load, MIB, seeds=[seed.call(roles.serve, MIB)]).path == "rdma"
+    seed.kill()
+    assert_forks(last, relay.call(roles.url))
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_another_seed_finishes_what_a_failed_one_began(fabric, fault):
+    first, second, replica = (fabric.peer(host, **TOKEN) for host in range(3))
+    urls = [seed.call(roles.serve, 32, max_rate="16MiB") for seed in (first, second)]
+    forking = replica.start(roles.fork, 32, seeds=urls, stall_timeout=2)
+    replica.call(roles.await_mib, 1)
+    getattr(first, fault)()
+    assert "rdma" in forking.result(60).path
+    assert replica.call(roles.digest) == models.digest(models.weights(32))
+
+
+def test_a_seed_that_closes_leaves_nothing_registered(fabric):
+    seed = fabric.peer(SEED, **TOKEN)
+    assert_forks(fabric.peer(REPLICA, **TOKEN), seed.call(roles.serve, MIB))
+    address, _ = seed.call(roles.first_tensor)
+    assert any(each.address <= address < each.address + each.length for each in fabric.registrations(seed))
+    seed.call(roles.close)
+    assert fabric.registrations(seed) == []
+
+
+def test_a_mooncake_that_cannot_use_efa_says_so_and_the_fork_goes_on(fabric):
+    seed, replica = (fabric.peer(host, "rdmap0s0", **TOKEN) for host in (SEED, REPLICA))
+    assert_forks(replica, seed.call(roles.serve, MIB), "tcp")
+    assert "cannot use EFA devices" in seed.log
+
+
+def test_nixl_does_not_start_where_it_would_listen_on_tcp(fabric):
+    with pytest.raises(Exception, match="NIXL would listen on TCP, as there is no RDMA device"):
+        fabric.peer(SEED, "", **TOKEN).call(roles.serve, MIB, transport="nixl")
