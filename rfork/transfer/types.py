@@ -127,7 +127,7 @@ class AgentConfig:
     direct_only: bool = False
     """Have an engine fail where it would settle for TCP."""
     admissions: Admissions | None = None
-    """If given, an engine's ports answer only these addresses and the peers that it has loaded, or it does not start."""
+    """If given, an engine's ports answer only these addresses and its loaded peers, or it does not start."""
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,8 @@ def test_a_seed_that_closes_leaves_nothing_registered(fabric):
 
 def test_a_mooncake_that_cannot_use_efa_says_so_and_the_fork_goes_on(fabric):
     seed, replica = (fabric.peer(host, "rdmap0s0", **TOKEN) for host in (SEED, REPLICA))
-    assert_forks(replica, seed.call(roles.serve, MIB), "tcp")
+    report = replica.call(roles.fork, MIB, seeds=[seed.call(roles.serve, MIB)])
+    assert (report.transport != "mooncake", report.attempts, replica.call(roles.digest)) == (True, [], WEIGHTS)
     assert "cannot use EFA devices" in seed.log
 
 
