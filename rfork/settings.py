@@ -130,7 +130,7 @@ class Settings(BaseModel):
     )
     token_file: _Path | None = Field(None, description="file holding the shared token (or set RFORK_TOKEN)")
     insecure: bool = Field(
-        False, description="trust every user and host that can connect, and open the engines' ports"
+        False, description="with no token, trust every user and host. Leave the engines' ports open"
     )
     weights_version: _Label | None = Field(None, description="label that must be equal on both sides")
     content_check: Annotated[Literal["exact", "sampled"], _AnyCase] = Field(

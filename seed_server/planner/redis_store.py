@@ -127,10 +127,21 @@ class RedisStore(Store):
                 if not answer.cancelled():
                     answer.set_result(result)
 
+    async def _on_the_primary(self, steps: str) -> Any:
+        """After a failover, the old primary may keep its connections. Only a new one leads to its successor."""
+        try:
+            return await self._script(args=[steps])
+        except exceptions.ResponseError as error:
+            # Before Redis 7, a script's error has the code only in its text.
+            if not isinstance(error, exceptions.ReadOnlyError) and "READONLY" not in str(error):
+                raise
+        await self._redis.connection_pool.disconnect()
+        return await self._script(args=[steps])
+
     async def _call(self, steps: list[_Step]) -> Any:
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
-                answer = await self._script(args=[json.dumps(steps)])
+                answer = await self._on_the_primary(json.dumps(steps))
         except (exceptions.RedisError, OSError) as error:
             why = printable(str(error), 200) or f"no answer within {_TIMEOUT_SECONDS} s"
             if not self._failing:

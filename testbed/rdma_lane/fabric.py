@@ -11,6 +11,8 @@ from typing import NamedTuple
 from benchmarks.hosts import network
 from testbed.peer import Peer
 
+MOONCAKES = INSTALLED, NEWER = "0.3.13", "0.3.14"
+
 _HERE = Path(__file__).parent
 _LIBRARY = Path(sys.prefix, "stand-in-verbs")
 # `struct shared` in verbs.c.
@@ -25,15 +27,16 @@ class Registration(NamedTuple):
 
 
 def build_library():
-    subprocess.run([_HERE / "build.sh", _LIBRARY], check=True, timeout=300)
+    subprocess.run([_HERE / "build.sh", _LIBRARY, sys.executable], check=True, timeout=300)
 
 
 class Fabric(ExitStack):
     """`peer(n)` starts a process on host n. Raises NoNamespaces."""
 
-    def __init__(self, folder, hosts=4):
+    def __init__(self, folder, mooncake, hosts=4):
         super().__init__()
         self._folder = folder
+        self._wheel = [] if mooncake == INSTALLED else [str(_LIBRARY / f"mooncake-{mooncake}")]
         self.hosts = self.enter_context(network([None] * hosts))
 
     def peer(self, host, nics="mlx5_0,mlx5_1", **env):
@@ -41,7 +44,8 @@ class Fabric(ExitStack):
         env |= {
             "STANDIN_FABRIC": str(self._folder),
             "STANDIN_NICS": nics,
-            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(_LIBRARY), env.get("LD_LIBRARY_PATH")])),
+            "LD_LIBRARY_PATH": os.pathsep.join([str(_LIBRARY), *self._wheel]),
+            "PYTHONPATH": "".join(self._wheel),
             "TMPDIR": str(tmpdir),
             "RFORK_HOST": self.hosts[host].address,
         }

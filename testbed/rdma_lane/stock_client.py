@@ -2,6 +2,7 @@
 
 import os
 import socket
+from pathlib import Path
 
 import numpy
 
@@ -28,6 +29,14 @@ def transfer(operation, session, address, length):
     assert engine.register_memory(buffer.ctypes.data, length) == 0
     failed = getattr(engine, f"transfer_sync_{operation}")(session, buffer.ctypes.data, address, length)
     return None if failed else buffer.tobytes()
+
+
+def version():
+    """Of the wheel that this process imports."""
+    import mooncake.engine
+
+    [found] = Path(mooncake.engine.__file__).parents[1].glob("mooncake_transfer_engine*.dist-info")
+    return found.name.split("-")[1]
 
 
 def can_connect(host, port):

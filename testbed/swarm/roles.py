@@ -96,10 +96,9 @@ def listening_ports():
     return [port for _, port in listeners()]
 
 
-def first_tensor():
-    """Its address and its length."""
-    tensor = next(here.module.buffers())
-    return tensor.data_ptr(), tensor.nbytes
+def tensors():
+    """The address and the length of each."""
+    return [(tensor.data_ptr(), tensor.nbytes) for tensor in here.module.buffers()]
 
 
 def close(drain_seconds=0):

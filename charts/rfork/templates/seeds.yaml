@@ -23,7 +23,7 @@ spec:
       ports:
         # Rank r takes 7700 + 2r for HTTP, and the next port for stream.
         - {port: 7700, endPort: 7999}
-        # The engines check no token and accept writes: over TCP, this rule is all that guards them.
+        # The engines check no token and accept writes, so this rule backs up rfork's own filter.
         - {port: 15000, endPort: 17000} # Mooncake
         - {port: 17001, endPort: 17256} # NIXL, which takes any free port without UCX_TCP_PORT_RANGE
     {{- with .Values.networkPolicy.monitoringFrom }}

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from benchmarks.hosts import NoNamespaces
-from testbed.rdma_lane.fabric import Fabric, build_library
+from testbed.rdma_lane.fabric import MOONCAKES, Fabric, build_library
 
 
 @pytest.fixture(scope="session")
@@ -14,14 +14,15 @@ def _library():
     build_library()
 
 
-@pytest.fixture
-def fabric(_library, tmp_path):
+@pytest.fixture(params=MOONCAKES)
+def fabric(request, _library, tmp_path):
     try:
-        fabric = Fabric(tmp_path)
+        fabric = Fabric(tmp_path, request.param)
     except NoNamespaces as error:
         pytest.skip(str(error))
     with fabric:
         # The default of six would keep each stranger waiting for two minutes.
         for host in fabric.hosts:
             host.run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/tcp_syn_retries")
+        fabric.mooncake = request.param
         yield fabric

@@ -4,6 +4,7 @@ import pytest
 
 from testbed.processes import eventually
 from testbed.rdma_lane import stock_client
+from testbed.rdma_lane.fabric import INSTALLED
 from testbed.swarm import models, roles
 
 pytestmark = pytest.mark.full
@@ -22,7 +23,7 @@ def assert_forks(peer, url, path="rdma", mib=MIB):
 
 def exposed(seed):
     """The engine's session, and one tensor's address and length, as if a stranger had learnt them."""
-    return seed.call(roles.engine_session), *seed.call(roles.first_tensor)
+    return seed.call(roles.engine_session), *seed.call(roles.tensors)[0]
 
 
 @pytest.mark.parametrize("nics", ["mlx5_0,mlx5_1", ""], ids=["RDMA", "TCP"])
@@ -83,11 +84,13 @@ def test_another_seed_finishes_what_a_failed_one_began(fabric, fault):
     assert replica.call(roles.digest) == models.digest(models.weights(32))
 
 
-def test_a_seed_that_closes_leaves_nothing_registered(fabric):
+def test_the_weights_are_all_that_is_registered_and_only_until_the_seed_closes(fabric):
     seed = fabric.peer(SEED, **TOKEN)
     assert_forks(fabric.peer(REPLICA, **TOKEN), seed.call(roles.serve, MIB))
-    address, _ = seed.call(roles.first_tensor)
-    assert any(each.address <= address < each.address + each.length for each in fabric.registrations(seed))
+    assert seed.call(stock_client.version).startswith(fabric.mooncake)
+    assert {(each.address, each.length) for each in fabric.registrations(seed)} == set(
+        seed.call(roles.tensors)
+    )
     seed.call(roles.close)
     assert fabric.registrations(seed) == []
 
@@ -95,10 +98,15 @@ def test_a_seed_that_closes_leaves_nothing_registered(fabric):
 def test_a_mooncake_that_cannot_use_efa_says_so_and_the_fork_goes_on(fabric):
     seed, replica = (fabric.peer(host, "rdmap0s0", **TOKEN) for host in (SEED, REPLICA))
     report = replica.call(roles.fork, MIB, seeds=[seed.call(roles.serve, MIB)])
-    assert (report.transport != "mooncake", report.attempts, replica.call(roles.digest)) == (True, [], WEIGHTS)
+    assert (report.transport != "mooncake", report.attempts, replica.call(roles.digest)) == (
+        True,
+        [],
+        WEIGHTS,
+    )
     assert "cannot use EFA devices" in seed.log
 
 
+@pytest.mark.parametrize("fabric", [INSTALLED], indirect=True)
 def test_nixl_does_not_start_where_it_would_listen_on_tcp(fabric):
     with pytest.raises(Exception, match="NIXL would listen on TCP, as there is no RDMA device"):
         fabric.peer(SEED, "", **TOKEN).call(roles.serve, MIB, transport="nixl")
