@@ -101,6 +101,7 @@ class TransferAgent(ABC):
             engine=self._describe_engine(),
             machine=machine_id(),
             seams=self._seams(),
+            has_tcp=self._has_tcp(),
         )
         return AgentDesc(descriptor.model_dump_json())
 
@@ -246,6 +247,9 @@ class TransferAgent(ABC):
 
     def _seams(self) -> list[int]:
         return []
+
+    def _has_tcp(self) -> bool:
+        return True
 
     @abstractmethod
     def _register(self, descs: MemoryDescs) -> None: ...

@@ -33,6 +33,8 @@ class Descriptor(Message):
     """Equal for agents on one host. The first release does not say."""
     seams: Annotated[list[Count], AfterValidator(sorted)] = Field(default=[])
     """Addresses that no range may span, where the back end's own part does not show them."""
+    has_tcp: bool = True
+    """Whether its engine listens on TCP."""
 
     @cached_property
     def registered(self) -> RangeSet:

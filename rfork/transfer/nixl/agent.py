@@ -145,7 +145,16 @@ class NixlAgent(TransferAgent):
     def _describe_engine(self) -> str:
         return encode(self._engine.describe(), self._engine.segment_bytes)
 
+    def _has_tcp(self) -> bool:
+        return self._engine.has_tcp
+
     def _connect(self, peer: Descriptor) -> None:
+        # On one host, a peer that has TCP would find no way to answer our greeting, and its UCX would crash.
+        if peer.has_tcp != self._has_tcp() and peer.machine in (None, machine_id()) and not rdma_devices():
+            raise TransferError(
+                "only one of the two NIXL agents has TCP: give both sides the same release and the same `insecure`",
+                Reason.TRANSPORT_UNAVAILABLE,
+            )
         metadata, segment_bytes = decode(peer.engine)
         regions = {kind: Regions(found) for kind, found in metadata.regions.items()}
         if any(found.overlap() for found in regions.values()):

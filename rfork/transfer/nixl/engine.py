@@ -155,7 +155,8 @@ class Engine:
                 self._native = module.nixlAgent(f"rfork-{uuid.uuid4().hex}", options)
                 self._native.createBackend("UCX", parameters)
             self._sockets = WorkerSockets(earlier, Metadata.parse(self.describe()).address)
-            if config.admissions and self._sockets.are_listening:
+            self.has_tcp = self._sockets.are_listening
+            if config.admissions and self.has_tcp:
                 raise _listens_on_tcp("its UCX has opened a port in spite of its settings")
         except TransferError:
             self._native = None

@@ -13,10 +13,19 @@ from tests.integration.released.trees import TRANSPORTS, assert_forked, wait_unt
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_fork_from_a_fixed_seed(pair, transport):
     first, second = pair
-    seed = first.call("replica:load", transport=transport)
-    replica = second.call("replica:fork", seeds=[seed["url"]], transport=transport)
+    settings = {"transport": transport, "insecure": transport == "nixl"}
+    seed = first.call("replica:load", **settings)
+    replica = second.call("replica:fork", seeds=[seed["url"]], **settings)
     assert_forked(replica, seed)
     assert replica["report"]["transport"] == transport
+
+
+def test_nixl_with_and_without_tcp_fall_back_and_neither_crashes(pair):
+    first, second = pair
+    seeds = [(seed := first.call("replica:load", transport="nixl"))["url"]]
+    refusal = second.call("replica:fork", seeds=seeds, transport="nixl")
+    assert refusal["reason"] in ("transport_unavailable", "transfer_failed")
+    assert_forked(second.call("replica:fork", seeds=seeds, transport="stream"), seed)
 
 
 def test_a_load_finds_a_seed_on_its_host_and_seeds_in_turn(pair):
