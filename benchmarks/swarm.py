@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks import simulation, swarm_roles
-from benchmarks.hosts import NoNamespaces, network
 from benchmarks.plot import plot_swarm
 from benchmarks.swarm_roles import NBYTES
 from benchmarks.weights import print_machine, print_table, processes, verdict
+from testbed.hosts import NoNamespaces, network
 
 LINK = 25e6
 SLOW_LINK = LINK / 4

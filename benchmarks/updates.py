@@ -14,10 +14,10 @@ import psutil
 from safetensors.torch import load_file
 
 import rfork
-from benchmarks.hosts import network
 from benchmarks.vllm_runs import OPTIONS, download, through_rfork
 from benchmarks.weights import print_machine, print_table, spread, verdict
 from testbed import updates
+from testbed.hosts import network
 from testbed.peer import Peer
 from testbed.real_vllm.instances import Instance
 from testbed.real_vllm.servers import ForkedServer

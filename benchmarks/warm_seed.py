@@ -14,10 +14,10 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from benchmarks import weights
-from benchmarks.hosts import NoNamespaces, network
 from benchmarks.transfer import Seed, speedup
 from benchmarks.vllm_runs import instances, load_seconds, source_of, through_rfork
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, spread, verdict
+from testbed.hosts import NoNamespaces, network
 from testbed.real_vllm.checkpoints import llama_135m, without_weights
 from testbed.real_vllm.object_store import ObjectStore
 from testbed.warm_seed import checkpoints

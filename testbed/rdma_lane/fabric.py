@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.hosts import network
+from testbed.hosts import network
 from testbed.peer import Peer
 
 MOONCAKES = INSTALLED, NEWER = "0.3.13", "0.3.14"

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from benchmarks.hosts import NoNamespaces
+from testbed.hosts import NoNamespaces
 from testbed.rdma_lane.fabric import MOONCAKES, Fabric, build_library
 
 
