@@ -15,6 +15,7 @@ _CONSOLIDATED = ("consolidated*.safetensors", "consolidated.safetensors.index.js
 _SHARDS = ("*.safetensors", INDEX)
 _NUMBERED = re.compile(r"(?P<stem>.*\D)(?P<number>\d+)(?P<ending>-of-0*(?P<total>\d{1,4})\.safetensors)")
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
+WEIGHT_SUFFIXES = (".safetensors", *_OTHER_WEIGHTS)
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
 _PICK_THE_SHARDS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 
@@ -95,9 +96,7 @@ def files_under(folder: Path) -> list[str]:
 def has_weights(folder: Path) -> bool:
     """Whether the folder itself holds weights in any form, and not just Git LFS pointers."""
     return any(
-        path.suffix in (".safetensors", *_OTHER_WEIGHTS)
-        and not path.name.startswith((".", *_TRAINING_STATE))
-        and is_real(path)
+        path.suffix in WEIGHT_SUFFIXES and not path.name.startswith((".", *_TRAINING_STATE)) and is_real(path)
         for path in folder.iterdir()
     )
 

@@ -4,6 +4,7 @@ import ipaddress
 import re
 import socket
 from collections.abc import Iterable
+from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 from rfork import children
@@ -13,7 +14,28 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_-]{0,62})(\.[A-Za-z0-9_][A-Za-
 _SCHEME_PORTS = {"http": 80, "https": 443}
 
 
-def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class Endpoint(NamedTuple):
+    """One end of a TCP connection."""
+
+    address: IpAddress
+    port: int
+
+    @classmethod
+    def of(cls, name: tuple[str, int]) -> Self:
+        """The endpoint that `getsockname` or `getpeername` gave."""
+        return cls(parse_ip(name[0]), name[1])
+
+
+def parse_ip(address: str | bytes) -> IpAddress:
+    """The address without its zone. A dual-stack socket's IPv4 peer becomes plain IPv4. Raises ValueError."""
+    parsed = ipaddress.ip_address(address.partition("%")[0] if isinstance(address, str) else address)
+    return getattr(parsed, "ipv4_mapped", None) or parsed
+
+
+def _as_ip(host: str) -> IpAddress | None:
     try:
         return ipaddress.ip_address(host)
     except ValueError:

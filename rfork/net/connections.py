@@ -17,7 +17,8 @@ from functools import cached_property
 
 from rfork import children
 from rfork.log import logger
-from rfork.net.local_users import Endpoint, is_own_client
+from rfork.net.addresses import Endpoint
+from rfork.net.local_users import is_own_client
 
 MAX_CONNECTIONS = 8192
 MAX_WAITING = 512

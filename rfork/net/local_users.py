@@ -1,14 +1,15 @@
-"""Which Unix user has the other end of a TCP connection within this host. The kernel's socket table says."""
+"""Asking the kernel which Unix user holds the other end of a TCP connection within this host."""
 
 import errno
 import ipaddress
 import os
 import socket
 import struct
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-_Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+from rfork.net.addresses import Endpoint, parse_ip
 
 # From linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST = 4, 20, 1
@@ -17,19 +18,6 @@ _QUERY = struct.Struct("=BBBxI2s2s16s16sIQ")
 _ANSWER = struct.Struct("=xB62xII")
 _ALL_STATES, _NO_COOKIE, _LISTENING = 0xFFFFFFFF, (1 << 64) - 1, 10
 _ANSWER_SECONDS = 1
-
-
-class Endpoint(NamedTuple):
-    """One end of a connection."""
-
-    address: _Address
-    port: int
-
-    @classmethod
-    def of(cls, name: tuple[str, int]) -> Self:
-        """From what `getsockname` gives. A dual-stack socket's IPv4 peer becomes plain IPv4."""
-        address = ipaddress.ip_address(name[0].partition("%")[0])
-        return cls(getattr(address, "ipv4_mapped", None) or address, name[1])
 
 
 class _Entry(NamedTuple):
@@ -64,10 +52,10 @@ def check_own_server(connection: socket.socket) -> None:
 
 def _look_up(local: Endpoint, remote: Endpoint) -> _Entry | None:
     """The socket that would be given a packet from `remote` to `local`."""
-    try:
-        return _ask_netlink(local, remote) or _read_proc(local, remote)
-    except OSError:
-        return _read_proc(local, remote)  # Sandboxes such as gVisor have no sock_diag.
+    with suppress(OSError):  # Sandboxes such as gVisor have no sock_diag.
+        if entry := _ask_netlink(local, remote):
+            return entry
+    return _read_proc(local, remote)
 
 
 def _ask_netlink(local: Endpoint, remote: Endpoint) -> _Entry | None:
@@ -108,4 +96,4 @@ def _read_proc(local: Endpoint, remote: Endpoint) -> _Entry | None:
 def _parse(text: str) -> Endpoint:
     address, port = text.split(":")
     words = [int(address[start : start + 8], 16) for start in range(0, len(address), 8)]
-    return Endpoint.of((str(ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))), int(port, 16)))
+    return Endpoint(parse_ip(struct.pack(f"={len(words)}I", *words)), int(port, 16))

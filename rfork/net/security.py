@@ -33,7 +33,7 @@ class Security:
         return "https" if self.tls_cert else "http"
 
     @property
-    def goes_by_user(self) -> bool:
+    def requires_same_user(self) -> bool:
         """Whether there is no token, so that a peer on this host has to be a process of the same user."""
         return self.token is None and not self.insecure
 
@@ -41,7 +41,7 @@ class Security:
         """A connection to a peer. Raises OSError, or OtherUser if that peer is not to be believed."""
         connection = resolver.connect(host, port, timeout)
         try:
-            if self.goes_by_user:
+            if self.requires_same_user:
                 check_own_server(connection)
         except OSError:
             connection.close()

@@ -57,7 +57,7 @@ class TokenGuard:
             pass
         elif not security.accepts(Headers(scope=scope).get("authorization")):
             app = _refusal("missing or wrong token")
-        elif security.goes_by_user and not connection.is_from_own_user:
+        elif security.requires_same_user and not connection.is_from_own_user:
             app = _refusal("this server has no token, so it answers only the user who runs it")
         else:
             connection.trust()

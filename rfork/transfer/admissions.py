@@ -14,10 +14,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 
 from rfork.log import logger
-from rfork.net.local_users import Endpoint
+from rfork.net.addresses import IpAddress, parse_ip
 from rfork.transfer import foreign_sockets
 
-_Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _Instruction = tuple[int, int, int, int]
 """An operation, how far to jump if it holds and if not, and its constant."""
 
@@ -30,14 +29,17 @@ _LOOPBACK = ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")
 
 
 class Admissions:
-    """Safe to call from several threads. A connection outlasts the admission under which it was accepted."""
+    """The addresses that this process's engines accept connections from. Safe to call from several threads.
+
+    A connection that has been accepted stays open after its address is no longer admitted.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._held = Counter[_Address]()
-        self._until: dict[_Address, float] = {}
+        self._held = Counter[IpAddress]()
+        self._until: dict[IpAddress, float] = {}
         self._listeners: set[int] = set()
-        self._enforced: set[_Address] = set()
+        self._enforced: set[IpAddress] = set()
 
     def guard(self, listeners: Collection[int]) -> bool:
         """Close these listening sockets to all but the admitted, and say whether that worked."""
@@ -51,16 +53,18 @@ class Admissions:
             self._listeners.difference_update(listeners)
 
     def admit(self, *hosts: str) -> Callable[[], None]:
-        """Admit IP addresses until the function that this returns is called, once. Names are passed over."""
+        """Admit these IP addresses, and return a function to call once in order to end that."""
         addresses = Counter(addresses_of(hosts))
+        with self._lock:
+            self._held += addresses
+            self._enforce()
 
-        def change(by: Callable[[Counter[_Address]], None]) -> None:
+        def dismiss() -> None:
             with self._lock:
-                by(addresses)
+                self._held -= addresses
                 self._enforce()
 
-        change(self._held.update)
-        return lambda: change(self._held.subtract)
+        return dismiss
 
     def admit_for(self, seconds: float, host: str) -> None:
         """For a reader that never says when it has finished."""
@@ -75,8 +79,6 @@ class Admissions:
             self._enforce()
 
     def _enforce(self) -> None:
-        for address in [address for address, count in self._held.items() if count <= 0]:
-            del self._held[address]
         if (admitted := self._held.keys() | self._until.keys()) != self._enforced:
             self._enforced = admitted
             if not attach_filter(self._listeners, admitted):
@@ -86,7 +88,7 @@ class Admissions:
                 attach_filter(self._listeners, ())
 
 
-def attach_filter(sockets: Iterable[int], addresses: Collection[_Address]) -> bool:
+def attach_filter(sockets: Iterable[int], addresses: Collection[IpAddress]) -> bool:
     """Have the kernel drop each packet from any other address, and say whether that worked."""
     program = _program(addresses)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
@@ -95,7 +97,7 @@ def attach_filter(sockets: Iterable[int], addresses: Collection[_Address]) -> bo
     return all(results)
 
 
-def _program(addresses: Collection[_Address]) -> list[_Instruction]:
+def _program(addresses: Collection[IpAddress]) -> list[_Instruction]:
     for_ipv4: list[_Instruction] = [(_LOAD_WORD, 0, 0, _IP_HEADER + 12)]
     for_ipv6: list[_Instruction] = []
     for address in addresses:
@@ -109,10 +111,10 @@ def _program(addresses: Collection[_Address]) -> list[_Instruction]:
     return [*choose, (_JUMP, 0, 0, len(for_ipv4) + 1), *for_ipv4, _DROP, *for_ipv6, _DROP]
 
 
-def addresses_of(hosts: Iterable[str]) -> Iterator[_Address]:
-    """Those that connections from these hosts may come from."""
+def addresses_of(hosts: Iterable[str]) -> Iterator[IpAddress]:
+    """The source addresses that connections from these hosts may have. Host names are skipped."""
     for host in hosts:
         with suppress(ValueError):
-            address = Endpoint.of((host, 0)).address
+            address = parse_ip(host)
             # Which loopback address a connection comes from depends on where it goes.
             yield from (address, *_LOOPBACK) if address.is_loopback else (address,)

@@ -13,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rfork import children
-
-Endpoint = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
+from rfork.net.addresses import Endpoint, parse_ip
 
 _SO_PEERNAME = 28  # Unlike getpeername, it also answers while the connection is being made.
 _ADDRESS_BYTES = {socket.AF_INET.value: 16, socket.AF_INET6.value: 28}
@@ -37,11 +36,8 @@ def set_option(descriptor: int, name: int, value: bytes) -> bool:
 
 
 def _endpoint(raw: bytes) -> Endpoint:
-    port = int.from_bytes(raw[2:4], "big")
-    if len(raw) == 16:
-        return ipaddress.IPv4Address(raw[4:8]), port
-    address = ipaddress.IPv6Address(raw[8:24])
-    return address.ipv4_mapped or address, port
+    address = raw[4:8] if len(raw) == 16 else raw[8:24]
+    return Endpoint(parse_ip(address), int.from_bytes(raw[2:4], "big"))
 
 
 def _internet_sockets() -> Iterator[tuple[int, int]]:

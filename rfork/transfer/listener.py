@@ -67,7 +67,7 @@ class Listener:
         try:
             tls = security.server_tls
             channel = Channel(connection.encrypted(tls) if tls else connection, self._config.timeout)
-            is_stranger = security.goes_by_user and not connection.is_from_own_user
+            is_stranger = security.requires_same_user and not connection.is_from_own_user
             if not self._closed and channel.admit(security, self._agent_id, is_stranger=is_stranger):
                 connection.trust()
                 while True:  # Ends when the peer leaves or idles.

@@ -28,7 +28,7 @@ from rfork.checkpoint.hub_requests import is_known_down, once, patiently
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
 from rfork.checkpoint.object_stores import ObjectFolder, is_object_uri
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.selection import alike_formats, has_weights, is_real
+from rfork.checkpoint.selection import WEIGHT_SUFFIXES, alike_formats, has_weights, is_real
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.settings import Settings
 from rfork.vllm.dry_download import dry_download
@@ -36,7 +36,7 @@ from rfork.vllm.storage import weights_location
 
 Source: TypeAlias = DefaultModelLoader.Source
 
-_WEIGHT_PATTERNS = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf"]
+_WEIGHT_PATTERNS = [f"*{suffix}" for suffix in WEIGHT_SUFFIXES]
 
 
 class StorageUnreachable(CheckpointError):

@@ -107,10 +107,10 @@ def _backend_parameters(config: AgentConfig) -> dict[str, str]:
             devices = devices or hardware.rdma_devices()
         elif {"UCX_TLS", "UCX_NET_DEVICES"} & os.environ.keys():
             devices = ["none"]
-        if config.admissions and (is_ucx_forced_to_tcp() or not (is_local or devices)):
-            raise _listens_on_tcp(
-                "UCX_TLS allows nothing else" if is_ucx_forced_to_tcp() else "there is no RDMA device"
-            )
+    if config.admissions and is_ucx_forced_to_tcp():
+        raise _listens_on_tcp("UCX_TLS allows nothing else")
+    if config.admissions and not (is_local or devices):
+        raise _listens_on_tcp("there is no RDMA device")
     return {
         "num_workers": str(config.num_workers),
         "ucx_error_handling_mode": "peer",

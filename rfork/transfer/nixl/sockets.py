@@ -3,6 +3,7 @@
 import socket
 import struct
 
+from rfork.net.addresses import Endpoint
 from rfork.transfer import foreign_sockets
 from rfork.transfer.admissions import attach_filter
 
@@ -10,7 +11,7 @@ from rfork.transfer.admissions import attach_filter
 class WorkerSockets:
     """The listening sockets of one UCX worker, and the connections that they accepted."""
 
-    def __init__(self, earlier: set[foreign_sockets.Endpoint], worker_address: bytes) -> None:
+    def __init__(self, earlier: set[Endpoint], worker_address: bytes) -> None:
         """The listeners that are not in `earlier`, and whose ports the worker's address holds."""
         new = {end: found for end, found in foreign_sockets.listeners().items() if end not in earlier}
         self._endpoints = {end for end in new if end[1].to_bytes(2, "big") in worker_address}

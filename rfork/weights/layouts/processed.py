@@ -33,7 +33,7 @@ class ProcessedLayout:
         self._built = built
         self._installer = Installer(model, device)
         self._set_by_loading: dict[str, str] = {}
-        self._built_in = {
+        self._original_storages = {
             name: StorageWeakRef(parameter.untyped_storage())
             for name, parameter in model.named_parameters()
             if not why_unmovable(parameter)
@@ -106,13 +106,13 @@ class ProcessedLayout:
         return inventory.describe(identity, "processed", **extras), inventory.extents
 
     def _shrunk(self, inventory: Inventory) -> list[str]:
+        """The parameters that still lie in the storage that they were built with, and no longer fill it."""
         names = []
         for view in inventory.views:
             storage = inventory.tensors[view.name].untyped_storage()
+            original = self._original_storages.get(view.name)
             used = 0 if view.storage is None else inventory.extents[view.storage].nbytes
-            if used < storage.nbytes() and storage._cdata == getattr(
-                self._built_in.get(view.name), "cdata", 0
-            ):
+            if original is not None and original.cdata == storage._cdata and used < storage.nbytes():
                 names.append(view.name)
         return names
 

@@ -9,8 +9,8 @@ import pytest
 
 import rfork
 from rfork.net import local_users
+from rfork.net.addresses import Endpoint
 from rfork.net.client import Client
-from rfork.net.local_users import Endpoint
 from rfork.net.security import Security
 from rfork.protocol import messages as wire
 from testbed.peer import Peer
