@@ -75,17 +75,6 @@ def is_resident(address: int) -> bool:
     return _mincore(address & -mmap.PAGESIZE, 1, state) == 0 and bool(state.raw[0] & 1)
 
 
-def writable_mappings() -> list[Span]:
-    """This process's writable address ranges."""
-    spans = []
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, permissions, _ = line.split(maxsplit=2)
-        if permissions.startswith(b"rw"):
-            start, end = addresses.split(b"-")
-            spans.append((int(start, 16), int(end, 16)))
-    return merge_spans(spans)
-
-
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process may still take: the least that the machine and its cgroups allow."""
     room = [_counters(root / "proc/meminfo")["MemAvailable:"] * 1024]

@@ -14,7 +14,7 @@ render() {
         --set 'envFrom[0].configMapRef.name=rfork' --set "${3:-planner.enabled=false}" |
         sed -E -e '/^$|^# Source:|^  namespace:|managed-by: Helm/d' \
             -e 's/"MODEL"/$(MODEL)/; s/"rfork:.*"/rfork/' \
-            -e 's/, \{key: cache-key, path: cache-key\}//' \
+            -e '/items: \[\{key: cache-key/d' \
             -e 's/"RFORK_CACHE_KEY_FILE".*/RFORK_CACHE_KEY, valueFrom: {secretKeyRef: {name: rfork, key: cache-key, optional: true}}}/' \
             -e 's/^  name: "rfork-replica"/  name: replicas/; s/^  name: "rfork-inference"/  name: inference/' >>"$folder/$2"
 }

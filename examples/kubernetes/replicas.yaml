@@ -88,6 +88,8 @@ spec:
             - --port=8000
           env:
             - {name: "HOME", value: "/var/lib/rfork"}
+            - {name: "MC_MAX_RPC_PORT", value: "15047"}
+            - {name: "MC_MIN_RPC_PORT", value: "15000"}
             - {name: RFORK_CACHE_KEY, valueFrom: {secretKeyRef: {name: rfork, key: cache-key, optional: true}}}
             - name: "RFORK_HOST"
               valueFrom:
@@ -141,9 +143,10 @@ spec:
                 command: [rfork, drain, --timeout=45]
       volumes:
         - name: rfork-secrets
-          secret:
-            secretName: "rfork"
-            items: [{key: token, path: token}]
+          projected:
+            sources:
+              - secret: {name: "rfork", items: [{key: token, path: token}]}
+              - secret: {name: "rfork", items: [{key: token.previous, path: token.previous}], optional: true}
         - name: rfork-home # Downloads, compile caches and reports. It outlives a crashed container.
           emptyDir: {}
         - name: shared-memory

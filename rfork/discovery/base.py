@@ -1,6 +1,7 @@
 """The interface that every discovery method implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rfork.protocol.identity import Identity
@@ -32,6 +33,10 @@ class Discovery(ABC):
         With no match, a few seeds of similar weights let the report say what differs.
         """
         return self.everyone()
+
+    def find_again(self, identities: Sequence[Identity]) -> list[str] | None:
+        """`find` for any of these, for a caller that polls. None if it is too soon for the answer to be new."""
+        return [url for identity in identities for url in self.find(identity)]
 
     @abstractmethod
     def everyone(self) -> list[str]:

@@ -1,7 +1,6 @@
 """A set of files in host memory: packing it from caches, and checking one that a peer has sent."""
 
 import hashlib
-import mmap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -15,25 +14,11 @@ from rfork.files.cache import Cache
 from rfork.files.key import CacheKey
 from rfork.files.manifest import MAX_BYTES, MAX_FILES, Entry, File, FileManifest
 from rfork.log import format_bytes, logger
-from rfork.payload import HOST, Chunks, Payload
+from rfork.payload import Chunks, Payload
 from rfork.payload.chunks import as_hex, chunk_size_for
 from rfork.payload.manifest import Storage
-from rfork.payload.segment import digest_on_host
+from rfork.payload.segment import HostBuffer, digest_on_host
 from rfork.protocol.identity import Identity
-
-
-class HostBuffer:
-    """A segment of zeroed host memory, which takes pages only as it is filled."""
-
-    device_index = HOST
-
-    def __init__(self, nbytes: int) -> None:
-        try:
-            self.view = memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
-        except OSError as error:
-            raise ForkError(Reason.OUT_OF_MEMORY, f"no room for {format_bytes(nbytes)} of files") from error
-        self.nbytes = nbytes
-        self.address: int = np.frombuffer(self.view, np.uint8).ctypes.data
 
 
 class FileSet:

@@ -84,6 +84,7 @@ class Search(Generic[Kind]):
         self._relay: Publication | None = None
         self._failed_rounds = 0
         self._trusts_relays = True
+        self._has_waited = False
         self._hash_deadline: float | None = None
 
     def __enter__(self) -> Self:
@@ -165,8 +166,9 @@ class Search(Generic[Kind]):
     def _look_around(self) -> None:
         """A copy is only recognised once both sides have hashed their files, which they do side by side."""
         finder, identity, content = self.finder, self.wanted.identity, self.wanted.content
+        polls, self._has_waited = self._has_waited, False
         while True:
-            self.survey = finder.survey(*self._sought, at_ease=self._step.at_ease).wait(
+            self.survey = finder.survey(*self._sought, at_ease=self._step.at_ease, polls=polls).wait(
                 lambda survey: any(c.offer.complete for c in finder.candidates(survey, identity)),
                 thorough=not self._step.at_ease,
             )
@@ -182,6 +184,7 @@ class Search(Generic[Kind]):
                 if time.monotonic() > self._hash_deadline:
                     return
                 time.sleep(_POLL_SECONDS)
+                polls = True
 
     def _candidates(self) -> list[Candidate]:
         if self.wanted.obstacle or self._failed_rounds >= _MAX_FAILED_ROUNDS:
@@ -262,6 +265,7 @@ class Search(Generic[Kind]):
                 )
         with self._journal.phase("wait"):
             time.sleep(_POLL_SECONDS)
+        self._has_waited = True
 
     def _show_progress(self) -> None:
         """On every rank, since the one that was elected may finish first."""

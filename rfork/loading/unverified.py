@@ -11,12 +11,22 @@ from rfork.net.client import Client
 from rfork.protocol.messages import MAX_MANIFEST_BYTES, RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
 from rfork.protocol.rfork_seed import EngineInfo, Entry, ShapeInfo
 from rfork.swarm.finder import Finder
-from rfork.transfer import TransferError, TransferOp, TransferPath, TransferRequest, TransferState
+from rfork.transfer import (
+    TransferAgent,
+    TransferError,
+    TransferOp,
+    TransferPath,
+    TransferRequest,
+    TransferState,
+)
 from rfork.transfer.devices import descs_by_type
 from rfork.transfer.mooncake import describe_stock_engine
 from rfork.weights.binding import check_same_names
 from rfork.weights.extent import finish_device_work
 from rfork.weights.inventory import Inventory
+
+# Mooncake's registration is quadratic in the regions that it holds.
+_TENSORS_AT_A_TIME = 1024
 
 
 def fork_unverified(
@@ -63,23 +73,33 @@ def _read(inventory: Inventory, url: str, keys: Sequence[str], finder: Finder) -
             )
         reads[id(tensor)] = (tensor.data_ptr(), address, numel * element_size, tensor.get_device())
 
-    local = descs_by_type((ours, size, device) for ours, _, size, device in reads.values())
-    remote = descs_by_type((theirs, size, device) for _, theirs, size, device in reads.values())
+    rows = list(reads.values())
+    remote = descs_by_type((theirs, size, device) for _, theirs, size, device in rows)
     finish_device_work(inventory.extents)
     path = TransferPath.TCP
     with finder.node.transports.start_reader(transport, url) as agent:
         agent.load_remote_agent(url, describe_stock_engine(session, remote))
-        for ours, theirs in zip(local, remote, strict=True):
-            agent.register_memory(ours)
-            request = TransferRequest(TransferOp.READ, ours, theirs, url)
-            path, status = agent.get_transfer_path(request), agent.submit_transfer_requests(request)
-            if status.wait() is not TransferState.SUCCESS:
-                raise status.error or TransferError("the transfer failed")
+        for start in range(0, len(rows), _TENSORS_AT_A_TIME):
+            path = _read_tensors(agent, url, rows[start : start + _TENSORS_AT_A_TIME])
     for name in entries.keys() & shapes.keys():
         tensor = inventory.tensors[name]
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.data.view(shapes[name])
     return sum(size for _, _, size, _ in reads.values()), path.value
+
+
+def _read_tensors(agent: TransferAgent, url: str, rows: list[tuple[int, int, int, int]]) -> TransferPath:
+    """Each row has our address, the seed's, the length and the device."""
+    local = descs_by_type((ours, size, device) for ours, _, size, device in rows)
+    remote = descs_by_type((theirs, size, device) for _, theirs, size, device in rows)
+    for ours, theirs in zip(local, remote, strict=True):
+        agent.register_memory(ours)
+        request = TransferRequest(TransferOp.READ, ours, theirs, url)
+        path, status = agent.get_transfer_path(request), agent.submit_transfer_requests(request)
+        if status.wait() is not TransferState.SUCCESS:
+            raise status.error or TransferError("the transfer failed")
+        agent.deregister_memory(ours)
+    return path
 
 
 def _count(shape: list[int]) -> int | None:

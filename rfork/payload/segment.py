@@ -1,5 +1,6 @@
 """A run of bytes in host or device memory, and the digests that need nothing but its address."""
 
+import mmap
 from collections.abc import Mapping
 from itertools import repeat
 from typing import Protocol
@@ -7,6 +8,8 @@ from typing import Protocol
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from rfork.errors import ForkError, Reason
+from rfork.log import format_bytes
 from rfork.memory import host_view, host_views
 from rfork.payload.chunks import Digests
 from rfork.payload.regions import Integers
@@ -27,9 +30,28 @@ class Segment(Protocol):
     def device_index(self) -> int:
         """The CUDA device, or HOST."""
 
+    @property
+    def padding(self) -> int:
+        """The bytes after it that nothing else will ever use."""
+
 
 Segments = Mapping[int, Segment]
 """By their place in the manifest."""
+
+
+class HostBuffer:
+    """A segment of zeroed host memory, which takes pages only as it is filled."""
+
+    device_index = HOST
+    padding = 0
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            self.view = memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
+        except OSError as error:
+            raise ForkError(Reason.OUT_OF_MEMORY, f"cannot allocate {format_bytes(nbytes)}") from error
+        self.nbytes = nbytes
+        self.address: int = np.frombuffer(self.view, np.uint8).ctypes.data
 
 
 def digest_on_host(segment: Segment, start: int, length: int) -> int:

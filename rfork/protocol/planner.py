@@ -22,6 +22,7 @@ MAX_REQUEST_BYTES = 2 << 20
 MAX_PAGE = 1000
 MAX_REPORT_BYTES = 64 << 10
 MAX_REPORTS_A_PAGE = 50
+MAX_REPEATED_KEYS = 16
 PROMPT_SECONDS = 1
 """How often seeds announce themselves to a planner that has time for it, so that a restart goes unfelt."""
 _MAX_LISTINGS = 1024
@@ -129,6 +130,8 @@ class Lookup(Message):
 
     key: Key
     marks: Marks = ""
+    repeats: Annotated[list[Key], Field(max_length=MAX_REPEATED_KEYS)] | None = None
+    """Given by a replica that waits: the further keys that it has asked for before, one by one."""
 
 
 class Found(Message):
@@ -138,6 +141,8 @@ class Found(Message):
     partial: _Urls
     nearest: _Urls
     """Seeds of other weights. Filled only when nothing matches."""
+    repeated: _Urls = []
+    """Seeds of the keys in `repeats`."""
     settling: bool = False
     """The planner has only just started, or lost its state: seeds and claims may be missing."""
 

@@ -21,6 +21,8 @@ _LONGEST_WAIT = 3 * LONGEST_READ
 _SUCCESSION_SECONDS = 2
 # Of `stall_timeout`. A holder that has died renews its claim once more at most.
 _RENEWING_UNSEEN = 0.75
+_RENEWING_REFUSED_SECONDS = 1.5
+_SECOND_HOLDERS_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,16 @@ class Election:
         self._vacant_since: float | None = None
         self._unseen: Verdict | None = None
         self._renewed_unseen = 0.0
+        self._succeeded_unseen_at: float | None = None
 
     def step(
-        self, statuses: Mapping[str, Status], unanswered: Collection[str] = (), proven: Collection[str] = ()
+        self,
+        statuses: Mapping[str, Status],
+        unanswered: Mapping[str, ForkError] | None = None,
+        proven: Collection[str] = (),
     ) -> Step:
         """From a survey that began after the previous step. `proven` are the seeds whose bytes have got here."""
-        self._rivals.look(statuses, unanswered)
+        self._rivals.look(statuses, unanswered or {})
         step = self._decide(proven)
         for url, why in self._rivals.stalled.items():
             self.given_up[url] = ForkError(Reason.WAIT_TIMEOUT, why)
@@ -99,7 +105,7 @@ class Election:
         if self._disappointed:
             return self._read() if was_disappointed else self._look_again()
         if readers := [url for url, intent in self._rivals.intents.items() if intent == "reading"]:
-            self._renewed_unseen = 0
+            self._unseen, self._renewed_unseen, self._succeeded_unseen_at = None, 0, None
             return self._stand_down(min(readers), at_ease=True)
         if any(method.is_settling for method in self._discovery.values()):
             return self._stand_down(PLANNER)
@@ -136,12 +142,18 @@ class Election:
 
     def _is_out_of_reach(self, holder: str, verdict: Verdict) -> bool:
         """Whether holders go on renewing their claims without ever answering. Then none can supply us."""
-        last, self._unseen = self._unseen, verdict
+        last, self._unseen, now = self._unseen, verdict, time.monotonic()
+        stall = self._settings.stall_timeout
         if self._rivals.answers(holder):
-            self._unseen, self._renewed_unseen = None, 0
+            self._unseen, self._renewed_unseen, self._succeeded_unseen_at = None, 0, None
         elif last and last.holder == holder:
             self._renewed_unseen += max(verdict.renewed_at - last.renewed_at, 0)
-        if self._renewed_unseen < _RENEWING_UNSEEN * self._settings.stall_timeout:
+        elif last and self._succeeded_unseen_at is None:
+            self._succeeded_unseen_at = now
+        # Silence may be overload. A refusal is not, and two silent holders in a row are unlikely to be.
+        is_shut_out = self._rivals.refuses(holder) and self._renewed_unseen > _RENEWING_REFUSED_SECONDS
+        is_second = now - (self._succeeded_unseen_at or now) > _SECOND_HOLDERS_SECONDS
+        if not (is_shut_out or is_second or self._renewed_unseen >= _RENEWING_UNSEEN * stall):
             return False
         detail = "the planner hears from it, but it does not answer this replica"
         self.given_up[holder] = ForkError(Reason.UNREACHABLE, detail)

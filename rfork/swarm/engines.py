@@ -10,11 +10,11 @@ from typing import Protocol
 
 from rfork import threads
 from rfork.log import logger
-from rfork.payload import HOST, Payload
-from rfork.transfer import MemoryDescs, MemoryType, TransferAgent, TransferError
+from rfork.payload import HOST, Payload, Segment
+from rfork.swarm.exposure import Range, exposed_ranges
+from rfork.transfer import MemoryDescs, TransferAgent, TransferError
 from rfork.transfer.devices import descs_by_type
 from rfork.transfer.ranges import RangeSet
-from rfork.transfer.regions import StaleRegion
 
 RESTARTING = ""
 """Stands in a placement for the descriptor of an engine that is about to be replaced, or is still registering."""
@@ -39,7 +39,7 @@ class Audience(Protocol):
 
 @dataclass(eq=False)
 class _Registration:
-    ranges: list[tuple[int, int, int]]
+    ranges: list[Range]
     memory: list[MemoryDescs]
     pinned: list[object]
     holds: list["Hold"] = field(default_factory=list)
@@ -54,7 +54,7 @@ class _Registration:
         return [hold.audience for hold in self.holds if hold.audience]
 
 
-def batches_of(ranges: Iterable[tuple[int, int, int]]) -> list[int | None]:
+def batches_of(ranges: Iterable[Range]) -> list[int | None]:
     """For each range on a device, the number of the batch in which it is registered. None on the host."""
     numbers: list[int | None] = []
     total = 0
@@ -111,12 +111,21 @@ class SharedEngine:
         """
         with self._lock:
             agent = self.agent()
-            registration = self._registration_of(payload) or self._register(agent, payload)
+            registration = self._registration_of(payload) or self._register_payload(agent, payload)
             hold = Hold(self, audience, registration)
             hold.require(() if registration.waiting and payload.missing.any() else payload.segments)
             registration.holds.append(hold)
             if audience:
                 audience.redirect(self.transport, RESTARTING if registration.waiting else self._descriptor())
+            return hold
+
+    def hold_segment(self, segment: Segment) -> Hold:
+        """Register a segment that belongs to no payload, however small it is. Raises TransferError."""
+        ranges = [(segment.address, segment.nbytes, segment.device_index)]
+        with self._lock:
+            registration = _Registration(ranges, descs_by_type(ranges), [segment])
+            self._register(self.agent(), registration)
+            registration.holds.append(hold := Hold(self, None, registration))
             return hold
 
     def hold_if_registered(self, payload: Payload) -> Hold | None:
@@ -135,11 +144,7 @@ class SharedEngine:
             if (descs := registration.waiting.get(batch)) is None:
                 return
             try:
-                try:
-                    self.agent().register_memory(descs)
-                except StaleRegion:
-                    self.restart(self._agent)
-                    self.agent().register_memory(descs)
+                self.agent().register_memory(descs)
             except TransferError as error:
                 logger.warning("rfork: not serving over %s: %s", self.transport, error)
                 registration.failure, registration.waiting = TransferError(error.detail, error.reason), {}
@@ -170,7 +175,9 @@ class SharedEngine:
             if self._agent is None:
                 self._agent = self._start()
                 try:
-                    self._register_all(self._agent)
+                    for registration in self._registrations:
+                        for descs in registration.memory:
+                            self._agent.register_memory(descs)
                 except TransferError:
                     self._stop()
                     raise
@@ -201,11 +208,11 @@ class SharedEngine:
             return True
 
     def forget(self, agent: TransferAgent, peer: str, *, may_read_us: bool) -> None:
-        """Unload a peer. UCX joins the connections of two that read each other, so such a one stays a while."""
+        """Unload a peer. One that may be reading over the same connection stays a while."""
         with self._lock:
             if agent is not self._agent:
                 return
-            if self._serves and may_read_us and self.transport == "nixl":
+            if self._serves and may_read_us and agent.joins_connections:
                 self._retired_peers.append(peer)
                 if len(self._retired_peers) <= _MAX_RETIRED_PEERS:
                     return
@@ -228,55 +235,41 @@ class SharedEngine:
     def _registration_of(self, payload: Payload) -> _Registration | None:
         return next((found for found in self._registrations if found.ranges is payload.ranges), None)
 
-    def _register(self, agent: TransferAgent, payload: Payload) -> _Registration:
-        batches = batches_of(payload.ranges)
-        if self.transport == "stream" or not (any(batches) and payload.missing.any()):
-            batches = [None] * len(batches)
-        ranges: dict[int | None, list[tuple[int, int, int]]] = defaultdict(list)
-        for batch, each in zip(batches, payload.ranges, strict=True):
-            ranges[batch or None].append(each)
-        memory = descs_by_type(ranges[None])
-        self._registrations.append(new := _Registration(payload.ranges, memory, [*payload.segments.values()]))
-        done = 0
-        try:
-            try:
-                for descs in memory:
-                    agent.register_memory(descs)
-                    done += 1
-            except StaleRegion:
-                done = 0
-                self.restart(agent)
-                self.agent()
-        except TransferError:
-            self._registrations.remove(new)
-            new.memory = memory[:done]
-            if not (self._registrations and self._deregister(new)):
-                self.restart(self._agent)
-            raise
-        new.waiting = {batch: descs_by_type(each)[0] for batch, each in ranges.items() if batch}
+    def _register_payload(self, agent: TransferAgent, payload: Payload) -> _Registration:
+        new = _Registration(payload.ranges, [], [*payload.segments.values()])
+        if self.transport == "stream":
+            new.memory = descs_by_type(payload.ranges)
+            return self._register(agent, new)
+        exposed = exposed_ranges(payload.segments)
+        if payload.missing.any():
+            batches = zip(exposed, batches_of(exposed.values()), strict=True)
+            new.batch_of = {index: batch for index, batch in batches if batch}
+        ranges: dict[int, list[Range]] = defaultdict(list)
+        for index, each in exposed.items():
+            ranges[new.batch_of.get(index, 0)].append(each)
+        new.memory = descs_by_type(ranges.pop(0, ()))
+        self._register(agent, new)
+        new.waiting = {batch: descs_by_type(each)[0] for batch, each in ranges.items()}
         if new.waiting:
-            new.batch_of = {index: n for index, n in zip(payload.segments, batches, strict=True) if n}
             threads.start("register", self._register_waiting, new)
+        return new
+
+    def _register(self, agent: TransferAgent, new: _Registration) -> _Registration:
+        for done, descs in enumerate(new.memory):
+            try:
+                agent.register_memory(descs)
+            except TransferError:
+                del new.memory[done:]
+                if not (self._registrations and self._deregister(new)):
+                    self.restart(agent)
+                raise
+        self._registrations.append(new)
         return new
 
     def _register_waiting(self, registration: _Registration) -> None:
         for batch in list(registration.waiting):
             time.sleep(_YIELD_SECONDS)
             self.register_batch(registration, batch)
-
-    def _register_all(self, agent: TransferAgent) -> None:
-        """First as one, or a payload could lie in a gap that another's region bridges."""
-        together = [
-            MemoryDescs(kind, descs)
-            for kind in MemoryType
-            if (
-                descs := [d for r in self._registrations for m in r.memory if m.type is kind for d in m.descs]
-            )
-        ]
-        for memory in (*together, *(memory for found in self._registrations for memory in found.memory)):
-            agent.register_memory(memory)
-        for memory in together:
-            agent.deregister_memory(memory)
 
     def _deregister(self, leaving: _Registration) -> bool:
         """False if only the engine's end will do."""
@@ -291,7 +284,7 @@ class SharedEngine:
         with suppress(TransferError):
             for descs in leaving.memory:
                 agent.deregister_memory(descs)
-            return True
+            return not agent.holds_deregistered()
         return False
 
     def _audiences(self) -> list[Audience]:

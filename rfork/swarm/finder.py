@@ -1,7 +1,7 @@
 """Picking out, of what the seeds offer, those offers that a load can use."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -68,20 +68,26 @@ class Finder:
         self.unverified: list[str] = []
         """Seeds that have only RFork's routes."""
         self._from_dns: set[str] = set()
+        self._named: dict[tuple[Discovery, str], list[str]] = {}
 
-    def survey(self, *identities: Identity, at_ease: bool = False) -> Survey:
-        """Start asking around for these identities. `at_ease` begins with fewer seeds."""
+    def survey(self, *identities: Identity, at_ease: bool = False, polls: bool = False) -> Survey:
+        """Start asking around for these identities.
+
+        Args:
+            at_ease: Begin with fewer seeds.
+            polls: The last survey sought the same, so a planner's last answer will do for a second or so.
+        """
         at_first = _ASKED_AT_EASE if at_ease else _ASKED_AT_FIRST
         look_ups = [LookUp("acquaintances", partial(list, list(self.acquaintances)), at_first=at_first)]
         for label, method in self.discovery.items():
             names = self.content.names.for_look_ups() if self.content and method.is_keyed else ()
             others = [ours.named(name) for ours in identities for name in names if name != ours.content]
-            for asked in (*identities, *others) if method.is_keyed else identities[:1]:
-                look_ups.append(
-                    LookUp(
-                        label, partial(self._find, method, asked), f"{asked.key} {asked.content}", at_first
-                    )
-                )
+            sought = (*identities, *others) if method.is_keyed else identities[:1]
+            if polls and method.is_keyed and sought:
+                asks = {_topic(sought[0]): partial(self._find_again, method, sought)}
+            else:
+                asks = {_topic(asked): partial(self._find, method, asked) for asked in sought}
+            look_ups += [LookUp(label, ask, topic, at_first) for topic, ask in asks.items()]
         return self._crawler.survey(look_ups, self.watched)
 
     def expect_silence(self, url: str) -> None:
@@ -229,10 +235,16 @@ class Finder:
         return manifest
 
     def _find(self, method: Discovery, identity: Identity) -> list[str]:
-        urls = method.find(identity)
+        urls = self._named[method, _topic(identity)] = method.find(identity)
         if isinstance(method, DnsSeeds):
             self._from_dns.update(urls)
         return urls
+
+    def _find_again(self, method: Discovery, identities: Sequence[Identity]) -> list[str]:
+        if (urls := method.find_again(identities)) is not None:
+            for identity in identities:
+                self._named[method, _topic(identity)] = urls
+        return list({url: None for each in identities for url in self._named.get((method, _topic(each)), ())})
 
     def _note_silence(self, source: str, error: ForkError, seconds: float) -> None:
         if source in self._from_dns and is_not_listening(error):
@@ -242,6 +254,10 @@ class Finder:
         self.journal.passed_over(source, error, seconds)
         if error.reason is Reason.UNVERIFIED_SEED and source not in self.unverified:
             self.unverified.append(source)
+
+
+def _topic(identity: Identity) -> str:
+    return f"{identity.key} {identity.content}"
 
 
 def _await_names(client: Client, candidate: Candidate) -> ContentNames:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 
+from rfork.errors import ForkError, Reason
 from rfork.protocol.messages import Intent, Status
 from rfork.settings import Settings
 
@@ -24,12 +25,12 @@ class Rivals:
         self._key = key
         self._settings = settings
         self._statuses: dict[str, Status] = {}
-        self._unanswered: Collection[str] = ()
+        self._unanswered: Mapping[str, ForkError] = {}
         self._reached_at: dict[str, str] = {}
         self._since: dict[tuple[str, Intent | None], float] = {}
         self._readers: set[str] = set()
 
-    def look(self, statuses: Mapping[str, Status], unanswered: Collection[str]) -> None:
+    def look(self, statuses: Mapping[str, Status], unanswered: Mapping[str, ForkError]) -> None:
         """Take in a survey."""
         self._statuses, self._unanswered = {status.url: status for status in statuses.values()}, unanswered
         self._reached_at |= {status.url: url for url, status in statuses.items()}
@@ -49,6 +50,10 @@ class Rivals:
     def answers(self, url: str) -> bool:
         """Whether the survey has its status."""
         return url in self._statuses
+
+    def refuses(self, url: str) -> bool:
+        """Whether the question for its status failed at once, as behind a firewall that rejects."""
+        return url in self._unanswered and self._unanswered[url].reason is Reason.UNREACHABLE
 
     def has_gone(self, url: str) -> bool:
         """Whether it once answered, and now does not."""

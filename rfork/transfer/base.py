@@ -43,6 +43,8 @@ class TransferAgent(ABC):
     """If False, a failed transfer can still write until `close` has returned."""
     refuses_deregistered: ClassVar[bool] = True
     """If False, a peer with an old descriptor can still reach deregistered memory until `close` has returned."""
+    joins_connections: ClassVar[bool] = False
+    """If True, two agents that read each other share a connection, which ends when either unloads the other."""
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
         self.config = config
@@ -78,6 +80,10 @@ class TransferAgent(ABC):
             self._registered = RangeSet.of(self._registrations)
             if not self._closed:
                 self._deregister(descs)
+
+    def holds_deregistered(self) -> bool:
+        """Whether the engine still holds deregistered bytes, since they share a region with registered ones."""
+        return False
 
     @contextmanager
     def registered(self, descs: MemoryDescs) -> Iterator[None]:

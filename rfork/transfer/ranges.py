@@ -1,15 +1,11 @@
-"""Sets of address ranges, and how to register many of them cheaply."""
+"""Sets of address ranges, and the regions in which an engine registers them."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Mapping
 
-from rfork.memory import Span, merge_spans, writable_mappings
+from rfork.memory import Span, merge_spans
 from rfork.transfer import cuda
 from rfork.transfer.types import MemoryDesc, MemoryDescs, MemoryType
-
-# Mooncake's registration is quadratic, and every region travels in an engine's handshake.
-MAX_REGIONS = 1024
 
 
 class RangeSet:
@@ -56,40 +52,25 @@ class RangeSet:
         return MemoryDescs(descs.type, parts)
 
 
-def engine_regions(
-    descs: MemoryDescs, limit: int = MAX_REGIONS, around: Sequence[MemoryDesc] = ()
-) -> list[MemoryDesc]:
-    """Disjoint, non-empty regions that cover `descs`, as an engine needs them.
-
-    On a device they are whole allocations. On the host, beyond `limit` regions, the narrowest gaps are bridged,
-    but none that leaves a mapping or holds one of the regions `around`.
-    """
+def engine_regions(descs: MemoryDescs) -> list[MemoryDesc]:
+    """Disjoint, non-empty regions that hold the bytes of `descs` and no others, as an engine needs them."""
     if descs.type is MemoryType.VRAM:
-        return _allocations(descs)
+        return _cut_at_allocations(descs)
     spans = merge_spans((address, address + length) for address, length, _ in descs.descs)
-    if (excess := len(spans) - limit) > 0:
-        walls = sorted([*(start for start, _ in writable_mappings()), *(region.addr for region in around)])
-        gaps = sorted(
-            (high[0] - low[1], low[1])
-            for low, high in pairwise(spans)
-            if bisect_right(walls, low[0]) == bisect_right(walls, high[0])
-        )
-        spans = merge_spans([*spans, *((start, start + width) for width, start in gaps[:excess])])
     return [MemoryDesc(start, end - start) for start, end in spans]
 
 
-def _allocations(descs: MemoryDescs) -> list[MemoryDesc]:
-    """The segments of torch's allocator, or with `expandable_segments` each piece that it has mapped.
+def _cut_at_allocations(descs: MemoryDescs) -> list[MemoryDesc]:
+    """Mooncake exports a DMA-BUF for one of the driver's allocations at a time, so no region spans two.
 
-    Mooncake exports a DMA-BUF for one such piece at a time, so neighbours are never joined.
+    They are the segments of torch's allocator, or with `expandable_segments` each piece that it has mapped.
     """
     regions: list[MemoryDesc] = []
     for device in sorted({desc.device_id for desc in descs.descs if desc.len}):
-        covered = 0
         with cuda.on_device(device):
             for start, end in merge_spans((at, at + size) for at, size, on in descs.descs if on == device):
-                while covered < end:
-                    base, size = cuda.allocation_at(max(start, covered))
-                    regions.append(MemoryDesc(base, size, device))
-                    covered = base + size
+                while start < end:
+                    length = min(sum(cuda.allocation_at(start)), end) - start
+                    regions.append(MemoryDesc(start, length, device))
+                    start += length
     return regions

@@ -52,12 +52,10 @@ class RegionTable:
     def missing(self, descs: MemoryDescs, in_use: RangeSet) -> list[MemoryDesc]:
         """The regions to add for `descs`. Raises StaleRegion."""
         present = self[descs.type].all
-        if descs.type is MemoryType.VRAM:
-            # While any of an allocation is in use, all of it keeps its pages.
-            shared = {region for region in present if in_use.touches(descs.type, region)}
-            regions = [region for region in engine_regions(descs) if region not in shared]
-        else:
-            regions = engine_regions(in_use.outside(descs), around=present)
+        # While any of a device's allocation is in use, all of it keeps its pages.
+        is_on_device = descs.type is MemoryType.VRAM
+        current = RangeSet.of([MemoryDescs(descs.type, present)]) if is_on_device else in_use
+        regions = engine_regions(current.outside(descs))
         if Regions([*present, *regions]).overlap():
             raise StaleRegion("the memory overlaps a region that was registered for other memory")
         return regions
@@ -65,6 +63,10 @@ class RegionTable:
     def unused(self, kind: MemoryType, in_use: RangeSet) -> list[MemoryDesc]:
         """The regions that no registration needs."""
         return [region for region in self[kind].all if not in_use.touches(kind, region)]
+
+    def exceeds(self, in_use: RangeSet) -> bool:
+        """Whether a region has bytes that no registration needs."""
+        return not all(in_use.covers(MemoryDescs(kind, found.all)) for kind, found in self._regions.items())
 
     def add(self, kind: MemoryType, regions: Iterable[MemoryDesc]) -> None:
         """The engine has registered these."""

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.weights.extent import Extent
+from rfork.weights.extent import ALIGNMENT, Extent, PackedExtent
 
-_ALIGNMENT = 64
 _PUNCH_HOLE = 0x3  # FALLOC_FL_PUNCH_HOLE, with FALLOC_FL_KEEP_SIZE
 
 _fallocate = ctypes.CDLL(None).fallocate
@@ -39,7 +38,7 @@ class Region:
 
     def reserve(self, nbytes: int) -> "Block":
         """A block that takes memory as it is filled."""
-        offset = -(-self._size // _ALIGNMENT) * _ALIGNMENT
+        offset = -(-self._size // ALIGNMENT) * ALIGNMENT
         self._size = offset + nbytes
         os.ftruncate(self.descriptor, self._size)
         return Block(self, Place(f"/proc/{self.owner}/fd/{self.descriptor}", offset, nbytes))
@@ -65,7 +64,7 @@ class Block:
 
 
 @dataclass(slots=True)
-class MappedBlock(Extent):
+class MappedBlock(PackedExtent):
     """A block as a segment."""
 
     block: Block

@@ -132,8 +132,9 @@ class Source:
         finder, wanted = Finder(node, tally.journal(order.model)), published_identity(order.model)
         finder.acquaintances.update(order.seeds)
         deadline = time.monotonic() + order.wait_seconds
+        polls = False
         while True:
-            survey = finder.survey(wanted).wait()
+            survey, polls = finder.survey(wanted, polls=polls).wait(), True
             found, statuses = (
                 [c for c in finder.candidates(survey, wanted) if c.offer.complete],
                 survey.statuses,

@@ -56,8 +56,8 @@ class Row:
     """A function's first parameters. After `...` any may follow. Otherwise a function that rfork calls may
     have further optional ones, and one that it patches may have none.
     """
-    is_optional: bool = False
-    """Whether rfork does without it in a release that lacks it."""
+    only_with: str | None = None
+    """A name in the same module. A release that lacks it is older than this row, and rfork does without both."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,9 +209,9 @@ USES = (
     Row(Feature.FORKING, "vllm.model_executor.utils:weights_already_processed", ""),
     Row(Feature.FORKING, f"{_LOADERS}.reload.layerwise:get_layerwise_info", "layer"),
     Row(Feature.FORKING, f"{_LOADERS}.reload.types:LayerReloadingInfo.reset", "self"),
-    Row(Feature.FORKING, f"{DIRECT_RELOAD}:direct_reload_enabled", "", is_optional=True),
-    Row(Feature.FORKING, f"{DIRECT_RELOAD}:track_loaded_params", "model", is_optional=True),
-    Row(Feature.FORKING, f"{DIRECT_RELOAD}:record_checkpoint_layout", "model", is_optional=True),
+    Row(Feature.FORKING, f"{DIRECT_RELOAD}:direct_reload_enabled", "", only_with="__name__"),
+    Row(Feature.FORKING, f"{DIRECT_RELOAD}:track_loaded_params", "model", only_with="direct_reload_refusal"),
+    Row(Feature.FORKING, f"{DIRECT_RELOAD}:record_checkpoint_layout", "model", only_with="__name__"),
     Row(Feature.FORKING,
         "vllm.model_executor.layers.quantization.base_config:QuantizeMethodBase.supports_pre_processed_weights"),
     Row(Feature.FORKING, "vllm.model_executor.layers.rotary_embedding:_ROPE_DICT"),
@@ -260,8 +260,9 @@ USES = (
     Row(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:_place_kernel_tensors", "layer, info"),
     Row(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:get_layerwise_info", "layer"),
     Row(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:LOADING_LAYERS"),
-    *(Row(Feature.UPDATES, f"{DIRECT_RELOAD}:{name}", "model", is_optional=True)
-      for name in ("reloads_directly", "_check_params_kept", "_checkpoint_views")),
+    Row(Feature.UPDATES, f"{DIRECT_RELOAD}:reloads_directly", "model", only_with="direct_reload_refusal"),
+    *(Row(Feature.UPDATES, f"{DIRECT_RELOAD}:{name}", "model", only_with="__name__")
+      for name in ("_check_params_kept", "_checkpoint_views")),
     Row(Feature.UPDATES, f"{_ENGINE}.set_weight_version", "self, weight_version"),
     Row(Feature.UPDATES, "rfork.vllm.updates.worker:WorkerUpdates"),
     Row(Feature.UPDATES, "rfork.vllm.updates.backend:RforkWeightTransferEngine"),

@@ -42,7 +42,7 @@ def difference(row: Row, worker_class: type | None = None) -> str | None:
     module, _, path = row.target.partition(":")
     if module == WORKER and (worker_class is None or row.takes is None):
         return None
-    if row.is_optional and find(module, path) is None:
+    if row.only_with and find(module, row.only_with) is None:
         return None
     name = f"{path} in {worker_class.__name__}" if worker_class and module == WORKER else f"{module}.{path}"
     try:

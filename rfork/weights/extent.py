@@ -10,6 +10,8 @@ from rfork.log import format_bytes
 from rfork.payload import HOST
 from rfork.weights.inspecting import inspecting
 
+ALIGNMENT = 64
+
 
 @dataclass(slots=True)
 class Extent:
@@ -41,6 +43,11 @@ class Extent:
         device = self.storage.device
         return HOST if device.type == "cpu" else device.index
 
+    @property
+    def padding(self) -> int:
+        """None, since the rest of its storage may hold anything."""
+        return 0
+
     def as_bytes(self) -> torch.Tensor:
         """A uint8 tensor on the same memory."""
         return self.as_tensor(torch.uint8, 0, (self.nbytes,), (1,))
@@ -52,6 +59,15 @@ class Extent:
         start = (self.offset + offset) // dtype.itemsize
         tensor = torch.empty(0, dtype=dtype, device=self.storage.device)
         return tensor.set_(self.storage, start, tuple(shape), tuple(stride))
+
+
+@dataclass(slots=True)
+class PackedExtent(Extent):
+    """One of many in a mapping of rfork's own, each of which starts at a multiple of ALIGNMENT."""
+
+    @property
+    def padding(self) -> int:
+        return -self.nbytes % ALIGNMENT
 
 
 @inspecting("waiting for the device")

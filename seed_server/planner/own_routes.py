@@ -48,9 +48,9 @@ def own_routes(registry: Registry, election: Election, reports: Reports, metrics
 
     @router.post(wire.LOOKUP_ROUTE)
     async def lookup(request: Request) -> Response:
-        found = await registry.look_up(await _read(request, wire.Lookup))
+        found = await registry.look_up(asked := await _read(request, wire.Lookup))
         metrics.lookups.labels("complete" if found.complete else "partial" if found.partial else "none").inc()
-        if not found.complete and await election.is_settling():
+        if (asked.repeats is not None or not found.complete) and await election.is_settling():
             found = found.model_copy(update={"settling": True})
         return _answer(found)
 

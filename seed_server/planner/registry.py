@@ -67,14 +67,12 @@ class Registry:
 
     async def look_up(self, lookup: Lookup) -> Found:
         """A few complete and partial seeds of a key or, failing those, seeds of similar weights."""
-        complete = await self._store.pick(
-            pool_of(lookup.key, complete=True), _COMPLETE_PER_ANSWER, charge=True
-        )
-        partial = await self._store.pick(
-            pool_of(lookup.key, complete=False), _PARTIAL_PER_ANSWER, charge=True
-        )
+        complete, partial = await self._pick(lookup.key)
+        repeated = [name for key in lookup.repeats or () for names in await self._pick(key) for name in names]
         nearest = [] if complete or partial else await self._nearest(split_marks(lookup.marks))
-        return Found(complete=_urls(complete), partial=_urls(partial), nearest=_urls(nearest))
+        return Found(
+            complete=_urls(complete), partial=_urls(partial), nearest=_urls(nearest), repeated=_urls(repeated)
+        )
 
     async def page(self, after: str, count: int) -> Page:
         """The URLs of up to `count` seeds whose names follow `after`."""
@@ -89,6 +87,12 @@ class Registry:
                 yield Record.model_validate_json(record)
             after = page[-1][0]
             await asyncio.sleep(_SCAN_PAUSE)  # Look-ups go first.
+
+    async def _pick(self, key: str) -> tuple[list[str], list[str]]:
+        return (
+            await self._store.pick(pool_of(key, complete=True), _COMPLETE_PER_ANSWER, charge=True),
+            await self._store.pick(pool_of(key, complete=False), _PARTIAL_PER_ANSWER, charge=True),
+        )
 
     async def _nearest(self, marks: set[str]) -> list[str]:
         kinds = await self._store.kinds(_KINDS_COMPARED)

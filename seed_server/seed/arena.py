@@ -9,10 +9,8 @@ import torch
 from rfork.errors import ForkError, Reason
 from rfork.log import format_bytes
 from rfork.memory import prefer_huge_pages
-from rfork.weights.extent import Extent
+from rfork.weights.extent import ALIGNMENT, Extent, PackedExtent
 from seed_server.seed.budget import Budget
-
-_ALIGNMENT = 64
 
 
 class Arena:
@@ -28,7 +26,7 @@ class Arena:
         """One extent for each size, in place of any earlier ones. Raises ForkError if there is no room."""
         self.release()
         self._budget.check(self._subject, sum(sizes))
-        offsets = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        offsets = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
         try:
             self._mapping = mmap.mmap(-1, max(offsets[-1], 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
@@ -41,7 +39,7 @@ class Arena:
         self._budget.used += self.nbytes
         storage = torch.frombuffer(self._mapping, dtype=torch.uint8).untyped_storage()
         prefer_huge_pages([(storage.data_ptr(), storage.data_ptr() + offsets[-1])])
-        return [Extent(storage, offset, size) for offset, size in zip(offsets, sizes, strict=False)]
+        return [PackedExtent(storage, offset, size) for offset, size in zip(offsets, sizes, strict=False)]
 
     def release(self) -> None:
         """The pages go now. The addresses stay valid for as long as anything still holds an extent."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rfork import threads
 from rfork.errors import ForkError, Reason, printable
-from rfork.files.file_set import FileSet, HostBuffer
+from rfork.files.file_set import FileSet
 from rfork.files.key import CacheKey
 from rfork.files.manifest import FileManifest, under_key
 from rfork.loading.destination import Destination
@@ -14,6 +14,7 @@ from rfork.loading.load import load
 from rfork.loading.search import Search, Wanted
 from rfork.log import format_bytes, logger
 from rfork.memory import available_memory
+from rfork.payload.segment import HostBuffer
 from rfork.protocol.messages import Offer
 from rfork.report import CacheJournal
 from rfork.swarm.finder import Candidate, Finder

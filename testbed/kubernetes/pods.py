@@ -33,9 +33,11 @@ class Pod:
             folder = root / mount["mountPath"].lstrip("/")
             folder.mkdir(parents=True, exist_ok=True)
             moves[mount["mountPath"]] = str(folder)
-            secret = volumes[mount["name"]].get("secret", {})
-            for item in secret.get("items", ()):
-                (folder / item["path"]).write_text(secrets[secret["secretName"], item["key"]])
+            for source in volumes[mount["name"]].get("projected", {}).get("sources", ()):
+                secret = source["secret"]
+                for item in secret["items"]:
+                    if (key := (secret["name"], item["key"])) in secrets or not secret.get("optional"):
+                        (folder / item["path"]).write_text(secrets[key])
 
         def here(text):
             text = _expand(text, self.env)

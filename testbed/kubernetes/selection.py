@@ -11,8 +11,11 @@ def selects(selector, labels):
     return selector.get("matchLabels", {}).items() <= labels.items() and all(holds(**e) for e in expressions)
 
 
-def open_ports(manifests, target, source, namespace=None):
-    """What a pod labelled `source` reaches of one labelled `target`. `namespace` puts it in another one."""
+def open_ports(manifests, target, source, namespace=None, *, has_end_port=True):
+    """What a pod labelled `source` reaches of one labelled `target`. `namespace` puts it in another one.
+
+    A network plugin that lacks `endPort` opens only the first port of a range.
+    """
 
     def admits(peer):
         if "namespaceSelector" in peer:
@@ -22,7 +25,12 @@ def open_ports(manifests, target, source, namespace=None):
             return False
         return selects(peer.get("podSelector", {}), source)
 
-    every = [{"port": 1, "endPort": 65535}]
+    def ports_of(rule):
+        if not rule.get("ports"):
+            return range(1, 65536)
+        ends = ((span["port"], span.get("endPort") if has_end_port else None) for span in rule["ports"])
+        return [port for first, last in ends for port in range(first, (last or first) + 1)]
+
     policies = [
         p["spec"] for p in manifests.of_kind("NetworkPolicy") if selects(p["spec"]["podSelector"], target)
     ]
@@ -31,8 +39,7 @@ def open_ports(manifests, target, source, namespace=None):
         port
         for rule in rules
         if not rule.get("from") or any(map(admits, rule["from"]))
-        for span in rule.get("ports") or every
-        for port in range(span["port"], span.get("endPort", span["port"]) + 1)
+        for port in ports_of(rule)
     }
 
 

@@ -6,6 +6,7 @@ source=$(cd "$(dirname "$0")" && pwd)/verbs.c
 python=$2
 mkdir -p "$1"
 cd "$1"
+exec 9>lock && flock 9
 
 # The headers are only unpacked: installing them would bring ibverbs-providers, beside which NIXL can crash at exit.
 if [[ ! -d headers ]]; then
@@ -17,7 +18,8 @@ nm -D --defined-only "$(ldconfig -p | awk '/libibverbs.so.1 / && !seen++ {print 
     awk -F'[ @]+' '/@@IBVERBS_1/ {names[$4] = names[$4] $3 "; "}
         END {for (version in names) print version " { global: " names[version] "};"}' >versions
 gcc -w -O1 -shared -fPIC -Iheaders/usr/include -Wl,-soname,libibverbs.so.1 -Wl,--version-script=versions \
-    -o libibverbs.so.1 "$source"
+    -o built "$source"
+mv built libibverbs.so.1 # At once, since another test may be loading it.
 
 # Mooncake 0.3.14, which vLLM's image has, comes only as CUDA wheels. Here each call to CUDA or mlx5 fails.
 wheel=mooncake-0.3.14

@@ -4,7 +4,7 @@ import os
 import struct
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +16,13 @@ MOONCAKES = INSTALLED, NEWER = "0.3.13", "0.3.14"
 _HERE = Path(__file__).parent
 _LIBRARY = Path(sys.prefix, "stand-in-verbs")
 # `struct shared` in verbs.c.
-_COUNTS, _REGISTRATION = struct.Struct("II"), struct.Struct("iiQQ")
+_COUNTS, _REGISTRATION = struct.Struct("II"), struct.Struct("iiiQQ")
 
 
 class Registration(NamedTuple):
     pid: int
     access: int
+    rail: int
     address: int
     length: int
 
@@ -54,6 +55,15 @@ class Fabric(ExitStack):
         self.callback(lambda: print(f"--- peer {peer.pid} on host {host} ---\n{peer.log}"))
         self.callback(peer.kill)
         return peer
+
+    @contextmanager
+    def held(self):
+        """Requests wait on the wire, and land afterwards."""
+        (self._folder / "held").touch()
+        try:
+            yield
+        finally:
+            (self._folder / "held").unlink()
 
     def registrations(self, peer):
         """All that the process has registered now, once for each device."""

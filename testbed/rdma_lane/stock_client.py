@@ -31,6 +31,13 @@ def transfer(operation, session, address, length):
     return None if failed else buffer.tobytes()
 
 
+def import_before_rfork():
+    """Mooncake reads its variables once, so it keeps its own defaults."""
+    from mooncake.engine import TransferEngine
+
+    assert TransferEngine().initialize(os.environ["RFORK_HOST"], "P2PHANDSHAKE", "rdma", "") == 0
+
+
 def version():
     """Of the wheel that this process imports."""
     import mooncake.engine

@@ -30,8 +30,19 @@ def weights(mib=2, variant=1):
     return fill(module, variant) if variant else module
 
 
-def crumbs(count, variant):
-    return fill(holding(**{f"w{index}": torch.empty(16) for index in range(count)}), variant)
+def crumbs(count, variant, elements=16):
+    return fill(holding(**{f"w{index}": torch.empty(elements) for index in range(count)}), variant)
+
+
+def mixed(variant, small=2000):
+    """Small tensors with other heap buffers between them, and two large ones. The last has a chunk of 16 bytes."""
+    tensors, neighbours = {"scale": torch.empty(())}, []
+    for index in range(small):
+        tensors[f"small{index}"] = torch.empty(64)
+        neighbours.append(torch.zeros(64))
+    module = holding(**tensors, large=torch.empty(2 * MIB // 4), ragged=torch.empty(MIB // 4 + 4))
+    module.neighbours = [each.numpy() for each in neighbours]
+    return fill(module, variant)
 
 
 def awkward(variant):

@@ -20,6 +20,7 @@ IDENTITY = Identity(content="plain bytes")
 class Buffer:
     values: np.ndarray
     device_index = HOST
+    padding = 0
 
     @property
     def address(self):

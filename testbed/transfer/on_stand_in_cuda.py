@@ -5,9 +5,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 
+from rfork.memory import host_view
+from rfork.swarm.exposure import LEAST_BYTES
+from rfork.swarm.offering.packed_copy import PackedCopy
 from rfork.transfer import (
     AgentConfig,
     MemoryDescs,
@@ -167,15 +171,33 @@ def failed_copies_return_their_buffers():
     assert np.array_equal(target, source)
 
 
-def regions_are_whole_allocations():
+def regions_hold_no_more_of_an_allocation_than_the_tensors():
     backing = np.zeros(4000, np.uint8)
     first, second, third, _ = (place(VRAM, part).descs[0].addr for part in np.split(backing, 4))
     # The last range spans two allocations, as a tensor does with expandable segments.
     descs = MemoryDescs(VRAM, [(first + 500, 10, 0), (first + 10, 10, 0), (second + 990, 20, 0)])
-    assert engine_regions(descs) == [(first, 1000, 0), (second, 1000, 0), (third, 1000, 0)]
+    assert engine_regions(descs) == [
+        (first + 10, 10, 0),
+        (first + 500, 10, 0),
+        (second + 990, 10, 0),
+        (third, 10, 0),
+    ]
     with suppress(TransferError):
         engine_regions(MemoryDescs(VRAM, [(4096, 1, 0)]))
         raise AssertionError("an address outside every allocation was accepted")
+
+
+def small_tensors_are_packed_for_a_stock_client():
+    sources = [pattern(size, size) for size in (4, 1000, LEAST_BYTES, 64)]
+    segments = [
+        SimpleNamespace(address=place(VRAM, each).descs[0].addr, nbytes=each.size, device_index=0, padding=0)
+        for each in sources
+    ]
+    staging.prepare(0)
+    held = []
+    addresses = PackedCopy(segments, SimpleNamespace(hold_segment=held.append)).addresses
+    assert ([buffer.nbytes for buffer in held], addresses[2]) == ([1068], segments[2].address)
+    assert all(host_view(addresses[n], sources[n].size) == sources[n].tobytes() for n in (0, 1, 3))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,11 @@ matchExpressions:
 {{ div (include "rfork.ranks" .) .Values.replicas.nodes }}
 {{- end }}
 
+{{/* Mooncake picks ports at random, and an engine that restarts cannot use its own again for a minute. */}}
+{{- define "rfork.lastMooncakePort" -}}
+{{ include "rfork.ranksPerPod" . | mul 16 | add 15015 }}
+{{- end }}
+
 {{/* Empty unless the chart runs Valkey. */}}
 {{- define "rfork.hasValkey" -}}
 {{- if and .Values.planner.enabled .Values.valkey.enabled (not .Values.planner.existingStoreSecret) }}true{{ end }}

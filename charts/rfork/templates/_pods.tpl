@@ -91,3 +91,14 @@ spec:
   selector: {{- .selector | nindent 4 }}
 {{- end }}
 {{- end }}
+
+{{/* A volume's source. Takes the root and keys of the Secret, each of which has a `.previous` during a rotation. */}}
+{{- define "rfork.secretFiles" -}}
+{{- $secret := include "rfork.secretName" (first .) | quote -}}
+projected:
+  sources:
+    {{- range rest . }}
+    - secret: {name: {{ $secret }}, items: [{key: {{ . }}, path: {{ . }}}]}
+    - secret: {name: {{ $secret }}, items: [{key: {{ . }}.previous, path: {{ . }}.previous}], optional: true}
+    {{- end }}
+{{- end }}

@@ -37,6 +37,10 @@ volumeMounts:
   "HOME" "/var/lib/rfork"
   "UCX_TCP_PORT_RANGE" "17001-17256"
 }}
+{{- if $values.networkPolicy.enabled }}
+  {{- $_ := set $env "MC_MIN_RPC_PORT" "15000" }}
+  {{- $_ := set $env "MC_MAX_RPC_PORT" (include "rfork.lastMooncakePort" .root) }}
+{{- end }}
 {{- /* RFORK_SEEDS stays, so that replicas still fork while the planner is down. */}}
 {{- if $values.planner.enabled }}{{ $_ := set $env "RFORK_PLANNER" (printf "%s-planner:1223" $name) }}{{ end }}
 {{- with $values.huggingFace }}
@@ -70,9 +74,7 @@ serviceAccountName: {{ quote . }}
 {{ end -}}
 volumes:
   - name: rfork-secrets
-    secret:
-      secretName: {{ include "rfork.secretName" . | quote }}
-      items: [{key: token, path: token}, {key: cache-key, path: cache-key}]
+    {{- include "rfork.secretFiles" (list . "token" "cache-key") | nindent 4 }}
   - name: rfork-home # Downloads, compile caches and reports. It outlives a crashed container.
     emptyDir: {}
   {{- with .Values.volumes }}

@@ -63,9 +63,11 @@ spec:
           {{- include "rfork.alert" (list . "warning" "Replicas are waiting for a place at {{ $labels.pod }}. Raise max_readers or max_rate, or add warm seeds.") | nindent 10 }}
         {{- if and .Values.rdma.enabled (or .Values.warmSeed.rdma (not .Values.warmSeed.enabled)) }}
         - alert: RforkNotOverRdma
+          {{- /* Small tensors always go over TCP. */}}
           {{- $streamed := printf `rfork_received_bytes_total{%s, path="tcp"}` $replicas }}
           expr: |-
-            {{ $streamed }} > 0
+            {{ $streamed }} > ignoring (transport, path) group_left
+              0.1 * sum without (transport, path) (rfork_received_bytes_total{ {{- $replicas }}})
             unless {{ $streamed }} offset 30m
           {{- include "rfork.alert" (list . "warning" "{{ $labels.pod }} read its weights over TCP, though it was given RDMA. Run `rfork doctor` there.") | nindent 10 }}
         {{- end }}

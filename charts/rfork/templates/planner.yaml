@@ -54,9 +54,7 @@ spec:
             - {name: token, mountPath: /etc/rfork, readOnly: true}
       volumes:
         - name: token
-          secret:
-            secretName: {{ include "rfork.secretName" . | quote }}
-            items: [{key: token, path: token}]
+          {{- include "rfork.secretFiles" (list . "token") | nindent 10 }}
 ---
 apiVersion: v1
 kind: Service

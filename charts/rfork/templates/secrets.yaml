@@ -1,6 +1,9 @@
 {{- /* Empty before the first install, and wherever Helm does not read the cluster. */}}
 {{- $found := lookup "v1" "Secret" .Release.Namespace (include "rfork.secretName" .) }}
 {{- $data := $found.data | default dict }}
+{{- if and .Values.monitoring.enabled (get $data "token" | b64dec | trim | contains "\n") }}
+  {{- fail "Prometheus sends the Secret's whole `token` as one header: move its second line to `token.previous`" }}
+{{- end }}
 {{- if not .Values.existingSecret }}
 apiVersion: v1
 kind: Secret

@@ -10,6 +10,8 @@ spec:
   ports:
     - {name: rfork, port: 7700} # Rank 0, which names the other ranks.
 {{- if .Values.networkPolicy.enabled }}
+{{- $afterRanks := include "rfork.ranks" . | mul 2 | add 7700 | int }}
+{{- $afterMooncake := include "rfork.lastMooncakePort" . | add1 | int }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -25,10 +27,17 @@ spec:
         - {port: 7700, endPort: 7999}
         # The engines check no token and accept writes, so this rule backs up rfork's own filter.
         - {port: 15000, endPort: 17000} # Mooncake
-        - {port: 17001, endPort: 17256} # NIXL, which takes any free port without UCX_TCP_PORT_RANGE
+        - {port: 17001, endPort: 17256} # NIXL with `insecure`
+        # Some network plugins ignore `endPort`, so the ports that these pods use are named one by one too.
+        {{- range concat (untilStep 7701 $afterRanks 1) (untilStep 15001 $afterMooncake 1) }}
+        - {port: {{ . }}}
+        {{- end }}
     {{- with .Values.networkPolicy.monitoringFrom }}
     - from: {{- toYaml . | nindent 8 }}
       ports:
         - {port: 7700, endPort: 7999}
+        {{- range untilStep 7702 $afterRanks 2 }}
+        - {port: {{ . }}}
+        {{- end }}
     {{- end }}
 {{- end }}

@@ -117,6 +117,7 @@ spec:
             - {name: token, mountPath: /etc/rfork, readOnly: true}
       volumes:
         - name: token
-          secret:
-            secretName: "rfork"
-            items: [{key: token, path: token}]
+          projected:
+            sources:
+              - secret: {name: "rfork", items: [{key: token, path: token}]}
+              - secret: {name: "rfork", items: [{key: token.previous, path: token.previous}], optional: true}

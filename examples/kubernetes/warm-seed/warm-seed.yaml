@@ -58,6 +58,8 @@ spec:
             - --drain-timeout=45 # On SIGTERM, so it needs no preStop hook.
           env:
             - {name: "HOME", value: "/var/lib/rfork"}
+            - {name: "MC_MAX_RPC_PORT", value: "15047"}
+            - {name: "MC_MIN_RPC_PORT", value: "15000"}
             - {name: RFORK_CACHE_KEY, valueFrom: {secretKeyRef: {name: rfork, key: cache-key, optional: true}}}
             - name: "RFORK_HOST"
               valueFrom:
@@ -95,8 +97,9 @@ spec:
             failureThreshold: 6
       volumes:
         - name: rfork-secrets
-          secret:
-            secretName: "rfork"
-            items: [{key: token, path: token}]
+          projected:
+            sources:
+              - secret: {name: "rfork", items: [{key: token, path: token}]}
+              - secret: {name: "rfork", items: [{key: token.previous, path: token.previous}], optional: true}
         - name: rfork-home # Downloads, compile caches and reports. It outlives a crashed container.
           emptyDir: {}

@@ -25,6 +25,8 @@ _MOONCAKE_LIBRARIES = {
     "libnuma.so.1": "libnuma1",
     "libcurl.so.4": "libcurl4",
 }
+# Which the CUDA wheels link to since 0.3.14.
+_MLX5 = {"libmlx5.so.1": "ibverbs-providers"}
 _CAP_IPC_LOCK = 14
 
 
@@ -68,7 +70,8 @@ def _check_wheel(engine: str, transport: str) -> Finding:
 
 def _check_libraries(matters: bool) -> Finding:
     missing = []
-    for library, package in _MOONCAKE_LIBRARIES.items():
+    needed = _MOONCAKE_LIBRARIES | (_MLX5 if gpu_count() else {})
+    for library, package in needed.items():
         try:
             ctypes.CDLL(library)
         except OSError:
@@ -80,7 +83,7 @@ def _check_libraries(matters: bool) -> Finding:
             f"Mooncake lacks {', '.join(missing)}",
             f"apt-get install --no-install-recommends {' '.join(missing)}",
         )
-    return Finding(Level.OK, "libraries", ", ".join(_MOONCAKE_LIBRARIES))
+    return Finding(Level.OK, "libraries", ", ".join(needed))
 
 
 def _check_rdma(devices: list[str], nics: tuple[str, ...]) -> Finding:

@@ -40,6 +40,8 @@ class Announcer:
         self._reports: dict[str, KeptReport] = {}
         """Those that no planner has taken yet."""
         self._heartbeat_due = self._renewal_due = 0.0
+        self._prompt_due = math.inf
+        """Of the earlier heartbeat that a planner has asked for, so that it soon knows us again after a restart."""
         self._rounds_asked = self._rounds_done = 0
         self._closed = False
         self._last_complaint = ""
@@ -83,6 +85,11 @@ class Announcer:
                 if len(self._reports) > MAX_RECENT_REPORTS:
                     del self._reports[next(iter(self._reports))]
                 self._wake()
+
+    def put_off_prompt_heartbeat(self, seconds: float) -> None:
+        """A look-up has shown that the planner has not restarted, and the next will come within this time."""
+        with self._changed:
+            self._prompt_due = max(self._prompt_due, time.monotonic() + seconds)
 
     def repeat(self) -> None:
         """Say everything again, now."""
@@ -128,13 +135,15 @@ class Announcer:
                 self._changed.wait_for(lambda: self._closed, _COALESCE_SECONDS)
 
     def _idle_seconds(self) -> float:
-        heartbeat = self._heartbeat_due if self._status else math.inf
+        heartbeat = min(self._heartbeat_due, self._prompt_due) if self._status else math.inf
         renewal = self._renewal_due if self._claims else math.inf
         return min(heartbeat, renewal) - time.monotonic()
 
     def _take_actions(self) -> list[Action[object]]:
         now = time.monotonic()
         actions: list[Action[object]] = []
+        if now >= min(self._heartbeat_due, self._prompt_due):
+            self._heartbeat_due, self._prompt_due = 0, math.inf
         if self._status and (self._closed or (self._status.draining and now >= self._heartbeat_due)):
             self._heartbeat_due = math.inf  # A drained process may be killed at any moment.
             actions.append(partial(_withdraw, self._status))
@@ -167,7 +176,7 @@ class Announcer:
             routes.announce(status, deadline)
         finally:
             with self._changed:
-                self._heartbeat_due = min(self._heartbeat_due, started + routes.longest_silence)
+                self._prompt_due = started + routes.longest_silence
 
     def _send(self, action: Action[object]) -> None:
         try:

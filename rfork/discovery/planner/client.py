@@ -1,12 +1,12 @@
 """The `planner` setting: seeds and elections through rfork-planner, or seeds through an RFork planner."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from rfork.discovery.base import Discovery, Verdict
 from rfork.discovery.planner.announcer import Announcer
-from rfork.discovery.planner.failover import Failover
+from rfork.discovery.planner.failover import Action, Failover
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
@@ -25,6 +25,8 @@ from rfork.report import Report
 from rfork.settings import Settings
 
 _MAX_PAGES = 100
+# Between a waiting rank's look-ups, and between its questions about another's claim.
+_WAITERS_PAUSE_SECONDS = 1.45
 
 
 class Planner(Discovery):
@@ -37,14 +39,32 @@ class Planner(Discovery):
         self._failover = Failover(settings, on_change=lambda: self._announcer.repeat())
         self._announcer: Announcer = Announcer(settings, self._failover)
         self._rulings: dict[tuple[str, ...], Ruling] = {}
+        self._found_at: dict[str, float] = {}
+        self._lost: dict[tuple[str, ...], tuple[float, Verdict]] = {}
+        """When another replica was last named the holder."""
         self._unsettled_since: float | None = None
         self._named_since: dict[tuple[str, ...], float] = {}
 
     def find(self, identity: Identity) -> list[str]:
+        self._found_at[identity.key] = time.monotonic()
+        return self._find(lambda routes, deadline: routes.find(identity, deadline))
+
+    def find_again(self, identities: Sequence[Identity]) -> list[str] | None:
+        # Nobody is elected while the planner settles, so look-ups may take that share too.
+        pause = _WAITERS_PAUSE_SECONDS / 2 if self.is_settling else _WAITERS_PAUSE_SECONDS
+        if (now := time.monotonic()) - self._found_at.get(identities[0].key, -pause) < pause:
+            return None
+        self._found_at[identities[0].key] = now
+        urls = self._find(lambda routes, deadline: routes.find_again(identities, deadline))
+        if not self.is_settling:
+            self._announcer.put_off_prompt_heartbeat(2 * pause)
+        return urls
+
+    def _find(self, ask: Action[list[str]]) -> list[str]:
         started = time.monotonic()
         try:
             urls, settling = self._failover.call(
-                lambda routes, deadline: (routes.find(identity, deadline), routes.is_settling)
+                lambda routes, deadline: (ask(routes, deadline), routes.is_settling)
             )
         except ForkError:
             self._note_settling(started, self._failover.is_down and self._failover.may_be_starting)
@@ -87,6 +107,8 @@ class Planner(Discovery):
 
     def elect(self, identity: Identity, candidate: str | None) -> Verdict | None:
         keys = keys_of(identity)
+        if (lost := self._lost.get(keys)) and time.monotonic() - lost[0] < _WAITERS_PAUSE_SECONDS:
+            return lost[1]
         claim = Claim(
             keys=keys, candidate=candidate, lifetime=self._lease_seconds, previous=self._rulings.get(keys)
         )
@@ -103,10 +125,14 @@ class Planner(Discovery):
             self._named_since[keys] = now
         # The first release does not show renewals. A claim that outlasts its lease must have had them.
         outlasted = max(now - self._named_since.get(keys, now) - self._lease_seconds, 0)
-        return Verdict(ruling.holder, ruling.expires_at or outlasted)
+        verdict = Verdict(ruling.holder, ruling.expires_at or outlasted)
+        if ruling.holder not in (None, candidate):
+            self._lost[keys] = now, verdict
+        return verdict
 
     def unseat(self, identity: Identity, holder: str) -> None:
         resignation = Resignation(keys=keys_of(identity), candidate=holder)
+        self._lost.pop(resignation.keys, None)
         with suppress(ForkError):
             self._failover.call(lambda routes, deadline: routes.resign(resignation, deadline))
 
@@ -114,6 +140,8 @@ class Planner(Discovery):
         keys = keys_of(identity)
         self._rulings.pop(keys, None)
         self._named_since.pop(keys, None)
+        self._lost.pop(keys, None)
+        self._found_at.pop(identity.key, None)
         self._announcer.resign(keys)
         self.flush()
 

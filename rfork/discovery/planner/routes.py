@@ -3,6 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
@@ -39,6 +40,10 @@ class Routes(ABC):
     @abstractmethod
     def find(self, identity: Identity, deadline: float) -> list[str]:
         """URLs of the seeds worth asking for `identity`, best first."""
+
+    def find_again(self, identities: Sequence[Identity], deadline: float) -> list[str]:
+        """The same for any of several, each of which has been asked for before."""
+        return [url for identity in identities for url in self.find(identity, deadline)]
 
     @abstractmethod
     def page(self, after: str, deadline: float) -> wire.Page:
@@ -93,10 +98,18 @@ class OwnRoutes(Routes):
         return True
 
     def find(self, identity: Identity, deadline: float) -> list[str]:
-        lookup = wire.Lookup(key=wire.keys_of(identity)[0], marks=wire.marks_of(identity))
+        return self._look_up(identity, None, deadline)
+
+    def find_again(self, identities: Sequence[Identity], deadline: float) -> list[str]:
+        first, *others = identities
+        repeats = [wire.keys_of(other)[0] for other in others[: wire.MAX_REPEATED_KEYS]]
+        return self._look_up(first, repeats, deadline)
+
+    def _look_up(self, identity: Identity, repeats: list[str] | None, deadline: float) -> list[str]:
+        lookup = wire.Lookup(key=wire.keys_of(identity)[0], marks=wire.marks_of(identity), repeats=repeats)
         found = self._post(wire.LOOKUP_ROUTE, lookup, deadline).parsed(wire.Found)
         self.is_settling = found.settling
-        return list(dict.fromkeys(found.complete + found.partial + found.nearest))
+        return list(dict.fromkeys(found.complete + found.partial + found.repeated + found.nearest))
 
     def page(self, after: str, deadline: float) -> wire.Page:
         return (

@@ -12,8 +12,11 @@ import numpy as np
 
 from rfork.errors import ForkError, Reason
 from rfork.payload import HOST, Chunks, Integers, Payload
+from rfork.payload.chunks import Mask
 from rfork.protocol.messages import Placement
+from rfork.report import Journal
 from rfork.swarm.engines import RESTARTING, Hold, SharedEngine
+from rfork.swarm.exposure import LEAST_BYTES, exposed_ranges, within
 from rfork.swarm.fetching.source import Source
 from rfork.swarm.transports import Transports
 from rfork.transfer import (
@@ -25,7 +28,9 @@ from rfork.transfer import (
     TransferRequest,
     TransferState,
 )
-from rfork.transfer.devices import memory_type
+from rfork.transfer.descriptor import Descriptor
+from rfork.transfer.devices import descs_by_type, memory_type
+from rfork.transfer.ranges import RangeSet
 
 _RECALL_SECONDS = 0.1
 # An engine cannot cancel one read, so one that is no longer wanted gets this long to end by itself.
@@ -50,6 +55,22 @@ class _Link:
     failure: ForkError | None = None
     """Of the last attempt to load it."""
     recalled_at: float | None = None
+    was_excused: bool = False
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The chunks of one read, by the transport that carried them."""
+
+    source: Source
+    chunks: Chunks
+    ids: dict[str, Integers]
+
+    def record(self, journal: Journal, failed: Integers) -> None:
+        """Report the bytes of all but the chunks that `failed`."""
+        for transport, ids in self.ids.items():
+            if count := int(self.chunks.length[np.setdiff1d(ids, failed) if len(failed) else ids].sum()):
+                journal.received(self.source.url, transport, count, self.source.paths[transport])
 
 
 class ReaderAgents:
@@ -63,6 +84,9 @@ class ReaderAgents:
         self._holds: dict[SharedEngine, Hold] = {}
         self._links: dict[tuple[str, str], _Link] = {}
         self._remote: dict[str, tuple[Integers, Integers]] = {}
+        self._exposed_here: Mask | None = None
+        self._exposed_at: dict[str, tuple[str, Mask]] = {}
+        """For each seed, the descriptor of its engine, and the chunks which that holds."""
         self._closed = threading.Event()
         self._in_flight: list[tuple[_Link, TransferAgent]] = []
         self._given_up: dict[str, TransferError] = {}
@@ -74,7 +98,7 @@ class ReaderAgents:
     def aim_at(self, payload: Payload | None) -> None:
         """Read into this payload in place of the last. Call with no read in flight."""
         with self._lock:
-            self._payload = payload
+            self._payload, self._exposed_here = payload, None
             while self._holds:
                 self._holds.popitem()[1].release()
 
@@ -91,11 +115,46 @@ class ReaderAgents:
         payload: Payload,
         ids: Integers,
         on_filled: Callable[[slice], None] | None = None,
-    ) -> None:
+    ) -> Delivery:
         """Read chunks from a seed. However this ends, nothing lands in these chunks afterwards.
 
-        `on_filled` may hear of parts of `ids` as they arrive.
+        What an engine is not given, on either side, goes over `stream`. `on_filled` may hear of parts of `ids`
+        as they arrive.
         """
+        routes = {transport: ids}
+        if transport != "stream":
+            is_exposed = self._exposed_on_both_sides(source, transport, payload, ids)
+            parts = {transport: ids[is_exposed], "stream": ids[~is_exposed]}
+            routes = {name: part for name, part in parts.items() if len(part)}
+        for name, part in routes.items():
+            self._read(source, name, payload, part, on_filled if len(routes) == 1 else None)
+        return Delivery(source, payload.manifest.chunks, routes)
+
+    def _exposed_on_both_sides(self, source: Source, transport: str, payload: Payload, ids: Integers) -> Mask:
+        chunks = payload.manifest.chunks
+        with self._lock:
+            if (here := self._exposed_here) is None:
+                ours = RangeSet.of(descs_by_type(exposed_ranges(payload.segments).values()))
+                here = within(ours, payload.locations, chunks.length) & (chunks.length >= LEAST_BYTES)
+                self._exposed_here = here
+        if not here[ids].any():
+            return here[ids]
+        descriptor = self._descriptor(source, transport)
+        known, there = self._exposed_at.get(source.name, (None, here))
+        if known != descriptor:
+            theirs = Descriptor.parse(AgentDesc(descriptor), transport).registered
+            there = within(theirs, self._locations_at(source, chunks), chunks.length)
+            self._exposed_at[source.name] = descriptor, there
+        return here[ids] & there[ids]
+
+    def _read(
+        self,
+        source: Source,
+        transport: str,
+        payload: Payload,
+        ids: Integers,
+        on_filled: Callable[[slice], None] | None,
+    ) -> None:
         # A seed cannot see an engine's reads, so the reader keeps to its share of `max_rate`.
         if transport != "stream":
             self._pause(source, source.pacer.delay(int(payload.manifest.chunks.length[ids].sum())))
@@ -110,11 +169,12 @@ class ReaderAgents:
                 status = agent.submit_transfer_requests(request)
                 if status.wait() is not TransferState.SUCCESS:
                     raise status.error or TransferError("the transfer failed")
-        except TransferError:
+        except TransferError as error:
+            is_excused = self._excuse(link, agent, error)
             may_still_write = status and status.error and not agent.fails_cleanly
             # Either call waits out a restart that another thread has begun, and is then False.
             was_running = link.engine.restart(agent) if may_still_write else link.engine.runs(agent)
-            if not was_running or source.recalled or source.agents.get(transport) != descriptor:
+            if is_excused or not was_running or source.recalled or source.agents.get(transport) != descriptor:
                 raise Interrupted from None
             self._failed_with[transport].add(source.name)
             raise
@@ -142,6 +202,7 @@ class ReaderAgents:
         """Drop what is known of a seed that is no longer read."""
         with self._lock:
             self._remote.pop(source.name, None)
+            self._exposed_at.pop(source.name, None)
             for key in [key for key in self._links if key[0] == source.name]:
                 self._unload(self._links.pop(key))
 
@@ -160,6 +221,13 @@ class ReaderAgents:
             while self._links:
                 self._unload(self._links.popitem()[1])
         self.aim_at(None)
+
+    def _excuse(self, link: _Link, agent: TransferAgent, error: TransferError) -> bool:
+        """Mooncake's workers wait for a frozen seed's handshake, and so stall the reads of other seeds too."""
+        if agent.fails_cleanly or link.was_excused or error.reason is not Reason.STALLED:
+            return False
+        link.was_excused = any(used is agent and other is not link for other, used in list(self._in_flight))
+        return link.was_excused
 
     def _pause(self, source: Source, seconds: float) -> None:
         until = time.monotonic() + seconds
@@ -225,7 +293,7 @@ class ReaderAgents:
 
     def _note_success(self, source: Source, transport: str) -> None:
         self._proven.add(transport)
-        if transport == "stream":
+        if transport == "stream" == source.transport:
             self._streamed.add(source.name)
             for engine, seeds in list(self._failed_with.items()):
                 if engine not in self._proven and len(seeds & self._streamed) >= _SEEDS_TO_GIVE_UP:
@@ -237,12 +305,15 @@ class ReaderAgents:
         if self._transports.can_replace(transport):
             self._given_up[transport] = TransferError(detail, reason)
 
+    def _locations_at(self, source: Source, chunks: Chunks) -> tuple[Integers, Integers]:
+        if (found := self._remote.get(source.name)) is None:
+            found = self._remote[source.name] = _locations(cast(Placement, source.placement), chunks)
+        return found
+
     def _requests(self, source: Source, payload: Payload, ids: Integers) -> list[TransferRequest]:
         """One for each pair of memory types."""
         chunks = payload.manifest.chunks
-        if (theirs := self._remote.get(source.name)) is None:
-            theirs = self._remote[source.name] = _locations(cast(Placement, source.placement), chunks)
-        sides = [payload.locations, theirs]
+        sides = [payload.locations, self._locations_at(source, chunks)]
         pairing = 2 * (sides[0][1][ids] < 0) + (sides[1][1][ids] < 0)
         requests = []
         for pair in set(pairing.tolist()):

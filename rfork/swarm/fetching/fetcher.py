@@ -21,7 +21,7 @@ from rfork.payload import Integers, Manifest, Payload
 from rfork.payload.verification import Verification
 from rfork.progress import Progress
 from rfork.protocol.messages import Event
-from rfork.swarm.fetching.agents import Interrupted, ReaderAgents
+from rfork.swarm.fetching.agents import Delivery, Interrupted, ReaderAgents
 from rfork.swarm.fetching.schedule import Schedule
 from rfork.swarm.fetching.source import Source
 from rfork.swarm.fetching.sources import STARVED, Sources
@@ -165,14 +165,18 @@ class Fetcher:
         future = self._readers.submit(self._read, request, payload)
         future.add_done_callback(lambda done: self._inbox.put(partial(self._on_done, request, payload, done)))
 
-    def _read(self, request: _Request, payload: Payload) -> Integers:
+    def _read(self, request: _Request, payload: Payload) -> tuple[Delivery, Integers]:
         payload.fault_in(request.ids)
         verification = Verification(payload, request.ids)
-        self._agents.read(request.source, request.transport, payload, request.ids, verification.on_filled)
+        delivery = self._agents.read(
+            request.source, request.transport, payload, request.ids, verification.on_filled
+        )
         self._finder.proven.add(request.source.url)
-        return verification.wrong()
+        return delivery, verification.wrong()
 
-    def _on_done(self, request: _Request, payload: Payload, future: Future[Integers]) -> None:
+    def _on_done(
+        self, request: _Request, payload: Payload, future: Future[tuple[Delivery, Integers]]
+    ) -> None:
         source, transport, ids, started = request.source, request.transport, request.ids, request.started
         self._requests.remove(request)
         source.requests -= 1
@@ -180,7 +184,9 @@ class Fetcher:
             source.recalled = False
         failed, error = ids, None
         try:
-            if len(failed := future.result()):
+            delivery, failed = future.result()
+            delivery.record(self._journal, failed)
+            if len(failed):
                 name = self._manifest.name_of(self._manifest.chunks.storage[failed[0]])
                 error = ForkError(Reason.DIGEST_MISMATCH, f"the bytes of {name} do not match their digest")
         except Interrupted:
@@ -194,9 +200,7 @@ class Fetcher:
         self._journal.wasted(int(lengths[failed].sum()))
         if len(verified := np.setdiff1d(ids, failed) if len(failed) else ids):
             payload.accept(verified)
-            count = int(lengths[verified].sum())
-            self._journal.received(source.url, transport, count, source.paths[transport])
-            self._progress.add(count)
+            self._progress.add(int(lengths[verified].sum()))
             self._progressed_at = source.useful_at = time.monotonic()
         if error:
             self._sources.fail(source, error)

@@ -88,7 +88,7 @@ class Sources:
         if self._survey.finished and now - self._surveyed_at > (
             _SURVEY_SECONDS_WHEN_IDLE if idle else _SURVEY_SECONDS
         ):
-            self._survey, self._surveyed_at = self._finder.survey(self._manifest.identity), now
+            self._survey, self._surveyed_at = self._finder.survey(self._manifest.identity, polls=True), now
 
     def hear(self, source: Source, event: Event) -> None:
         """Take in an event. Raises ForkError if the source is no longer of use."""

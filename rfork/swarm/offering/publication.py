@@ -6,11 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from rfork import threads
-from rfork.errors import printable
+from rfork.errors import ForkError, Reason, printable
 from rfork.log import logger
 from rfork.payload import Payload, Segment
 from rfork.protocol.messages import FILES, Offer, Placement
 from rfork.swarm.engines import Hold
+from rfork.swarm.offering.packed_copy import PackedCopy
 from rfork.swarm.offering.readers import Readers
 from rfork.swarm.transports import Transports
 from rfork.transfer import TransferAgent
@@ -45,6 +46,7 @@ class Publication:
         self._withdrawing = threading.Lock()
         self._pinned = list(payload.segments.values())
         self._hold: Hold | None = None
+        self._packed: PackedCopy | None = None
 
     def open(self, payload: Payload, stream: TransferAgent, transports: Transports) -> None:
         """Register the payload's memory with `stream`, and with an engine if there is to be one."""
@@ -97,6 +99,17 @@ class Publication:
         """Its memory. None is left once it is withdrawn."""
         return list(self._pinned)
 
+    def addresses_in_engine(self) -> list[int]:
+        """Of each segment, for a client that cannot use `stream`. Raises ForkError."""
+        with self._withdrawing:
+            if self.withdrawn:
+                raise ForkError(Reason.WITHDRAWN, "the weights were withdrawn")
+            if self._hold is None or self._hold.engine.transport != "mooncake":
+                return self.placement.addresses
+            if self._packed is None:
+                self._packed = PackedCopy(self._pinned, self._hold.engine)
+            return self._packed.addresses
+
     def check_in_place(self) -> bool:
         """Holding a tensor does not stop `share_memory_` or `resize_` from freeing its memory. If so, withdraw."""
         if not self.complete or all(
@@ -129,6 +142,8 @@ class Publication:
                 if self._hold:
                     is_read = self.has_unseen_readers or not gone
                     self._hold.release(was_read=self.readers.ever_admitted, is_read=is_read)
+                if self._packed:
+                    self._packed.release()
                 self._undo.close()
                 self._pinned.clear()
         return drained

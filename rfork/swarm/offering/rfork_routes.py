@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fastapi import FastAPI, HTTPException, Request, Response
 
+from rfork.errors import ForkError
 from rfork.net.server import client_host
 from rfork.payload.manifest import Array
 from rfork.protocol import messages as wire
@@ -17,8 +18,8 @@ ADMITTED_SECONDS = 600
 """How long the caller of these routes has to connect to the engine."""
 
 
-def _entry(publication: Publication, array: Array) -> list[object]:
-    address = 0 if array.storage is None else publication.placement.addresses[array.storage] + array.offset
+def _entry(addresses: list[int], array: Array) -> list[object]:
+    address = 0 if array.storage is None else addresses[array.storage] + array.offset
     return [address, math.prod(array.shape), array.itemsize, array.shape]
 
 
@@ -42,8 +43,12 @@ def add_rfork_routes(app: FastAPI, offered: Callable[[], list[Publication]], adm
     def engine_info(request: Request, seed_key: str = "") -> Response:
         publication = find(seed_key, 404)
         publication.has_unseen_readers = True
+        try:
+            addresses = publication.addresses_in_engine()
+        except ForkError as error:
+            raise HTTPException(503, str(error)) from None
         admissions.admit_for(ADMITTED_SECONDS, client_host(request))
-        weights = {array.name: _entry(publication, array) for array in publication.manifest.arrays()}
+        weights = {array.name: _entry(addresses, array) for array in publication.manifest.arrays()}
         body = {"rfork_transfer_engine_info": [_session_id(publication), weights]}
         return Response(json.dumps(body), media_type="application/json")
 

@@ -1,5 +1,6 @@
 """The deadlines of a shared reading: when a peer's turns pass to the others, and when to give up."""
 
+import math
 import time
 
 from rfork.checkpoint.hub_requests import is_retrying
@@ -57,17 +58,23 @@ class Patience:
         if peer.awaited_since is None or peer.position is None:
             return
         # Without a request of its own, it does not take the turn to be its own, or its consumer is stuck.
-        limit = self._stall + 2 * self._transfers.longest_read if peer.position.claims else self._stall / 2
+        turn = self._seconds_a_turn(peer) if peer.position.claims else 0
+        limit = self._stall + 2 * turn if peer.position.claims else self._stall / 2
         if now - peer.awaited_since > limit:
             logger.info("rfork: %s has stalled, so the other readers take its turns", peer.source.url)
             peer.stalled = True
-        elif peer.delay > self._stall + self._seconds_busy:
+        elif peer.delay > self._stall + self._seconds_busy + 2 * turn:
             logger.info("rfork: %s holds the reading up, so it goes on without it", peer.source.url)
             peer.too_slow = True
         else:
             return
         for other in self._pack.fellows:
             other.awaited_since = None
+
+    def _seconds_a_turn(self, peer: Peer) -> float:
+        """How long its request may take at a source as slow as ours, or at its share of a seed's `max_rate`."""
+        shares = [rate for seed in self._pack.seeds if (rate := seed.source.pacer.rate)]
+        return max(self._transfers.longest_read, peer.claimed_bytes / min(shares, default=math.inf))
 
     def _drop_a_trickle(self, now: float) -> None:
         """It is progress to the socket, and would hold the whole window up."""

@@ -57,6 +57,11 @@ class Peer:
         return self.position is not None and self.position.chunk == len(self._needs)
 
     @property
+    def claimed_bytes(self) -> int:
+        """What it is fetching from the origin, or from another host."""
+        return int(self._window.manifest.chunks.length[self._claims].sum())
+
+    @property
     def request_bytes(self) -> int:
         """How much to ask of it at once."""
         # The first chunks may come in a burst, above the rate that it allows.

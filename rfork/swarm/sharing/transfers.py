@@ -1,5 +1,6 @@
 """The requests that a shared reading has in flight, to its peers and to the origin."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,7 +15,7 @@ from rfork.errors import ForkError, LocalError, Reason, RforkError
 from rfork.log import logger
 from rfork.payload import Digests, Integers, Segments
 from rfork.payload.chunks import Mask, as_hex
-from rfork.swarm.fetching.agents import Interrupted, ReaderAgents
+from rfork.swarm.fetching.agents import Delivery, Interrupted, ReaderAgents
 from rfork.swarm.finder import Finder
 from rfork.swarm.sharing.pack import Contradiction, Pack
 from rfork.swarm.sharing.peer import Peer
@@ -23,6 +24,8 @@ from rfork.swarm.transports import MAX_REQUESTS
 
 ReadChunks = Callable[[Integers, Integers], None]
 """Fills chunks from the origin, given their ids and their addresses. Raises ForkError or CheckpointError."""
+_Fetched = tuple[Delivery, Integers]
+"""With the chunks that do not match their digests."""
 
 # Network storage is only fast with many reads in flight.
 _ORIGIN_LANES = 16
@@ -56,8 +59,7 @@ class Transfers:
         self.refused: Mask = np.zeros(len(window.needs), bool)
         """The chunks that the origin did not give us."""
         self.origin_error: RforkError | None = None
-        self.longest_read = 0.0
-        """Seconds that the origin has taken to answer one request."""
+        self._longest_read = 0.0
         self._window = window
         self._pack = pack
         self._agents = agents
@@ -66,6 +68,12 @@ class Transfers:
         self._journal = finder.journal
         self._transports = finder.node.transports
         self._threads = threads.pool("read", MAX_REQUESTS)
+
+    @property
+    def longest_read(self) -> float:
+        """Seconds that the origin or a seed has taken over one request, or is taking."""
+        started = (r.started for r in self.requests if r.peer is None or r.peer.is_seed)
+        return max(self._longest_read, time.monotonic() - min(started, default=math.inf))
 
     def ask(self, peers: dict[Peer, Integers]) -> None:
         """Ask each peer that has a free lane for the first of its chunks that nobody has been asked for."""
@@ -109,7 +117,7 @@ class Transfers:
         self._window.make_room(int(request.ids[-1]))
         return request
 
-    def _when_done(self, future: Future[Integers] | Future[Digests], handle: Callable[[], None]) -> None:
+    def _when_done(self, future: Future[_Fetched] | Future[Digests], handle: Callable[[], None]) -> None:
         future.add_done_callback(lambda _: self._post(handle))
 
     def _end(self, request: Request) -> float:
@@ -122,13 +130,13 @@ class Transfers:
         self._on_arrival(count := int(self._window.manifest.chunks.length[ids].sum()))
         return count
 
-    def _fetch(self, peer: Peer, transport: str, ids: Integers) -> Integers:
+    def _fetch(self, peer: Peer, transport: str, ids: Integers) -> _Fetched:
         self._window.fault_in(ids)
-        self._agents.read(peer.source, transport, self._window, ids)
+        delivery = self._agents.read(peer.source, transport, self._window, ids)
         wrong = self._window.wrong_among(ids)
         right = np.setdiff1d(ids, wrong) if len(wrong) else ids
         self._window.on_verified(right, self._window.locations[0][right])
-        return wrong
+        return delivery, wrong
 
     def _read(self, origin: ReadChunks, ids: Integers, _memory: Segments) -> Digests:
         """A read of a volume that hangs cannot be stopped, so it keeps the memory alive."""
@@ -137,11 +145,13 @@ class Transfers:
         self._window.on_verified(ids, addresses)
         return self._window.digests_of(ids)
 
-    def _on_fetched(self, request: Request, peer: Peer, transport: str, future: Future[Integers]) -> None:
+    def _on_fetched(self, request: Request, peer: Peer, transport: str, future: Future[_Fetched]) -> None:
         source, seconds, failed = peer.source, self._end(request), request.ids
         source.requests -= 1
         try:
-            if len(failed := future.result()) and peer.is_seed:
+            delivery, failed = future.result()
+            delivery.record(self._journal, failed)
+            if len(failed) and peer.is_seed:
                 name = self._window.manifest.name_of(self._window.manifest.chunks.storage[failed[0]])
                 detail = f"the bytes of {name} do not match their digest"
                 self._pack.fail(peer, ForkError(Reason.DIGEST_MISMATCH, detail))
@@ -160,9 +170,8 @@ class Transfers:
             self._pack.release(peer)
         self._journal.wasted(int(self._window.manifest.chunks.length[failed].sum()))
         if len(verified := np.setdiff1d(request.ids, failed) if len(failed) else request.ids):
-            count = self._accept(verified)
-            peer.note_rate(count, seconds)
-            self._journal.received(source.url, transport, count, source.paths[transport])
+            self._longest_read = max(self._longest_read, seconds if peer.is_seed else 0)
+            peer.note_rate(self._accept(verified), seconds)
 
     def _on_read(self, request: Request, future: Future[Digests]) -> None:
         seconds, ids, manifest = self._end(request), request.ids, self._window.manifest
@@ -178,5 +187,5 @@ class Transfers:
         except ForkError as error:
             name = manifest.name_of(manifest.chunks.storage[ids[0]])
             raise Contradiction(error.reason, f"storage and a peer differ in or after {name}") from None
-        self.longest_read = max(self.longest_read, seconds)
+        self._longest_read = max(self._longest_read, seconds)
         self._journal.took_from_storage(self._accept(ids))

@@ -34,6 +34,7 @@ def outline_of(manifest: Manifest) -> str:
 class _Ring:
     memory: npt.NDArray[np.uint8]
     device_index = HOST
+    padding = 0
 
     @property
     def address(self) -> int:

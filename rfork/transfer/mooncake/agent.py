@@ -114,6 +114,9 @@ class MooncakeAgent(TransferAgent):
             self.engine.stop()
             raise
 
+    def holds_deregistered(self) -> bool:
+        return self._regions.exceeds(self._registered)
+
     def _register(self, descs: MemoryDescs) -> None:
         self.engine.check_reaches(descs.type)
         if regions := self._regions.missing(descs, self._registered):

@@ -26,7 +26,9 @@ _HANDSHAKE_BYTES = 32 << 20
 _HANDSHAKE_BYTES_A_REGION = 128
 _HANDSHAKE_BYTES_A_NIC = 24
 _SEVER_SECONDS = 0.05
-_NEEDS_EFA = "this Mooncake build cannot use EFA devices: install mooncake-transfer-engine-efa in its place"
+_NEEDS_EFA = (
+    "this Mooncake build cannot use EFA devices: uninstall it, and install rfork's extra `mooncake-efa`"
+)
 
 _starting = threading.Lock()
 _announced = threading.Event()

@@ -55,13 +55,14 @@ def _batches(
     for (local, left, _), (far, _, _) in zip(request.src_descs.descs, request.dst_descs.descs, strict=True):
         while left:
             (local_room, local_device), (far_room, far_device) = own.locate(local), theirs.locate(far)
-            step = min(left, room, local_room, far_room)
+            step = min(left, max_bytes, local_room, far_room)
+            # A range is not cut to fill a batch: UCX cannot read a sliver into a GPU.
+            if step > room or len(here) == max_rows:
+                yield Batch(request.op, local_type, here, remote_type, there)
+                here, there, room = [], [], max_bytes
             here.append((local, step, local_device))
             there.append((far, step, far_device))
             local, far, left, room = local + step, far + step, left - step, room - step
-            if not room or len(here) == max_rows:
-                yield Batch(request.op, local_type, here, remote_type, there)
-                here, there, room = [], [], max_bytes
     if here:
         yield Batch(request.op, local_type, here, remote_type, there)
 
@@ -113,6 +114,7 @@ class NixlAgent(TransferAgent):
 
     backend = "nixl"
     refuses_deregistered = False
+    joins_connections = True
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
         self._engine = Engine(config)
@@ -125,6 +127,9 @@ class NixlAgent(TransferAgent):
         except (ForkError, SettingsError):
             self._engine.stop()
             raise
+
+    def holds_deregistered(self) -> bool:
+        return self._own.exceeds(self._registered)
 
     def _register(self, descs: MemoryDescs) -> None:
         if regions := self._own.missing(descs, self._registered):

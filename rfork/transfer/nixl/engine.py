@@ -47,6 +47,9 @@ _UCX_SETTINGS = {
     "CUDA_IPC_CACHE": "n",
     # By default only over NVLink. PCIe is still faster than the peer's software.
     "CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    # Either would register more than it is asked to: a GPU's whole allocation, or whole pages.
+    "CUDA_COPY_REG_WHOLE_ALLOC": "off",
+    "RCACHE_ENABLE": "n",
     # The TCP settings are unused where UCX_TLS leaves TCP out.
     "WARN_INVALID_CONFIG": "n",
 }

@@ -84,6 +84,49 @@ def test_another_seed_finishes_what_a_failed_one_began(fabric, fault):
     assert replica.call(roles.digest) == models.digest(models.weights(32))
 
 
+def test_reads_that_land_late_change_nothing_and_the_restarted_engine_serves(fabric):
+    seed, replica, last = (fabric.peer(host, **TOKEN) for host in range(3))
+    url = seed.call(roles.serve, MIB)
+    session, address, length = exposed(seed)
+    last.call(stock_client.engine_info, url, seed.call(roles.key), *TOKEN.values())
+    with fabric.held():
+        # It shows that they would land: nothing fences a stock client's.
+        witness = last.start(stock_client.transfer, "read", session, address, length)
+        report = replica.call(roles.load, MIB, stored=2, seeds=[url], stall_timeout=1)
+        seed.call(roles.corrupt)
+    late, right = witness.result(60), models.weights(MIB).w0.numpy().tobytes()
+    assert sum(ours != theirs for ours, theirs in zip(late, right, strict=True)) == 1
+    assert (report.transport, replica.call(roles.digest)) == ("stream", WEIGHTS)
+    seed.kill()
+    assert_forks(fabric.peer(3, **TOKEN), replica.call(roles.url))
+
+
+def test_a_seed_that_restarts_on_its_ports_is_not_taken_for_the_old_one(fabric):
+    ports = TOKEN | {"RFORK_LISTEN_PORT": "7700", "MC_MIN_RPC_PORT": "15000", "MC_MAX_RPC_PORT": "15000"}
+    replica = fabric.peer(REPLICA, **TOKEN)
+    fabric.hosts[SEED].run(
+        "sh", "-c", "echo 0 >/proc/sys/net/ipv4/tcp_max_tw_buckets"
+    )  # Frees the port at once.
+    replica.call(roles.serve, 2, name="keeps the engine running")
+    for variant in (1, 2):
+        seed = fabric.peer(SEED, **ports)
+        report = replica.call(roles.fork, MIB, seeds=[seed.call(roles.serve, MIB, variant)])
+        assert (report.path, replica.call(roles.digest)) == (
+            "rdma",
+            models.digest(models.weights(MIB, variant)),
+        )
+        seed.kill()
+
+
+@pytest.mark.parametrize("is_stock", [False, True], ids=["as rfork starts it", "as Mooncake would"])
+def test_no_read_crosses_isolated_rails(fabric, is_stock):
+    seed, replica = (fabric.peer(host, STANDIN_RAILS="1", **TOKEN) for host in (SEED, REPLICA))
+    if is_stock:
+        replica.call(stock_client.import_before_rfork)
+    replica.call(roles.fork, MIB, seeds=[seed.call(roles.serve, MIB)], stall_timeout=2)
+    assert ("crossed rails" in replica.log, replica.call(roles.digest)) == (is_stock, WEIGHTS)
+
+
 def test_the_weights_are_all_that_is_registered_and_only_until_the_seed_closes(fabric):
     seed = fabric.peer(SEED, **TOKEN)
     assert_forks(fabric.peer(REPLICA, **TOKEN), seed.call(roles.serve, MIB))
@@ -91,6 +134,28 @@ def test_the_weights_are_all_that_is_registered_and_only_until_the_seed_closes(f
     assert {(each.address, each.length) for each in fabric.registrations(seed)} == set(
         seed.call(roles.tensors)
     )
+    seed.call(roles.close)
+    assert fabric.registrations(seed) == []
+
+
+def test_small_tensors_reach_a_stock_client_as_copies_and_their_neighbours_stay_out_of_reach(fabric):
+    seed, replica, client = (fabric.peer(host, **TOKEN) for host in range(3))
+    for peer, variant in ((seed, 1), (replica, 0)):
+        peer.call(roles.build, models.mixed, variant)
+    url, expected = seed.call(roles.serve), models.mixed(1)
+    assert replica.call(roles.load, seeds=[url]).path == "rdma"
+    for peer in (seed, replica):
+        assert peer.call(roles.digest) == models.digest(expected)
+        assert {(each.address, each.length) for each in fabric.registrations(peer)} == set(
+            peer.call(roles.tensors)[-2:]
+        )
+    session, tensors = client.call(stock_client.engine_info, url, seed.call(roles.key), *TOKEN.values())
+    for name in ("scale", "small1999", "ragged"):
+        tensor = expected.get_buffer(name)
+        found = client.call(stock_client.transfer, "read", session, tensors[name][0], tensor.nbytes)
+        assert found == tensor.numpy().tobytes()
+    address, length = seed.call(roles.tensors)[1000]
+    assert client.call(stock_client.transfer, "read", session, address, length) is None
     seed.call(roles.close)
     assert fabric.registrations(seed) == []
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from testbed.cli import scrape
 from testbed.planner.processes import running_planner
 from testbed.processes import PATIENCE, eventually, free_port
 from testbed.swarm import models, origins, roles
@@ -173,6 +174,53 @@ def test_replicas_that_reach_the_planner_but_not_each_other_read_side_by_side(sp
     for replica in replicas:
         replica.call(roles.finish_storage)
     assert sources(dict(enumerate(loads))) == ["storage"] * 4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("packets", ["refused", "dropped"])
+def test_replicas_that_cannot_reach_each_other_do_not_take_turns_at_storage(spawn, planner, packets):
+    """With a time-out that never passes, they must tell from the first holder that no other will be of use."""
+    replicas = [spawn() for _ in range(4)]
+    with ExitStack() as stack:
+        for replica in replicas:
+            port = free_port()
+            if packets == "dropped":
+                stack.enter_context(socket.create_server(("127.0.0.2", port)))
+            astray = {"host": "127.0.0.2", "bind_host": "127.0.0.1", "listen_port": port}
+            settings = astray | {"planner": planner.url, "stall_timeout": 600, "name": f"turns {packets}"}
+            replica.start(roles.load, 2, origin=origins.sleeps, **settings)
+        eventually(lambda: storage_readers(replicas), PATIENCE)
+        if packets == "dropped":
+            [first] = storage_readers(replicas)
+            await_waiting([replica for replica in replicas if replica is not first])
+            first.call(roles.finish_storage)
+        eventually(lambda: storage_readers(replicas) == replicas, PATIENCE)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("holder", ["answers", "is silent"])
+def test_a_waiting_rank_asks_the_planner_little_and_still_finds_a_new_seed(spawn, holder):
+    def requests():
+        samples = (s for s in scrape(planner.url) if s.name == "rfork_planner_request_seconds_count")
+        return sum(s.value for s in samples if "metrics" not in s.labels["route"])
+
+    reader, waiter, seed, port = spawn(), spawn(), spawn(), free_port()
+    with running_planner() as planner, socket.create_server(("127.0.0.2", port)):
+        settings = {"planner": planner.url, "stall_timeout": 600, "heartbeat_interval": 600}
+        astray = {"host": "127.0.0.2", "bind_host": "127.0.0.1", "listen_port": port}
+        reader.start(
+            roles.load, 2, origin=origins.sleeps, **settings, **({} if holder == "answers" else astray)
+        )
+        eventually(lambda: reader.call(roles.reads_storage), PATIENCE)
+        loading = waiter.start(roles.load, 2, stored=2, **settings)
+        await_waiting([waiter])
+        started, before = time.monotonic(), requests()
+        time.sleep(6)
+        asked, seconds = requests() - before, time.monotonic() - started
+        # The reader renews its claim each second. Each of the three series may have one at either end.
+        assert asked <= (1.5 + 1) * seconds + 3
+        url = seed.call(roles.serve, 2, **settings)
+        assert list(loading.result(PATIENCE).seeds) == [url]
 
 
 @pytest.mark.full

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rfork.swarm.exposure import LEAST_BYTES
 from rfork.transfer import TransferError
 from rfork.transfer.backends import ENGINES
 from rfork.transfer.base import TransferAgent
@@ -35,14 +36,35 @@ def on_rdma(spawn, engine, tmp_path):
 def test_a_replica_of_323_regions_starts_one_engine_and_registers_each_byte_once(spawn, engine):
     seed, replica, last = (spawn(RFORK_TRANSPORT=engine) for _ in range(3))
     for peer, variant in ((seed, 1), (replica, 0), (last, 0)):
-        peer.call(roles.build, models.crumbs, 323, variant)
+        peer.call(roles.build, models.crumbs, 323, variant, LEAST_BYTES // 4)
     replica.call(recording.record, engine)
     report = replica.call(roles.load, seeds=seed.call(roles.serve))
     seed.kill()
     assert last.call(roles.fork, seeds=replica.call(roles.url)).transport == engine
     recorded = replica.call(recording.so_far)
     assert (recorded.starts, recorded.nbytes) == (1, report.bytes)
-    assert last.call(roles.digest) == models.digest(models.crumbs(323, 1))
+    assert last.call(roles.digest) == models.digest(models.crumbs(323, 1, LEAST_BYTES // 4))
+
+
+def test_an_engine_is_given_the_large_tensors_alone_and_stream_moves_the_rest(spawn, engine):
+    seed, replica = (spawn(RFORK_TRANSPORT=engine) for _ in range(2))
+    for peer, variant in ((seed, 1), (replica, 0)):
+        peer.call(roles.build, models.mixed, variant)
+        peer.call(recording.record, engine)
+    report = replica.call(roles.load, seeds=seed.call(roles.serve))
+    assert replica.call(roles.digest) == models.digest(models.mixed(1))
+    moved = {transport: sum(paths.values()) for transport, paths in report.paths.items()}
+    assert moved == {engine: 3 * models.MIB, "stream": 4 + 2000 * 256 + 16}
+    for peer in (seed, replica):
+        assert sorted(peer.call(recording.so_far).regions) == sorted(peer.call(roles.tensors)[-2:])
+
+
+def test_a_model_of_small_tensors_alone_goes_over_stream(spawn, engine):
+    seed, replica = (spawn(RFORK_TRANSPORT=engine) for _ in range(2))
+    for peer, variant in ((seed, 1), (replica, 0)):
+        peer.call(roles.build, models.crumbs, 5, variant)
+    assert replica.call(roles.load, seeds=seed.call(roles.serve)).transport == "stream"
+    assert replica.call(roles.digest) == models.digest(models.crumbs(5, 1))
 
 
 def fail_one_read():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from rfork.transfer import TransferOp, TransferRequest
-from rfork.transfer.ranges import MAX_REGIONS
 from rfork.transfer.regions import StaleRegion
 from testbed.transfer.buffers import MIB
 from testbed.transfer.harness import finish, rigged, submit
@@ -28,9 +27,13 @@ def test_registrations_may_overlap_and_a_range_may_span_them(rig):
     assert np.array_equal(target.read(), source.read())
 
 
-def test_memory_in_a_bridged_gap_is_refused(rig):
+def test_memory_in_a_region_that_has_outlived_its_registration_is_refused(rig):
     agent, buffer = rig.agent(), rig.buffer(None, MIB)
-    agent.register_memory(rig.descs(*((buffer.address + 8 * index, 4) for index in range(2 * MAX_REGIONS))))
+    agent.register_memory(buffer.descs)
+    agent.register_memory(rig.descs((buffer.address, 4)))
+    assert not agent.holds_deregistered()
+    agent.deregister_memory(buffer.descs)
+    assert agent.holds_deregistered()
     with pytest.raises(StaleRegion):
         agent.register_memory(rig.descs((buffer.address + 4, 4)))
 

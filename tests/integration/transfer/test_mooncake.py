@@ -71,14 +71,29 @@ def register_as_the_cuda_wheel(root):
         agent.deregister_memory(first)
         agent.register_memory(MemoryDescs(MemoryType.VRAM, tensors))
         agent.register_memory(MemoryDescs(MemoryType.DRAM, [(backing.ctypes.data, 10, 0)]))
-    return segments, recording.so_far()
+    return tensors, recording.so_far()
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="the stand-in CUDA driver needs gcc")
-def test_device_memory_is_registered_once_by_segment_with_its_location_and_nics(fresh, tmp_path):
-    segments, recorded = fresh(register_as_the_cuda_wheel, tmp_path, **stand_in_cuda.build(tmp_path))
-    assert recorded.regions[:-1] == [(segment, 20 * MIB) for segment in segments]
+def test_device_memory_is_registered_once_with_its_location_and_nics(fresh, tmp_path):
+    tensors, recorded = fresh(register_as_the_cuda_wheel, tmp_path, **stand_in_cuda.build(tmp_path))
+    assert set(recorded.regions[:150]) | set(recorded.regions[150:300]) == {each[:2] for each in tensors}
+    assert recorded.regions[300:-1] == recorded.regions[:150]  # Those that had been deregistered.
     assert (recorded.locations, recorded.devices) == ({"cuda:0", "cpu:0"}, "mlx5_0,mlx5_2")
+
+
+def protocol_asked_for(root, nic):
+    recording.pretend_host(root, [nic])
+    asked = []
+    engine.import_engine().TransferEngine.initialize = lambda _, *arguments: asked.append(arguments[2]) or -1
+    with pytest.raises(TransferError) as refusal:
+        create_agent("mooncake", AgentConfig("test"))
+    return asked, "mooncake-efa" in str(refusal.value)
+
+
+@pytest.mark.parametrize(("nic", "protocol"), [("rdmap0s0", "efa"), ("mlx5_0", "rdma")])
+def test_efa_devices_get_their_own_protocol(fresh, tmp_path, nic, protocol):
+    assert fresh(protocol_asked_for, tmp_path, nic) == ([protocol], protocol == "efa")
 
 
 def test_regions_beyond_the_handshake_are_refused_with_the_remedy(rig, monkeypatch):

@@ -30,7 +30,8 @@ def environment(tmp_path_factory):
         "frozen_readers_leave_buffers_for_the_others",
         "a_paced_seed_sends_small_steps",
         "failed_copies_return_their_buffers",
-        "regions_are_whole_allocations",
+        "regions_hold_no_more_of_an_allocation_than_the_tensors",
+        "small_tensors_are_packed_for_a_stock_client",
     ],
 )
 def test_on_a_stand_in_driver(environment, scenario):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -157,6 +158,19 @@ def test_readers_of_a_seed_relay_and_a_host_fetches_each_byte_once(pack, seed, m
     assert value(scrape(daemon.url), "rfork_stream_sent_bytes_total") < 1.3 * SIZE
     for host, pair in (("127.0.0.2", reports[:2]), ("127.0.0.3", reports[2:])):
         assert sum(n for report in pair for url, n in report.seeds.items() if host not in url) < 1.2 * SIZE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mib", [3, 6], ids=["one reader has no turn", "all have turns"])
+def test_a_seed_whose_blocks_take_longer_than_the_stall_timeout_sends_one_copy(pack, seed, tmp_path, mib):
+    folder = checkpoints.write(tmp_path / "small", {"model.safetensors": {"w": noise(mib * MIB, 1)}})
+    daemon, peers = seed(folder, "--max-rate=800KB"), pack(4)
+    settings = {"seeds": daemon.url, "stall_timeout": 2, "start_at": time.time() + 2}
+    readings = [
+        peer.start(readers.read, folder, host=f"127.0.0.{2 + n}", **settings) for n, peer in enumerate(peers)
+    ]
+    reports_of(readings, stored_digests(folder))
+    assert value(scrape(daemon.url), "rfork_stream_sent_bytes_total") < 1.4 * mib * MIB
 
 
 @pytest.mark.parametrize("fate", ["kill", pytest.param("freeze", marks=pytest.mark.full)])

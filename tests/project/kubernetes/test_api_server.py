@@ -54,6 +54,7 @@ def test_each_install_has_secrets_of_its_own():
         ({"cache-key": "\n"}, "it has no `cache-key`"),
         ({"cache-key": "a\n"}, "`cache-key` must differ from `token`"),
         ({"valkey-password": "c/d+"}, "goes into a URL"),
+        ({"token": "new\nold"}, "move its second line to `token.previous`"),
     ],
 )
 def test_an_existing_secret_that_cannot_work_stops_the_install(change, message, api_server, namespace):
@@ -61,4 +62,4 @@ def test_an_existing_secret_that_cannot_work_stops_the_install(change, message, 
     literals = [f"--from-literal={key}={value}" for key, value in keys.items()]
     api_server.kubectl("create", "secret", "generic", "mine", f"--namespace={namespace}", *literals)
     with pytest.raises(Refused, match=message):
-        api_server.upgrade(namespace, {"existingSecret": "mine"})
+        api_server.upgrade(namespace, {"existingSecret": "mine", "monitoring": {"enabled": True}})

@@ -16,7 +16,7 @@ from rfork.swarm.node import PORTS_A_RANK
 from seed_server.planner import main as planner_main
 from seed_server.seed import main as seed_main
 from testbed import ROOT
-from testbed.kubernetes.chart import REQUIRED, VARIANTS, variant
+from testbed.kubernetes.chart import REQUIRED, VARIANTS, render, variant
 from testbed.kubernetes.pods import Pod, in_group, secrets_of
 from testbed.kubernetes.selection import open_ports, scraped, selects
 from testbed.kubernetes.tools import MARKS
@@ -159,6 +159,30 @@ def test_the_policies_open_what_is_needed_and_the_engines_to_seeds_alone(name, p
             c for c, pod in running.items() if open_ports(manifests, running["valkey"].labels, pod.labels)
         }
         assert reach == {"planner"}
+
+
+@pytest.mark.parametrize("name", ["default", "rdma", "everything"])
+def test_a_network_plugin_without_end_port_opens_the_ports_in_use(name, pods):
+    manifests, running = variant(name), pods(name)
+    seeds = [running[component] for component in SEEDS if component in running]
+    ranks = set(range(7700, 7700 + PORTS_A_RANK * shape(name)[0]))
+    for target in seeds:
+        mooncake = set(range(int(target.env["MC_MIN_RPC_PORT"]), int(target.env["MC_MAX_RPC_PORT"]) + 1))
+        for source in seeds:
+            assert open_ports(manifests, target.labels, source.labels, has_end_port=False) >= ranks | mooncake
+        watched = open_ports(manifests, target.labels, {}, "monitoring", has_end_port=False)
+        assert watched >= set(target.ports.values())
+
+
+def test_during_a_rotation_every_pod_has_both_tokens_and_prometheus_one(tmp_path):
+    manifests = render({"monitoring": {"enabled": True}, "warmSeed": {"enabled": True}})
+    secrets = secrets_of(manifests) | {("qwen", "token"): "new", ("qwen", "token.previous"): "old"}
+    for component in ("replica", "warm-seed", "planner"):
+        pod = Pod(manifests.pods[component], secrets, tmp_path / component)
+        path = pod.env.get("RFORK_TOKEN_FILE") or pod.command[-1].removeprefix("--token-file=")
+        assert Settings(token_file=path).security.tokens() == ["new", "old"]
+        sent = [e["authorization"]["credentials"] for e in scraped(manifests, pod) if e["port"] != "api"]
+        assert {secrets[each["name"], each["key"]] for each in sent} == {"new"}
 
 
 def test_each_rank_is_scraped_once_in_the_pod_that_runs_it(pods):

@@ -98,6 +98,13 @@ def test_a_healthy_release_is_only_told_that_this_host_has_no_rdma(release, tmp_
     check_queries(release.manifests, tmp_path, steady(release), [firing(10, "RforkNotOverRdma"), firing(50)])
 
 
+def test_small_tensors_over_tcp_beside_rdma_are_no_fault(release, tmp_path):
+    samples = steady(release)
+    [streamed] = (name for name in samples if re.match('rfork_received_bytes_total.*pod="replica"', name))
+    over_rdma = streamed.replace('"tcp"', '"rdma"').replace('"stream"', '"mooncake"')
+    check_queries(release.manifests, tmp_path, samples | {streamed: "5x60", over_rdma: "95x60"}, [firing(10)])
+
+
 FAULTS = {
     "RforkDigestFailure": ('^rfork_digest_failures_total.*pod="replica"', "0x40 1x20"),
     "RforkReplicaNotSeeding": ('^rfork_offer_complete(?!.*"files").*pod="replica"', None),

@@ -10,12 +10,12 @@ import pytest
 from rfork.payload import HOST
 from rfork.swarm import engines
 from rfork.swarm.engines import BATCH_BYTES, RESTARTING, SharedEngine
+from rfork.swarm.exposure import LEAST_BYTES
 from rfork.transfer import AgentConfig, AgentDesc, TransferError, create_agent
 from rfork.transfer.backends import ENGINES, is_installed
-from rfork.transfer.ranges import MAX_REGIONS
 from testbed.processes import eventually
 
-MEMORY = np.zeros(1 << 20, np.uint8)
+MEMORY = np.zeros(8 * LEAST_BYTES, np.uint8)
 
 
 @dataclass
@@ -27,8 +27,18 @@ class Audience:
         self.heard.append(descriptor and "descriptor")
 
 
+def payload_of(ranges, *, filled=True):
+    segments = [
+        SimpleNamespace(address=at, nbytes=size, device_index=on, padding=0) for at, size, on in ranges
+    ]
+    return SimpleNamespace(ranges=ranges, segments=dict(enumerate(segments)), missing=np.array([not filled]))
+
+
 def payload(*spans):
-    return SimpleNamespace(ranges=[(MEMORY.ctypes.data + at, size, HOST) for at, size in spans], segments={})
+    """In units of the least that an engine is given."""
+    return payload_of(
+        [(MEMORY.ctypes.data + at * LEAST_BYTES, size * LEAST_BYTES, HOST) for at, size in spans]
+    )
 
 
 @pytest.fixture(params=list(filter(is_installed, ENGINES)))
@@ -41,7 +51,7 @@ def engine(request):
 
 
 def test_it_runs_between_holds_and_stops_when_seeding_ends(engine):
-    hold, agent = engine.hold(payload((0, 100))), engine.agent()
+    hold, agent = engine.hold(payload((0, 1))), engine.agent()
     engine.stop_if_idle()
     hold.release()
     assert engine.runs(agent)
@@ -50,10 +60,10 @@ def test_it_runs_between_holds_and_stops_when_seeding_ends(engine):
 
 
 def test_memory_that_peers_could_still_reach_is_freed_only_with_the_engine(engine):
-    relay, agent = engine.hold(forked := payload((0, 100))), engine.agent()
+    relay, agent = engine.hold(forked := payload((0, 1))), engine.agent()
     kept = engine.hold_if_registered(forked)
     relay.release(was_read=True)
-    offer = engine.hold(payload((0, 100)))
+    offer = engine.hold(payload((0, 1)))
     kept.release()
     assert engine.runs(agent)
     offer.release()
@@ -61,22 +71,24 @@ def test_memory_that_peers_could_still_reach_is_freed_only_with_the_engine(engin
 
 
 def test_cutting_a_reader_off_restarts_it_for_the_other_offers(engine):
-    engine.hold(payload((0, 100)), staying := Audience())
-    engine.hold(payload((200, 100)), Audience()).release(is_read=True)
+    engine.hold(payload((0, 1)), staying := Audience())
+    engine.hold(payload((2, 1)), Audience()).release(is_read=True)
     assert staying.heard == ["descriptor", RESTARTING, "descriptor"]
 
 
-def test_a_payload_in_the_gaps_of_another_is_served_too(engine):
-    engine.hold(payload(*((8 * index, 4) for index in range(2 * MAX_REGIONS))), first := Audience())
-    engine.hold(payload((4, 4)), second := Audience())
-    assert (first.heard[-1], second.heard) == ("descriptor", ["descriptor"])
+def test_memory_that_shares_a_region_with_another_offer_is_freed_only_with_the_engine(engine):
+    whole, agent = engine.hold(payload((0, 2))), engine.agent()
+    engine.hold(payload((0, 1)), staying := Audience())
+    whole.release()
+    assert (engine.runs(agent), staying.heard[-1]) == (False, "descriptor")
+    assert not engine.agent().holds_deregistered()
 
 
 def test_readers_are_told_if_it_cannot_start_again(engine):
     def fail():
         raise TransferError("the NIC has gone")
 
-    engine.hold(payload((0, 100)), audience := Audience())
+    engine.hold(payload((0, 1)), audience := Audience())
     engine._start = fail
     assert engine.restart(engine.agent())
     assert audience.heard == ["descriptor", RESTARTING, None]
@@ -86,6 +98,9 @@ class OnACard:
     """An agent that notes the gigabytes which it registers. No engine here can reach a device."""
 
     refuses_deregistered = True
+
+    def holds_deregistered(self):
+        return False
 
     def __init__(self, fails_at=None):
         self.registered, self._fails_at = [], fails_at
@@ -105,8 +120,7 @@ class OnACard:
 
 
 def on_a_card(*, filled):
-    ranges = [(number * BATCH_BYTES, BATCH_BYTES, 0) for number in range(4)]
-    return SimpleNamespace(ranges=ranges, segments=dict(enumerate(ranges)), missing=np.array([not filled]))
+    return payload_of([(number * BATCH_BYTES, BATCH_BYTES, 0) for number in range(4)], filled=filled)
 
 
 @pytest.fixture

@@ -1,6 +1,3 @@
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 
@@ -27,26 +24,9 @@ def test_engine_regions_are_disjoint_and_not_empty(ranges, regions):
     assert engine_regions(host(*ranges)) == list(host(*regions).descs)
 
 
-def test_beyond_the_limit_the_narrowest_gaps_are_bridged():
-    memory = np.zeros(1000, np.uint8)
-    base = memory.ctypes.data
-    descs = host(*((base + offset, 10) for offset in (0, 12, 500, 515, 900)))
-    assert engine_regions(descs, limit=3) == list(host((base, 22), (base + 500, 25), (base + 900, 10)).descs)
-
-
-def test_a_gap_that_is_not_writable_memory_is_never_bridged():
-    page = mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
-    base = memory.ctypes.data
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(base + page), ctypes.c_size_t(page), 0) == 0
-    descs = host((base, 1), (base + page - 1, 1), (base + 2 * page, 1))
-    assert engine_regions(descs, limit=1) == list(host((base, page), (base + 2 * page, 1)).descs)
-
-
-def test_a_gap_that_holds_another_region_is_never_bridged():
-    base = (memory := np.zeros(100, np.uint8)).ctypes.data
-    descs, other = host((base, 10), (base + 20, 10), (base + 90, 10)), host((base + 12, 4)).descs
-    assert engine_regions(descs, 1, other) == list(host((base, 10), (base + 20, memory.size - 20)).descs)
+def test_no_gap_is_registered_however_many_regions_there_are():
+    descs = host(*((100 + 8 * index, 7) for index in range(20_000)))
+    assert engine_regions(descs) == list(descs.descs)
 
 
 def test_what_is_outside_a_set_or_touches_it_agrees_with_sets_of_bytes():

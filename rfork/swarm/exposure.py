@@ -1,0 +1,52 @@
+"""Which of a payload's memory a transfer engine is given.
+
+A peer can read and write all that an engine has registered, so that is never more than the segments themselves.
+Each region has a price, so small segments that lie apart are left to `stream`, which sends many in one request.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from rfork.payload import HOST, Integers, Segments
+from rfork.payload.chunks import Mask
+from rfork.transfer import MemoryType
+from rfork.transfer.ranges import RangeSet
+
+LEAST_BYTES = 64 << 10
+"""Of a region, and of a chunk that an engine reads. UCX cannot read 64 bytes or fewer into a GPU at all."""
+MAX_REGIONS = 4096
+"""Mooncake's registration is quadratic, and every region travels in its handshake."""
+
+Range = tuple[int, int, int]
+"""Address, length and device."""
+
+
+def exposed_ranges(segments: Segments) -> dict[int, Range]:
+    """The memory to register, by segment: that of the largest runs of segments which follow each other."""
+    ranges = [(s.address, s.nbytes + s.padding, s.device_index) for s in segments.values()]
+    if not ranges:
+        return {}
+    starts, lengths, devices = np.array(ranges, np.int64).T
+    order = np.lexsort((starts, devices))
+    starts, ends, devices = starts[order], (starts + lengths)[order], devices[order]
+    begins_a_run = np.append(True, (starts[1:] > ends[:-1]) | (devices[1:] != devices[:-1]))
+    firsts = np.flatnonzero(begins_a_run)
+    sizes = np.maximum.reduceat(ends, firsts) - starts[firsts]
+    is_chosen = sizes >= LEAST_BYTES
+    is_chosen[np.argsort(-sizes, kind="stable")[MAX_REGIONS:]] = False
+    indexes = list(segments)
+    return {indexes[n]: ranges[n] for n in np.sort(order[is_chosen[np.cumsum(begins_a_run) - 1]]).tolist()}
+
+
+def within(registered: RangeSet, locations: Iterable[Integers], lengths: Integers) -> Mask:
+    """Which chunks lie wholly in registered memory, given their addresses and devices."""
+    addresses, devices = locations
+    found = np.zeros(len(lengths), bool)
+    for kind, spans in registered.spans.items():
+        if spans:
+            starts, ends = np.array(spans, np.int64).T
+            index = np.searchsorted(starts, addresses, "right") - 1
+            is_of_kind = (devices == HOST) == (kind is MemoryType.DRAM)
+            found |= is_of_kind & (index >= 0) & (addresses + lengths <= ends[index])
+    return found
