@@ -16,7 +16,9 @@ from rfork.transfer.ranges import RangeSet
 LEAST_BYTES = 64 << 10
 """Of a region, and of a chunk that an engine reads. UCX cannot read 64 bytes or fewer into a GPU at all."""
 MAX_REGIONS = 4096
-"""Mooncake's registration is quadratic, and every region travels in its handshake."""
+"""Every region travels in Mooncake's handshake."""
+_MORE_BYTES_A_REGION = 512
+"""Mooncake's registration is quadratic, so each further region must be this much larger to be worth it."""
 
 Range = tuple[int, int, int]
 """Address, length and device."""
@@ -33,8 +35,10 @@ def exposed_ranges(segments: Segments) -> dict[int, Range]:
     begins_a_run = np.append(True, (starts[1:] > ends[:-1]) | (devices[1:] != devices[:-1]))
     firsts = np.flatnonzero(begins_a_run)
     sizes = np.maximum.reduceat(ends, firsts) - starts[firsts]
-    is_chosen = sizes >= LEAST_BYTES
-    is_chosen[np.argsort(-sizes, kind="stable")[MAX_REGIONS:]] = False
+    # Equal runs go by their segments' order, which a seed and its reader share.
+    largest = np.lexsort((np.minimum.reduceat(order, firsts), -sizes))[:MAX_REGIONS]
+    is_chosen = np.zeros(len(sizes), bool)
+    is_chosen[largest] = sizes[largest] >= LEAST_BYTES + _MORE_BYTES_A_REGION * np.arange(len(largest))
     indexes = list(segments)
     return {indexes[n]: ranges[n] for n in np.sort(order[is_chosen[np.cumsum(begins_a_run) - 1]]).tolist()}
 

@@ -160,6 +160,16 @@ def test_small_tensors_reach_a_stock_client_as_copies_and_their_neighbours_stay_
     assert fabric.registrations(seed) == []
 
 
+def test_readers_that_have_left_keep_nothing_registered(fabric):
+    seed = fabric.peer(SEED, **TOKEN)
+    url = seed.call(roles.serve, MIB)
+    before = fabric.registrations(seed)
+    for host in (1, 2):
+        assert_forks(replica := fabric.peer(host, **TOKEN), url)
+        replica.kill()
+    assert fabric.registrations(seed) == before
+
+
 def test_a_mooncake_that_cannot_use_efa_says_so_and_the_fork_goes_on(fabric):
     seed, replica = (fabric.peer(host, "rdmap0s0", **TOKEN) for host in (SEED, REPLICA))
     report = replica.call(roles.fork, MIB, seeds=[seed.call(roles.serve, MIB)])

@@ -36,14 +36,14 @@ def on_rdma(spawn, engine, tmp_path):
 def test_a_replica_of_323_regions_starts_one_engine_and_registers_each_byte_once(spawn, engine):
     seed, replica, last = (spawn(RFORK_TRANSPORT=engine) for _ in range(3))
     for peer, variant in ((seed, 1), (replica, 0), (last, 0)):
-        peer.call(roles.build, models.crumbs, 323, variant, LEAST_BYTES // 4)
+        peer.call(roles.build, models.crumbs, 323, variant, LEAST_BYTES)
     replica.call(recording.record, engine)
     report = replica.call(roles.load, seeds=seed.call(roles.serve))
     seed.kill()
     assert last.call(roles.fork, seeds=replica.call(roles.url)).transport == engine
     recorded = replica.call(recording.so_far)
     assert (recorded.starts, recorded.nbytes) == (1, report.bytes)
-    assert last.call(roles.digest) == models.digest(models.crumbs(323, 1, LEAST_BYTES // 4))
+    assert last.call(roles.digest) == models.digest(models.crumbs(323, 1, LEAST_BYTES))
 
 
 def test_an_engine_is_given_the_large_tensors_alone_and_stream_moves_the_rest(spawn, engine):

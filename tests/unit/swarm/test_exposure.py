@@ -38,8 +38,17 @@ def test_only_large_runs_of_segments_are_exposed(ranges, exposed):
 
 
 def test_beyond_the_limit_the_smallest_are_left_out():
-    ranges = [(index << 20, LEAST_BYTES + index, HOST) for index in range(MAX_REGIONS + 5)]
+    ranges = [(index << 24, (4 << 20) + index, HOST) for index in range(MAX_REGIONS + 5)]
     assert list(exposed_ranges(segments(*ranges))) == list(range(5, MAX_REGIONS + 5))
+
+
+def test_of_many_middling_segments_two_processes_expose_the_same():
+    ranges = [(index << 20, 512 << 10, HOST) for index in range(2000)]
+    assert (
+        list(exposed_ranges(segments(*ranges)))
+        == list(exposed_ranges(segments(*ranges[::-1])))
+        == list(range(897))
+    )
 
 
 def in_an_arena(sizes):
