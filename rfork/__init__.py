@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rfork.api import Seed, fork, load, publish, read_checkpoint, serve, update
+    from rfork.api import Seed, fork, load, publish, read_checkpoint, rollback, serve, update
     from rfork.errors import ForkError, Reason, RforkError, SettingsError
     from rfork.report import Report
     from rfork.settings import Settings
@@ -25,6 +25,7 @@ __all__ = [
     "load",
     "publish",
     "read_checkpoint",
+    "rollback",
     "serve",
     "update",
 ]

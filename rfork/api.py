@@ -18,8 +18,10 @@ from rfork.protocol.identity import Identity
 from rfork.report import Journal, Report
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
+from rfork.updates.fleet import Aim, Fleet
 from rfork.updates.publishing import PublishedVersion, Tensors
-from rfork.updates.rollout import Rollout, UpdateResult
+from rfork.updates.rollback import plan_rollback
+from rfork.updates.rollout import Rollout, UpdateResult, order_for
 from rfork.weights.meta import MetaTensors
 
 
@@ -125,21 +127,56 @@ def publish(named_tensors: Tensors, name: str, version: str | int, **settings: A
 
 
 def update(
-    model: str | os.PathLike[str] | PublishedVersion, *, at_a_time: int | None = None, **settings: Any
+    model: str | os.PathLike[str] | PublishedVersion,
+    *,
+    served_name: str | None = None,
+    count: int | None = None,
+    at_a_time: int | None = None,
+    dry_run: bool = False,
+    weights_only: bool = False,
+    **settings: Any,
 ) -> list[UpdateResult]:
     """Move running replicas to a folder, a hub id, `id@revision` or NAME@VERSION, and give each one's result.
 
-    Raises ForkError if it finds no replica.
+    Args:
+        served_name: Update the replicas that serve this name. It is needed if several models could take the version.
+        count: Update only this many, as a canary.
+        at_a_time: Update this many at a time, and stop at a failure.
+        dry_run: Only check, and change nothing.
+        weights_only: Go ahead although the tokenizer, the chat template or the generation config differ.
+        settings: With `seeds`, exactly those replicas are updated, whatever the environment says.
+
+    Raises:
+        ForkError: There is no such replica, or it is ambiguous which are meant.
     """
     if not isinstance(model, str | os.PathLike | PublishedVersion):
         raise SettingsError("`model` must be a folder, a hub id, a URI or NAME@VERSION")
-    if at_a_time is not None and not (type(at_a_time) is int and at_a_time > 0):
-        raise SettingsError("`at_a_time` must be a number of replicas, from 1")
-    config = Settings.resolve(settings)
+    aim, config = (
+        Aim(served_name, settings.get("seeds") is not None, count, at_a_time, dry_run),
+        Settings.resolve(settings),
+    )
     # Never from the environment: in a replica's container, that names the weights which it started with.
     label = config.weights_version if settings.get("weights_version") not in (None, "") else None
-    name = model.model if isinstance(model, PublishedVersion) else os.fspath(model)
-    return Rollout(name, config, label).run(at_a_time)
+    name, digest = (
+        (model.model, model.digest) if isinstance(model, PublishedVersion) else (os.fspath(model), None)
+    )
+    order = order_for(name, label, digest, weights_only=weights_only)
+    rollout = Rollout(Fleet.find(config, aim), order, aim)
+    return rollout.run(rollout.choose())
+
+
+def rollback(
+    *, served_name: str | None = None, at_a_time: int | None = None, dry_run: bool = False, **settings: Any
+) -> list[UpdateResult]:
+    """Undo the last update, whether it reached a whole group or a canary. The arguments are those of `update`.
+
+    Raises:
+        ForkError: No replica has been updated, or it is ambiguous which are meant.
+    """
+    aim = Aim(served_name, settings.get("seeds") is not None, None, at_a_time, dry_run)
+    fleet = Fleet.find(Settings.resolve(settings), aim)
+    order, urls = plan_rollback(fleet, aim)
+    return Rollout(fleet, order, aim).run(urls)
 
 
 def _checked(module: object) -> nn.Module:

@@ -75,9 +75,13 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
         )
 
 
-def resolve_settings(arguments: argparse.Namespace, **fixed: Any) -> Settings:
-    """`fixed` over the flags over the environment. Raises SettingsError."""
-    typed = {
+def typed_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were given as flags."""
+    return {
         key.removeprefix(_PREFIX): value for key, value in vars(arguments).items() if key.startswith(_PREFIX)
     }
-    return Settings.resolve(typed | fixed)
+
+
+def resolve_settings(arguments: argparse.Namespace, **fixed: Any) -> Settings:
+    """`fixed` over the flags over the environment. Raises SettingsError."""
+    return Settings.resolve(typed_settings(arguments) | fixed)

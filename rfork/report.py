@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
@@ -208,6 +208,19 @@ class Journal:
     def loaded(self, layout: str, nbytes: int, *, verified: bool = True) -> None:
         """Record what was taken from peers."""
         self.report.layout, self.report.bytes, self.report.verified = layout, nbytes, verified
+
+    def absorb(self, parts: Iterable[Report], layout: str, nbytes: int, model_version: str) -> None:
+        """Record a load that other loads have carried out."""
+        report = self.report
+        report.layout, report.bytes, report.model_version = layout, nbytes, model_version
+        for part in parts:
+            report.seeds |= part.seeds
+            report.storage_bytes += part.storage_bytes
+            report.attempts += part.attempts
+            if part.seeds:
+                report.transport, report.path, report.paths = part.transport, part.path, part.paths
+            if part.source == "storage":
+                report.source, report.reason, report.detail = part.source, part.reason, part.detail
 
     def refused(self, error: ForkError) -> None:
         """Record that the bytes which arrived were of no use."""

@@ -6,6 +6,7 @@ import json
 import os
 import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
@@ -13,16 +14,23 @@ import xxhash
 from safetensors.torch import load_file, save_file
 
 import rfork
+from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.errors import ForkError, Reason
 from rfork.protocol.updates import Order, Progress
 from rfork.ranks import Ranks
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
+from rfork.updates import source
+from rfork.updates.model import Broken, Model
 from rfork.updates.replica import Engine, Replica
+from rfork.updates.routes import add_routes
 from rfork.updates.source import Source
-from rfork.updates.updater import Broken, Model, Updater
+from rfork.updates.updater import Updater
 
 TOKEN = "the-token-of-the-updates"
 CONFIG = {"model_type": "toy", "rope_theta": 10000}
+OVERFLOWS = 1024
+"""A toy whose weights begin with this fails its probe."""
 
 _state = {}
 
@@ -62,6 +70,7 @@ class Toy(Model, Engine):
         self.weights, self.failures, self.is_broken = weights, 0, False
         self.may_switch = threading.Event()
         self.may_switch.set()
+        self.opened = Future()
 
     def load(self, named):
         for number, (name, tensor) in enumerate(named):
@@ -78,6 +87,12 @@ class Toy(Model, Engine):
     def stage(self, order):
         return [self.updater.stage(order)]
 
+    def run_trials(self, order):
+        self.updater.run_trials()
+
+    def open(self, failure):
+        self.opened.set_exception(failure) if failure else self.opened.set_result(None)
+
     def cancel(self, order):
         self.updater.cancel(order)
 
@@ -85,28 +100,47 @@ class Toy(Model, Engine):
         self.may_switch.wait()
         began = time.monotonic()
         try:
-            return self.updater.apply(order, paused=pauses).changed(pause_seconds=time.monotonic() - began)
+            result = self.updater.apply(order, paused=pauses, tentative=order.step == "probe")
+            if result.state == "switching":
+                overflows = any(tensor[0] == OVERFLOWS for tensor in self.weights.values())
+                result = self.updater.conclude(
+                    ForkError(Reason.VERSION_MISMATCH, "probed") if overflows else None
+                )
+            return result.changed(pause_seconds=time.monotonic() - began)
         except Broken as error:
             self.is_broken = True
             return Progress().failed(error)
 
 
-def be_replica(folder, scribbles=True, **given):
-    """Gives its URL, once it holds its checkpoint."""
+def be_replica(folder, scribbles=True, served_name="toy", **given):
+    """Gives its URL, once it runs its group's target and holds that."""
     gc.disable()  # vLLM may not collect for hours, so a version's memory must not wait for that.
-    settings, replica = Settings.resolve(given), Replica()
-    node = SwarmNode(settings, listen=True, more_routes=replica.add_routes)
+    settings = Settings.resolve(given)
+    node = SwarmNode(
+        settings, listen=True, more_routes=lambda app, _: add_routes(app, lambda: _state.get("replica"))
+    )
     node.seeder.siblings = [node.seeder.url]
     toy = Toy({name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()})
     toy.scribbles = scribbles
-    start = Source.ordered(
-        Order(ticket=(0, "0" * 32), model=str(folder), label=settings.weights_version), settings
-    )
-    replica.updater = toy.updater = Updater(node, Ranks(), toy, start)
-    replica.engine = _state["toy"] = toy
+    order = Order(ticket=(0, "0" * 32), model=str(folder), label=settings.weights_version)
+    toy.updater = Updater(node, Ranks(), toy, Source.ordered(order, settings, from_storage=True), served_name)
+    _state.update(toy=toy, replica=(replica := Replica(toy.updater)))
+    if target := replica.find_target():
+        toy.updater.begin_on(target, toy.load)
     toy.updater.hold()
+    replica.serve(toy)
+    toy.opened.result(120)
     toy.updater.wait()
     return node.seeder.url
+
+
+def drain():
+    _state["toy"].updater.node.seeder.drain(0)
+
+
+def open_regions():
+    """The number of descriptors that this process's versions take."""
+    return len(list(_regions()))
 
 
 def running():
@@ -128,14 +162,26 @@ def held_bytes():
     """The memory that this process's versions take, once it is at rest."""
     if "toy" in _state:
         _state["toy"].updater.wait()
-    total = 0
+    return sum(info.st_blocks * 512 for info in _regions())
+
+
+def _regions():
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            total += link.stat().st_blocks * 512 if "rfork-version" in os.fspath(link.readlink()) else 0
-    return total
+            if "rfork-version" in os.fspath(link.readlink()):
+                yield link.stat()
 
 
 def publish(weights, name, version, **settings):
     """Until this process ends. Gives its URL."""
     _state[name, version] = rfork.publish(weights, name, version, **settings)
     return _state[name, version].url
+
+
+def lose_storage():
+    """As on a node whose volume is not mounted."""
+
+    def fail(name, *_):
+        raise CheckpointError(f"{name} is not there")
+
+    source.open_checkpoint = fail

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from rfork.cli import doctor, drain, explain, models, status, update
+from rfork.cli import doctor, drain, explain, models, rollback, status, update
 from rfork.cli.terminal import complain
 from rfork.errors import ForkError, SettingsError
 from rfork.flags import add_version
@@ -18,6 +18,7 @@ _COMMANDS = {
     "drain": drain,
     "models": models,
     "update": update,
+    "rollback": rollback,
 }
 
 

@@ -116,9 +116,17 @@ def seeds(census: Census) -> Section:
 def versions(census: Census) -> Section:
     """One row for each replica that takes live updates."""
     return _section(
-        ("REPLICA", "VERSION", "DIGEST", "UPDATES", "FAILED"),
+        ("REPLICA", "SERVES", "VERSION", "DIGEST", "UPDATES", "FAILED", "TARGET"),
         (
-            (url, state.version, (state.digest or "-")[:_KEY_DIGITS], state.updates, state.failed_updates)
+            (
+                url,
+                state.served_name or "-",
+                state.version,
+                (state.digest or "-")[:_KEY_DIGITS],
+                state.updates,
+                state.failed_updates,
+                state.target or "-",
+            )
             for url, seed in sorted(census.seeds.items())
             if (state := seed.status.replica)
         ),

@@ -11,10 +11,11 @@ from dataclasses import asdict
 from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.terminal import say, table
 from rfork.errors import printable
-from rfork.flags import add_settings, resolve_settings
+from rfork.flags import add_settings, resolve_settings, typed_settings
 from rfork.log import format_bytes
 from rfork.protocol.updates import Progress
-from rfork.updates.rollout import Rollout, UpdateResult
+from rfork.updates.fleet import Aim, Fleet
+from rfork.updates.rollout import Rollout, UpdateResult, order_for
 
 SUMMARY = "Move running replicas to a folder, a hub revision or a published version, with no restart."
 
@@ -28,23 +29,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a folder or URI that the replicas see, OWNER/NAME[@REVISION] or NAME@VERSION",
     )
+    parser.add_argument("--count", type=_count, metavar="N", help="update only N replicas, as a canary")
     parser.add_argument(
-        "--at-a-time", type=_count, metavar="N", help="update N replicas at a time, and stop at a failure"
+        "--weights-only",
+        action="store_true",
+        help="keep the running tokenizer, chat template and generation config, although the version's differ",
     )
     # Never from the environment: in a replica's container, that names the weights which it started with.
     parser.add_argument(
         "--weights-version", metavar="LABEL", help="the label to seed a stored checkpoint under"
     )
+    add_aim(parser)
+
+
+def add_aim(parser: argparse.ArgumentParser) -> None:
+    """Give `parser` the flags that `rfork rollback` has too."""
+    parser.add_argument("--served-name", metavar="NAME", help="the replicas that serve this name")
+    parser.add_argument(
+        "--at-a-time", type=_count, metavar="N", help="update N replicas at a time, and stop at a failure"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="show what would happen, and change nothing")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_settings(parser, "seeds", "planner", *ACCESS_SETTINGS, "stall_timeout", "wait_timeout")
 
 
+def aim_of(arguments: argparse.Namespace) -> Aim:
+    """What the flags of `add_aim`, and `--count`, say."""
+    names_seeds, count = "seeds" in typed_settings(arguments), getattr(arguments, "count", None)
+    return Aim(arguments.served_name, names_seeds, count, arguments.at_a_time, arguments.dry_run)
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Update the replicas, print each one's result, and give the exit status."""
-    settings = resolve_settings(arguments, weights_version=arguments.weights_version)
+    settings, aim = resolve_settings(arguments, weights_version=arguments.weights_version), aim_of(arguments)
     label = settings.weights_version if arguments.weights_version else None
-    results = Rollout(arguments.model, settings, label, _ProgressLines()).run(arguments.at_a_time)
-    if arguments.json:
+    order = order_for(arguments.model, label, None, weights_only=arguments.weights_only)
+    rollout = Rollout(Fleet.find(settings, aim), order, aim, ProgressLines())
+    return report(rollout.run(rollout.choose()), arguments.json)
+
+
+def report(results: list[UpdateResult], as_json: bool) -> int:
+    """Print the results, and give the exit status."""
+    if as_json:
         print(json.dumps({"version": 1, "replicas": list(map(asdict, results))}, indent=1))
     else:
         _show(results)
@@ -57,7 +83,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-class _ProgressLines:
+class ProgressLines:
     """One on standard error when a replica moves on, and now and then while bytes move."""
 
     def __init__(self) -> None:
@@ -77,7 +103,10 @@ class _ProgressLines:
 
 
 def _show(results: list[UpdateResult]) -> None:
-    table(("REPLICA", "RESULT", "SIZE", "FROM PEERS", "FROM STORAGE", "DRAIN", "PAUSE"), map(_row, results))
+    table(
+        ("REPLICA", "SERVES", "RESULT", "SIZE", "FROM PEERS", "FROM STORAGE", "DRAIN", "PAUSE"),
+        map(_row, results),
+    )
     for result in results:
         if result.state == "failed":
             say(f"{result.url}: {Progress(state='failed', reason=result.reason, detail=result.detail).error}")
@@ -86,7 +115,10 @@ def _show(results: list[UpdateResult]) -> None:
 
 
 def _row(result: UpdateResult) -> tuple[object, ...]:
+    replica = result.url, result.served_name or "-"
     if result.state in ("failed", "skipped"):
-        return result.url, f"{result.state}: {result.reason}"
+        return *replica, f"{result.state}: {result.reason}" if result.reason else result.state
+    if result.state == "planned":
+        return *replica, "would be updated", format_bytes(result.total_bytes)
     sizes = map(format_bytes, (result.total_bytes, result.peer_bytes, result.storage_bytes))
-    return result.url, result.state, *sizes, f"{result.drain_seconds:.2f} s", f"{result.pause_seconds:.2f} s"
+    return *replica, result.state, *sizes, f"{result.drain_seconds:.2f} s", f"{result.pause_seconds:.2f} s"

@@ -6,7 +6,7 @@ from rfork.discovery.planner import Planner
 from rfork.discovery.static import DnsSeeds, FixedSeed
 from rfork.settings import Settings
 
-__all__ = ["Discovery", "Verdict", "open_discovery"]
+__all__ = ["Discovery", "Planner", "Verdict", "open_discovery"]
 
 
 def open_discovery(settings: Settings) -> dict[str, Discovery]:

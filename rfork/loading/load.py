@@ -42,9 +42,7 @@ def load(
 
     def finish(seconds: float | None = None) -> None:
         searches.close()
-        report = journal.finish(node.settings.report_dir, seconds)
-        if node.seeder and journal.is_kept:
-            node.seeder.record(report)
+        _finish(journal, node, seconds)
 
     def conclude() -> None:
         put_off = journal.elapsed - filled_after
@@ -67,6 +65,27 @@ def load(
     filled_after = journal.elapsed
     when_ready(conclude)
     return journal.report
+
+
+def load_instead(fill: Callable[[], bool], node: SwarmNode, journal: Journal) -> bool:
+    """Whether `fill` has put other weights in place of those that a load would seek. If so, the report ends here."""
+    has_ended = True
+    try:
+        with following(journal, node):
+            has_ended = fill()
+    except BaseException as error:
+        journal.failed(error)
+        raise
+    finally:
+        if has_ended:
+            _finish(journal, node)
+    return has_ended
+
+
+def _finish(journal: Journal, node: SwarmNode, seconds: float | None = None) -> None:
+    report = journal.finish(node.settings.report_dir, seconds)
+    if node.seeder and journal.is_kept:
+        node.seeder.record(report)
 
 
 def offer(describe: Callable[[], Payload], node: SwarmNode, journal: Journal) -> Publication | None:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -35,6 +35,8 @@ class Seeding:
         self.on_joining: list[Callable[[SwarmNode, Ranks], None]] = []
         """Called on all ranks when the node is open, before the first model is built."""
         self.more_routes: Routes | None = None
+        self.load_instead: Callable[[Any], bool] | None = None
+        """Given the target model before it is loaded. True if it has filled that with other weights."""
         self.is_asleep = self.is_frozen = False
         """Whether a sleep, or a checkpoint of the process, has unmapped the weights."""
         self._unguarded = unguarded

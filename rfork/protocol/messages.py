@@ -92,6 +92,11 @@ class ReplicaState(Message):
     """The name of its weights: a folder, a hub id or NAME@VERSION."""
     digest: Key | None = None
     """Of their tensors, where the replica has seen them whole."""
+    served_name: Annotated[str, Field(max_length=4096)] | None = None
+    target: Annotated[str, Field(max_length=4096)] | None = None
+    """The name of the version that its group is to run."""
+    rehearsed: Key | None = None
+    """Stands for its model and options, if those have been seen to survive a reload."""
     architecture: Key
     """Replicas that share it take the same versions."""
     ticket: Ticket | None = None

@@ -153,6 +153,8 @@ class Page(Message):
     seeds: _Urls
     after: Cursor | None = None
     """Asks for the next page. None on the last."""
+    age: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """Seconds since the planner started, or lost its state."""
 
 
 class Ruling(Message):

@@ -1,23 +1,27 @@
 """The messages of a live update, between `rfork update` and a replica's first rank."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from rfork.errors import ForkError, Reason
+from rfork.protocol.groups import ExactVersion, Target
 from rfork.protocol.identity import ContentNames, Identity
 from rfork.protocol.messages import Count, Key, Message, Ticket, Url
 
 UPDATE_ROUTE = "/rfork/v1/update"
 MAX_HINTS = 64
+MAX_ORDER_BYTES = 8 << 20
 
 # A hub id with a revision has its owner and a slash before the `@`, and a folder's path has one too.
 _PUBLISHED = re.compile(r"(\w[\w.-]{0,127})@(\w[\w.:+-]{0,127})", re.ASCII)
 _Text = Annotated[str, Field(max_length=4096)]
 _Seconds = Annotated[float, Field(ge=0, le=86400)]
 
-State = Literal["waiting", "staging", "staged", "switching", "updated", "current", "failed"]
+State = Literal[
+    "waiting", "checking", "staging", "staged", "switching", "updated", "current", "planned", "failed"
+]
 
 
 def is_published(model: str) -> bool:
@@ -46,10 +50,16 @@ class Pin(Message):
 class Order(Message):
     """Tells a replica how far to go with an update. It is sent again and again, and answered with `Progress`."""
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     ticket: Ticket
     model: Annotated[str, Field(min_length=1, max_length=4096)]
-    step: Literal["stage", "apply", "cancel"] = "stage"
+    step: Literal["check", "stage", "probe", "apply", "cancel"] = "stage"
+    """`check` changes nothing. `probe` is `apply`, undone unless the model then answers a request sanely."""
+    digest: Key | None = None
+    """Of the tensors, where the command knows which it means."""
+    weights_only: bool = False
+    """Whether the tokenizer, the chat template and the generation config may differ."""
+    is_first_load: bool = Field(default=False, exclude=True)
     label: Annotated[str, Field(max_length=1024)] | None = None
     """The `weights_version` to offer a stored checkpoint under."""
     pin: Pin | None = None
@@ -57,6 +67,22 @@ class Order(Message):
     """To ask beside those that the replica's own discovery names."""
     wait_seconds: _Seconds = 300
     """For a version to be published, and for running requests to end."""
+
+    @classmethod
+    def for_version(cls, ticket: Ticket, version: ExactVersion, *, is_first_load: bool = False) -> Self:
+        """For a version that replicas of this group have run, so its small files need no check."""
+        return cls(
+            ticket=ticket,
+            model=version.model,
+            label=None if is_published(version.model) else version.identity.weights_version,
+            pin=Pin(identity=version.identity, names=version.names, digest=version.digest),
+            is_first_load=is_first_load,
+        )
+
+    @classmethod
+    def for_target(cls, target: Target, *, is_first_load: bool = False) -> Self:
+        """For a replica that is behind its group."""
+        return cls.for_version(target.ticket, target.version, is_first_load=is_first_load)
 
 
 class Progress(Message):
@@ -80,7 +106,7 @@ class Progress(Message):
     @property
     def has_ended(self) -> bool:
         """Whether it can change no more."""
-        return self.state in ("updated", "current", "failed")
+        return self.state in ("updated", "current", "planned", "failed")
 
     @property
     def error(self) -> ForkError | None:

@@ -9,26 +9,25 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.side_files import side_files_digest
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.errors import ForkError, Reason
-from rfork.weights.manifest import TensorManifest, View
+from rfork.weights.manifest import DTYPES, TensorManifest, View
 
 Outline = dict[str, tuple[str, tuple[int, ...]]]
 """Each tensor's dtype and shape."""
 
 _CONFIGS = ("config.json", "params.json")
 _SIDE_FILES = "quantization settings and Dense layers"
-# They change whenever a model is saved, and nothing that a running model computes depends on them.
-_INCIDENTAL = {
-    "_name_or_path",
-    "_commit_hash",
-    "transformers_version",
-    "use_cache",
-    "dtype",
-    "torch_dtype",
-    "pad_token_id",
-    "bos_token_id",
-    "initializer_range",
-}
-_CAST_ON_LOADING = {"float16", "bfloat16", "float32", "float64"}
+SMALL_FILES = "small files"
+"""The entry of a pin's configuration that has a digest for the meaning of each other small file."""
+TOKENIZER, CHAT_TEMPLATE, GENERATION_CONFIG, PROCESSOR = (
+    "tokenizer",
+    "chat template",
+    "generation config",
+    "processor",
+)
+OPTIONAL = "?"
+"""Begins the name of a file that the engine does not look for, so that only two copies of it can differ."""
+# Who saved the model and from where, and what only transformers' own training and generation read.
+_INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "use_cache", "initializer_range"}
 _HEAD = "lm_head.weight"
 _NEVER_LOADED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 _MOST_NAMED = 5
@@ -39,26 +38,26 @@ def outline_of(manifest: TensorManifest) -> Outline:
     return {v.name: (v.dtype, v.shape) for v in manifest.views if not v.name.endswith(_NEVER_LOADED)}
 
 
-def check_tensors(ours: Outline, manifest: TensorManifest, *, ties_head: bool) -> None:
-    """Raises ForkError, naming them, if tensors are missing, extra or misshapen."""
-    theirs = outline_of(manifest)
-    if ties_head:
-        _check_head_is_a_copy(manifest)
-        ours, theirs = ({n: t for n, t in each.items() if not n.endswith(_HEAD)} for each in (ours, theirs))
-    misshapen = [
+def misshapen(ours: Outline, theirs: Outline) -> str | None:
+    """Names the tensors of the same name whose shapes or types differ. Floats are cast as they are loaded."""
+    found = [
         f"{name} ({theirs[name][0]}{list(theirs[name][1])}, not {dtype}{list(shape)})"
         for name, (dtype, shape) in ours.items()
         if name in theirs
         if shape != theirs[name][1]
-        or not (dtype == theirs[name][0] or {dtype, theirs[name][0]} <= _CAST_ON_LOADING)
+        or not (
+            dtype == theirs[name][0]
+            or all(DTYPES[each].is_floating_point for each in (dtype, theirs[name][0]))
+        )
     ]
-    problems = {
-        "missing": ours.keys() - theirs.keys(),
-        "extra": theirs.keys() - ours.keys(),
-        "misshapen": misshapen,
-    }
-    if found := [f"{kind} tensors: {_some(names)}" for kind, names in problems.items() if names]:
-        raise ForkError(Reason.VERSION_MISMATCH, "; ".join(found))
+    return f"misshapen tensors: {some_of(found)}" if found else None
+
+
+def missing_and_extra(ours: Outline, theirs: Outline, *, ties_head: bool) -> str | None:
+    """Names the tensors that only one side has."""
+    here, there = ({n for n in each if not (ties_head and n.endswith(_HEAD))} for each in (ours, theirs))
+    problems = {"missing": here - there, "extra": there - here}
+    return "; ".join(f"{kind} tensors: {some_of(names)}" for kind, names in problems.items() if names) or None
 
 
 def configuration_at(location: Location) -> dict[str, str]:
@@ -75,7 +74,7 @@ def configuration_at(location: Location) -> dict[str, str]:
 
 def settings_in(configuration: Mapping[str, str], complete: Callable[[Any], Any]) -> dict[str, str]:
     """Each value that matters, by its path. `complete` gives a config.json the engine's defaults and spelling."""
-    parsed = {name: json.loads(text) for name, text in configuration.items()}
+    parsed = {name: json.loads(text) for name, text in configuration.items() if name != SMALL_FILES}
     if _CONFIGS[0] in parsed:
         parsed[_CONFIGS[0]] = complete(parsed[_CONFIGS[0]])
     return {f"{path} in {name}": value for name, config in parsed.items() for path, value in _leaves(config)}
@@ -97,11 +96,32 @@ def check_configuration(
         if here.get(path, "null") != there.get(path, "null")
     ]
     if differing:
-        raise ForkError(Reason.VERSION_MISMATCH, f"its configuration differs: {_some(differing)}")
+        raise ForkError(Reason.VERSION_MISMATCH, f"its configuration differs: {some_of(differing)}")
 
 
-def _check_head_is_a_copy(manifest: TensorManifest) -> None:
-    """The model has one tensor for its head and its embedding, where a fresh load of such a version has two."""
+def check_small_files(ours: Mapping[str, str], theirs: Mapping[str, str], *, weights_only: bool) -> None:
+    """Raises ForkError, naming them, if the small files mean something else. Bare weights pass."""
+    if SMALL_FILES not in theirs or not any(name in theirs for name in _CONFIGS):
+        return
+    here, there = (json.loads(side.get(SMALL_FILES, "{}")) for side in (ours, theirs))
+    # A model that was saved without its tokenizer or processor goes with the running ones.
+    left_out = {TOKENIZER, PROCESSOR} - there.keys() | ({CHAT_TEMPLATE} if TOKENIZER not in there else set())
+    differing = {
+        name
+        for name in here | there
+        if here.get(name) != there.get(name)
+        if name in there or name not in left_out
+        if not name.startswith(OPTIONAL) or (name in here and name in there)
+    }
+    may_stay = {TOKENIZER, CHAT_TEMPLATE, GENERATION_CONFIG}
+    if differing := differing - may_stay if weights_only else differing:
+        names = some_of([name.removeprefix(OPTIONAL) for name in differing])
+        way_out = ". To keep the running ones, add --weights-only" if differing <= may_stay else ""
+        raise ForkError(Reason.VERSION_MISMATCH, f"its small files differ: {names}{way_out}")
+
+
+def check_head_is_a_copy(manifest: TensorManifest) -> None:
+    """Raises ForkError unless it is: this model has one tensor for both, where a fresh load would have two."""
 
     def values(view: View) -> tuple[object, ...]:
         return view.shape, view.storage is not None and manifest.storages[view.storage].digests
@@ -123,6 +143,7 @@ def _leaves(config: Any, path: str = "") -> Iterator[tuple[str, str]]:
             yield from _leaves(value, f"{path}.{key}" if path else str(key))
 
 
-def _some(names: Collection[str]) -> str:
+def some_of(names: Collection[str]) -> str:
+    """The first few, for a message."""
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(sorted(names)[:_MOST_NAMED]) + more

@@ -8,14 +8,16 @@ from torch import nn
 from rfork.errors import ForkError, Reason
 from rfork.weights import attributes
 from rfork.weights.layouts.state import walk_model
+from rfork.weights.walk import Contents
 
 
 class GraphInputs:
     """Taken before the weights are replaced. It keeps the memory that CUDA graphs point at alive."""
 
-    def __init__(self, model: nn.Module, is_captured: Callable[[torch.Tensor], bool]) -> None:
+    def __init__(
+        self, model: nn.Module, contents: Contents, is_captured: Callable[[torch.Tensor], bool]
+    ) -> None:
         self._model = model
-        contents = walk_model(model)
         self._floats = attributes.floats(contents)
         self._tensors = {
             path: tensor.data
@@ -24,8 +26,11 @@ class GraphInputs:
         }
 
     @torch.no_grad()
-    def keep_valid(self) -> None:
-        """Move tensors that loading made anew back to their old addresses. Raises ForkError if that cannot do."""
+    def keep_valid(self) -> set[str]:
+        """Move tensors that loading made anew back to their old addresses, and give the paths of all tensors.
+
+        Raises ForkError if that cannot do.
+        """
         contents = walk_model(self._model)
         for path, value in attributes.floats(contents).items():
             # Kernels cache such numbers too, so this holds in eager mode. A stopwatch's reading is not one.
@@ -44,6 +49,7 @@ class GraphInputs:
             with torch.inference_mode(new.is_inference() or old.is_inference()):
                 old.copy_(new)
                 new.data = old
+        return set(contents.tensors)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:

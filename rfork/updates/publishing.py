@@ -1,5 +1,6 @@
 """Offering a trainer's tensors as a version."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Self
@@ -19,6 +20,11 @@ from rfork.updates.version import NamedTensors, Version, capture
 from rfork.weights.inventory import why_unmovable
 
 Tensors = nn.Module | Mapping[str, torch.Tensor] | NamedTensors
+
+# What torch.compile, activation checkpointing and FSDP add to the names of the modules that they wrap.
+_WRAPPERS = re.compile(
+    r"(?:^|(?<=\.))_(?:orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\.(?:module\.)?"
+)
 
 _latest: dict[str, Version] = {}
 """By name, for the next version's difference."""
@@ -81,6 +87,10 @@ def _checked(tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
         raise SettingsError(
             f"expected a module, a state dict or named tensors, not a {type(tensors).__name__}"
         )
+    # DistributedDataParallel puts it before every name.
+    prefix = (
+        "module." if isinstance(named, Mapping) and all(str(n).startswith("module.") for n in named) else ""
+    )
     seen, nbytes = set[str](), 0
     for pair in pairs:
         match pair:
@@ -93,6 +103,7 @@ def _checked(tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
                 )
             case _:
                 raise SettingsError(f"expected pairs of a name and a tensor, not a {type(pair).__name__}")
+        name = _WRAPPERS.sub("", name.removeprefix(prefix))
         if problem := "is given twice" if name in seen else why_unmovable(whole):
             raise SettingsError(f"`{name}` {problem}")
         seen.add(name)

@@ -1,4 +1,4 @@
-"""A replica's side of `rfork update`: the route on its first rank, and the thread that takes each order through."""
+"""A replica's first rank, which takes each update through its steps: for a command, or to catch up with its group."""
 
 import threading
 import time
@@ -7,28 +7,33 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from fastapi import FastAPI, HTTPException
-
 from rfork import threads
 from rfork.errors import ForkError, Reason, printable
 from rfork.log import format_bytes, logger
+from rfork.protocol.groups import EXCHANGE_SECONDS, Membership, Standing, Target
 from rfork.protocol.messages import Ticket
-from rfork.protocol.updates import UPDATE_ROUTE, Order, Progress
-from rfork.updates.source import as_fork_error
+from rfork.protocol.updates import Order, Progress, is_published
+from rfork.updates.group import GroupView
+from rfork.updates.source import Source, as_fork_error, is_on_offer
 from rfork.updates.updater import Updater
 
 _POLL_SECONDS = 0.02
 _POLL_RANKS_SECONDS = 0.25
 _MOST_JOBS_KEPT = 16
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 10, 600
 _SUPERSEDED = ForkError(Reason.SUPERSEDED, "another update was ordered")
 
 
 class Engine(ABC):
-    """What runs the ranks. Its methods are called from a background thread, and raise ForkError."""
+    """What runs the ranks. Its methods are called from background threads, and raise ForkError."""
 
     @abstractmethod
     def stage(self, order: Order) -> list[Progress]:
         """`Updater.stage` on every rank, between two steps."""
+
+    @abstractmethod
+    def run_trials(self, order: Order) -> None:
+        """`Updater.run_trials` likewise."""
 
     @abstractmethod
     def cancel(self, order: Order) -> None:
@@ -38,66 +43,185 @@ class Engine(ABC):
     def switch(self, order: Order, *, pauses: bool) -> Progress:
         """`Updater.apply` on every rank. If it `pauses`, running requests end first and new ones wait."""
 
+    def open(self, failure: ForkError | None) -> None:  # noqa: B027
+        """Begin to answer requests. Given a failure, stop instead."""
+
 
 @dataclass(eq=False)
 class _Job:
     order: Order
     progress: Progress = field(default_factory=Progress)
     step: str = "stage"
-    heard_at: float = 0
+    heard_at: float | None = None
+    """When its command last spoke. None if the replica began it by itself."""
 
 
 class Replica:
     """Of two orders, the one with the greater ticket is the last to be applied, in whatever order they come."""
 
-    def __init__(self) -> None:
-        self.updater: Updater | None = None
-        """Set once the model is loaded."""
-        self.engine: Engine | None = None
-        """Set once it serves."""
+    def __init__(self, updater: Updater) -> None:
+        """Call on the first rank of a replica that listens."""
+        self.updater = updater
+        content = updater.start.content if isinstance(updater.start, Source) else None
+        self.group = GroupView(updater.node, updater.group, content, self._membership)
         self.obstacle: str | None = None
-        """Why it never will have an `engine`."""
-        self._lock = threading.Lock()
+        """Why it never will have an engine."""
+        self._engine: Engine | None = None
+        self._lock = threading.RLock()
         self._jobs: dict[Ticket, _Job] = {}
+        self._checks: dict[Ticket, _Job] = {}
+        self._current: _Job | None = None
         self._thread: Future[None] | None = None
+        self._retry_at, self._retry_pause = 0.0, _FIRST_RETRY_SECONDS
+        self._closed = threading.Event()
 
-    def add_routes(self, app: FastAPI, _: object) -> None:
-        """To a seed's, which all need the token."""
+    def find_target(self) -> Target | None:
+        """Ask around for the version that a replica of this group has to start on, if it is not running that."""
+        if isinstance(self.updater.start, ForkError) or self.obstacle:
+            return None
+        self.group.look_for_target()
+        return self._unmet_target()
 
-        @app.post(UPDATE_ROUTE)
-        async def update(order: Order) -> Progress:
-            if self.updater is None or not self.updater.leads:
-                raise HTTPException(404, "only the first rank of a loaded replica takes updates")
-            return self._take(order, self.updater)
+    def serve(self, engine: Engine) -> None:
+        """In the background: reach the group's target, open the engine, and follow the target from then on."""
+        self._engine = engine
+        threads.start("group", self._follow_target, engine)
 
-    def _take(self, order: Order, updater: Updater) -> Progress:
+    def close(self) -> None:
+        """Stop following the target."""
+        self._closed.set()
+
+    def take(self, order: Order) -> Progress:
+        """Begin or go on with a command's order, and say how far it has come. It does not block."""
         with self._lock:
+            if order.step == "check":
+                return self._check(order).progress
             if (job := self._jobs.get(order.ticket)) is None:
-                if self._jobs and order.ticket < max(self._jobs):
+                if (last := self.updater.state.ticket) and order.ticket < last:
                     return Progress().failed(_SUPERSEDED)
-                self._jobs[order.ticket] = job = _Job(order, heard_at=time.monotonic())
-                self._jobs = dict(list(self._jobs.items())[-_MOST_JOBS_KEPT:])
-                updater.note(ticket=order.ticket)
-                self._thread = threads.start("order", self._run, job, updater, self._thread)
-            job.step, job.heard_at = order.step, time.monotonic()
+                job = self._begin(_Job(order, heard_at=time.monotonic()))
+            if job.heard_at is not None:
+                job.step, job.heard_at = order.step, time.monotonic()
             return job.progress
 
-    def _run(self, job: _Job, updater: Updater, before: Future[None] | None) -> None:
+    def _membership(self, standing: Standing) -> Membership:
+        updater, seeder = self.updater, self.updater.node.seeder
+        if target := standing.target:
+            with self._lock:
+                updater.note(
+                    target=target.version.model,
+                    ticket=max(target.ticket, updater.state.ticket or target.ticket),
+                )
+        return Membership(
+            url=seeder.url if seeder else "http://localhost:1",
+            standing=standing,
+            applied=updater.applied,
+            running=running.exact() if (running := updater.running) else None,
+            previous=updater.previous,
+        )
+
+    def _unmet_target(self) -> Target | None:
+        """A published version stays a target only while somebody holds it."""
+        target, updater = self.group.membership.standing.target, self.updater
+        if target is None or (updater.applied and updater.applied >= target.ticket):
+            return None
+        if is_published(target.version.model) and not is_on_offer(
+            target.version, updater.node, or_maybe=True
+        ):
+            logger.warning(
+                "rfork: nobody holds the group's target, %s, any more", printable(target.version.model)
+            )
+            updater.applied = target.ticket
+            return None
+        return target
+
+    def _follow_target(self, engine: Engine) -> None:
+        failure = None
+        try:
+            with as_fork_error(Reason.CANNOT_UPDATE):
+                self.group.exchange()
+                while failure is None and self._is_behind():
+                    wait(filter(None, [self._thread]))
+                    failure = self._catch_up()
+        except ForkError as error:
+            failure = error
+        engine.open(failure)
+        while not self._closed.wait(EXCHANGE_SECONDS):
+            self.group.exchange()
+            if time.monotonic() > self._retry_at and self._is_behind():
+                self._catch_up()
+
+    def _is_behind(self) -> bool:
+        return isinstance(self.updater.start, Source) and not self.obstacle and bool(self._unmet_target())
+
+    def _catch_up(self) -> ForkError | None:
+        with self._lock:
+            if (target := self.group.target) is None or (self._thread and not self._thread.done()):
+                return None
+            if self.updater.applied and self.updater.applied >= target.ticket:
+                return None
+            job = self._begin(_Job(Order.for_target(target), step="apply"))
+            thread = self._thread
+        wait(filter(None, [thread]))
+        if (error := job.progress.error) is None:
+            self.updater.previous = target.previous
+        return None if error is None or error.reason is Reason.SUPERSEDED else error
+
+    def _begin(self, job: _Job) -> _Job:
+        ticket, updater = job.order.ticket, self.updater
+        self._jobs = dict([*self._jobs.items(), (ticket, job)][-_MOST_JOBS_KEPT:])
+        updater.note(ticket=max(ticket, updater.state.ticket or ticket))
+        self._current, self._thread = job, threads.start("order", self._run, job, self._thread)
+        return job
+
+    def _check(self, order: Order) -> _Job:
+        def run(job: _Job) -> None:
+            try:
+                if self.obstacle:
+                    raise ForkError(Reason.CANNOT_UPDATE, self.obstacle)
+                while (progress := self.updater.check(order)).state == "checking":
+                    self._await_engine(order, lambda: None).run_trials(order)
+                job.progress = progress
+            except ForkError as error:
+                job.progress = Progress().failed(error)
+
+        if (job := self._checks.get(order.ticket)) is None:
+            self._checks = dict(
+                [*self._checks.items(), (order.ticket, job := _Job(order))][-_MOST_JOBS_KEPT:]
+            )
+            threads.start("check", run, job)
+        return job
+
+    def _run(self, job: _Job, before: Future[None] | None) -> None:
         wait(filter(None, [before]))
         try:
             with as_fork_error(Reason.CANNOT_UPDATE):
-                result = self._carry_out(job, updater)
+                result = self._carry_out(job)
         except ForkError as error:
             result = job.progress.failed(error)
-        record(updater, job.order, result)
+        if result.error is None:
+            self._retry_at, self._retry_pause = 0, _FIRST_RETRY_SECONDS
+        else:
+            self._retry_at = time.monotonic() + self._retry_pause
+            self._retry_pause = min(2 * self._retry_pause, _LONGEST_RETRY_SECONDS)
+        record(self.updater, job.order, result)
         job.progress = result
 
-    def _carry_out(self, job: _Job, updater: Updater) -> Progress:
-        order, deadline = job.order, time.monotonic() + job.order.wait_seconds
-        self._until(job, updater, lambda: bool(self.engine or self.obstacle or time.monotonic() > deadline))
-        if (engine := self.engine) is None:
-            starting = "it is still starting, or its engine has no process of its own"
-            raise ForkError(Reason.CANNOT_UPDATE, self.obstacle or starting)
+    def _await_engine(self, order: Order, check: Callable[[], None]) -> Engine:
+        deadline = time.monotonic() + order.wait_seconds
+        while (engine := self._engine) is None:
+            check()
+            if self.obstacle or time.monotonic() > deadline:
+                starting = "it is still starting, or its engine has no process of its own"
+                raise ForkError(Reason.CANNOT_UPDATE, self.obstacle or starting)
+            time.sleep(_POLL_SECONDS)
+        return engine
+
+    def _carry_out(self, job: _Job) -> Progress:
+        order, updater = job.order, self.updater
+        if self.obstacle:
+            raise ForkError(Reason.CANNOT_UPDATE, self.obstacle)
+        engine = self._await_engine(order, lambda: self._check_still_wanted(job))
 
         def is_staged() -> bool:
             hosts = engine.stage(order) if updater.spans_hosts else [updater.stage(order)]
@@ -106,36 +230,38 @@ class Replica:
             job.progress = next((host for host in hosts if host.state != "staged"), hosts[0]).changed(
                 streams=any(host.streams for host in hosts), is_current=all(host.is_current for host in hosts)
             )
+            if any(host.state == "checking" for host in hosts):
+                engine.run_trials(order)
             return job.progress.state == "staged"
 
         try:
-            self._until(
-                job, updater, is_staged, _POLL_RANKS_SECONDS if updater.spans_hosts else _POLL_SECONDS
-            )
-            self._until(job, updater, lambda: job.step == "apply")
+            self._until(job, is_staged, _POLL_RANKS_SECONDS if updater.spans_hosts else _POLL_SECONDS)
+            self._until(job, lambda: job.step in ("apply", "probe"))
             job.progress = job.progress.changed(state="switching")
-            return engine.switch(order, pauses=not job.progress.is_current)
+            return engine.switch(
+                order.model_copy(update={"step": job.step}), pauses=not job.progress.is_current
+            )
         finally:
             updater.cancel(order)
             if updater.spans_hosts:
                 engine.cancel(order)
 
-    def _until(
-        self, job: _Job, updater: Updater, is_done: Callable[[], bool], pause: float = _POLL_SECONDS
-    ) -> None:
-        lease = 6 * updater.node.settings.stall_timeout
+    def _until(self, job: _Job, is_done: Callable[[], bool], pause: float = _POLL_SECONDS) -> None:
         while True:
-            if updater.state.ticket != job.order.ticket:
-                raise _SUPERSEDED.detached()
-            if job.step == "cancel":
-                raise ForkError(Reason.CANNOT_UPDATE, "the update was called off")
+            self._check_still_wanted(job)
             if is_done():
                 return
-            if time.monotonic() - job.heard_at > lease:
-                raise ForkError(
-                    Reason.CANNOT_UPDATE, f"whoever ordered the update was silent for {lease:g} s"
-                )
             time.sleep(pause)
+
+    def _check_still_wanted(self, job: _Job) -> None:
+        lease = 6 * self.updater.node.settings.stall_timeout
+        with self._lock:
+            if job is not self._current:
+                raise _SUPERSEDED.detached()
+        if job.step == "cancel":
+            raise ForkError(Reason.CANNOT_UPDATE, "the update was called off")
+        if job.heard_at is not None and time.monotonic() - job.heard_at > lease:
+            raise ForkError(Reason.CANNOT_UPDATE, f"whoever ordered the update was silent for {lease:g} s")
 
 
 def record(updater: Updater, order: Order, result: Progress) -> None:

@@ -8,16 +8,22 @@ from dataclasses import dataclass
 from rfork.checkpoint.content import Content, checkpoint_identity
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason, RforkError, SettingsError
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.opening import open_checkpoint
 from rfork.log import logger
-from rfork.protocol.updates import Order, Pin, Progress, published_identity
-from rfork.report import Journal
+from rfork.protocol.groups import ExactVersion
+from rfork.protocol.updates import Order, Pin, Progress, is_published, published_identity
+from rfork.ranks import Ranks
+from rfork.report import Journal, Report
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
 from rfork.updates.compatibility import configuration_at
+from rfork.updates.group import is_gone
+from rfork.updates.version import digest_of_tensors
+from rfork.weights.manifest import TensorManifest
 
 _POLL_SECONDS = 0.2
 
@@ -54,6 +60,11 @@ class Tally:
         self.cancelled = False
         self._journals: list[Journal] = []
 
+    @property
+    def reports(self) -> list[Report]:
+        """Of its loads."""
+        return [journal.report for journal in self._journals]
+
     def journal(self, name: str) -> Journal:
         """For one more load."""
         self._journals.append(journal := _Journal(name, self))
@@ -66,7 +77,7 @@ class Tally:
 
     def added_to(self, progress: Progress) -> Progress:
         """With the counts so far."""
-        reports = [journal.report for journal in self._journals]
+        reports = self.reports
         peers = sum(sum(list(report.seeds.values())) for report in reports)
         storage = sum(report.storage_bytes for report in reports)
         return progress.changed(
@@ -93,6 +104,37 @@ class _Journal(Journal):
         self._tally.check()
 
 
+def on_all_ranks(
+    ranks: Ranks, what: str, reason: Reason, step: Callable[[], None] | None
+) -> ForkError | None:
+    """Run `step`, and give every rank the failure of the first rank that has one."""
+    own = None
+    try:
+        with as_fork_error(reason):
+            if step:
+                step()
+    except ForkError as error:
+        own = error.reason, error.detail
+    failures = [(rank, told) for rank, told in enumerate(ranks.gather(what, own)) if told]
+    for rank, (found, detail) in failures[:1]:
+        return ForkError(found, f"rank {rank}: {detail}" if rank else detail)
+    return None
+
+
+def is_on_offer(
+    version: ExactVersion, node: SwarmNode, seeds: Sequence[str] = (), *, or_maybe: bool = False
+) -> bool:
+    """Whether a peer has all of it. With `or_maybe`, a peer that is silent may have it too."""
+    finder = Finder(node, Tally().journal(version.model))
+    finder.acquaintances.update(seeds)
+
+    def has_it(survey: Survey) -> bool:
+        return any(found.offer.complete for found in finder.candidates(survey, version.identity))
+
+    survey = finder.survey(version.identity).wait(has_it)
+    return has_it(survey) or (or_maybe and not all(map(is_gone, survey.failures.values())))
+
+
 @dataclass(eq=False)
 class Source:
     """One exact version, by name."""
@@ -102,34 +144,62 @@ class Source:
     content: Content | None = None
     seeds: Sequence[str] = ()
     """To ask beside those that discovery names."""
+    location: Location | None = None
+    """Of its small files, if they are at hand and have yet to be checked."""
 
     @classmethod
     def stored(cls, name: str, content: Content, location: Location, settings: Settings) -> "Source":
         """A checkpoint in storage. Raises CheckpointError."""
         identity = checkpoint_identity(content.name, location, settings)
         pin = Pin(identity=identity, names=content.names, configuration=configuration_at(location))
-        return cls(name, pin, content)
+        return cls(name, pin, content, location=location)
 
     @classmethod
-    def ordered(cls, order: Order, settings: Settings) -> "Source":
+    def find(
+        cls, order: Order, node: SwarmNode, tally: Tally, held: Callable[[], list["Source"]]
+    ) -> "Source":
+        """The version that an order means. `held` gives those in this process's memory. Raises RforkError."""
+        if order.pin is None and is_published(order.model):
+            return cls._published(order, node, tally, held)
+        pinned = order.pin and order.pin.digest and cls(order.model, order.pin, None, order.seeds)
+        is_at_hand = isinstance(pinned, Source) and (
+            is_published(order.model)
+            or any(each.pin.identity == pinned.pin.identity for each in held())
+            or is_on_offer(pinned.exact(), node, order.seeds)
+        )
+        return cls.ordered(order, node.settings, from_storage=not is_at_hand)
+
+    @classmethod
+    def ordered(cls, order: Order, settings: Settings, *, from_storage: bool) -> "Source":
         """The version that an order pins, or else the checkpoint that it names. Raises RforkError."""
-        if order.pin and order.pin.digest:
-            return cls(order.model, order.pin, None, order.seeds)
+        pin = order.pin
+        if pin and (is_published(order.model) or (pin.digest and not from_storage)):
+            return cls(order.model, pin, None, order.seeds)
         # The replica's own label stands for the weights that it started with, and must never name others.
         settings = settings.model_copy(update={"weights_version": order.label})
         checkpoint = open_checkpoint(order.model, settings, order.seeds)
-        if order.pin and order.pin.names.proves_different(checkpoint.content.names):
-            raise ForkError(Reason.STORAGE_CHANGED, f"{order.model} differs from what another replica found")
+        if pin and pin.names.proves_different(checkpoint.content.names):
+            raise ForkError(
+                Reason.STORAGE_CHANGED, f"{order.model} no longer has the tensors that replicas ran"
+            )
         source = cls.stored(order.model, checkpoint.content, checkpoint.location, settings)
         source.seeds = order.seeds
+        if pin:
+            source.pin = source.pin.model_copy(
+                update={"digest": pin.digest, "configuration": pin.configuration}
+            )
+            source.location = None
         return source
 
     @classmethod
-    def published(
-        cls, order: Order, node: SwarmNode, tally: Tally, held: Callable[[], Pin | None]
+    def _published(
+        cls, order: Order, node: SwarmNode, tally: Tally, held: Callable[[], list["Source"]]
     ) -> "Source":
-        """Wait until somebody offers NAME@VERSION, or it is `held` here. Raises RforkError."""
-        finder, wanted = Finder(node, tally.journal(order.model)), published_identity(order.model)
+        """Wait until somebody offers NAME@VERSION, or it is held here."""
+        finder, wanted = (
+            Finder(node, tally.journal(order.model)),
+            published_identity(order.model, order.digest),
+        )
         finder.acquaintances.update(order.seeds)
         deadline = time.monotonic() + order.wait_seconds
         polls = False
@@ -139,16 +209,17 @@ class Source:
                 [c for c in finder.candidates(survey, wanted) if c.offer.complete],
                 survey.statuses,
             )
-            # Replicas may hold what an earlier run published under this name, so the publisher has the last word.
-            found = [c for c in found if statuses[c.url].replica is None] or found
+            # Others may hold what an earlier run published under this name, so the publisher has the last word.
+            found = [c for c in found if not (statuses[c.url].replica or statuses[c.url].mirror)] or found
             if len(digests := {candidate.offer.identity.content for candidate in found}) > 1:
                 urls = ", ".join(candidate.url for candidate in found[:8])
                 raise ForkError(Reason.CANNOT_UPDATE, f"{order.model} names different tensors at {urls}")
             if found:
                 pin = Pin(identity=published_identity(order.model, digest := digests.pop()), digest=digest)
                 return cls(order.model, pin, None, [*order.seeds, found[0].url])
-            if (own := held()) and not wanted.differences(own.identity):
-                return cls(order.model, own, None, order.seeds)
+            for own in held():
+                if not wanted.differences(own.pin.identity):
+                    return cls(order.model, own.pin, None, order.seeds)
             if time.monotonic() > deadline:
                 raise ForkError(
                     Reason.NO_VERSION, f"nobody offered {order.model} in {order.wait_seconds:g} s"
@@ -156,8 +227,40 @@ class Source:
             tally.check()
             time.sleep(_POLL_SECONDS)
 
-    def reading(self, node: SwarmNode, tally: Tally) -> CheckpointReading:
-        """To take its tensors one by one, in bounded memory. Raises RforkError."""
+    def exact(self) -> ExactVersion:
+        """As a target or a rollback names it."""
+        pin = self.pin
+        return ExactVersion(model=self.name[:4096], identity=pin.identity, names=pin.names, digest=pin.digest)
+
+    def pin_to(self, manifest: TensorManifest) -> None:
+        """These are its tensors. Raises ForkError if others were meant."""
+        if not manifest.digests_follow:
+            if self.pin.digest not in (None, digest := digest_of_tensors(manifest)):
+                raise ForkError(
+                    Reason.STORAGE_CHANGED, f"{self.name} no longer has the tensors that replicas ran"
+                )
+            self.pin = self.pin.model_copy(update={"identity": manifest.identity, "digest": digest})
+
+    def in_storage(self, settings: Settings) -> "Source":
+        """The same version with files that this replica can read now. Raises RforkError if there are none."""
+        if is_published(self.name) or not settings.fallback:
+            raise ForkError(
+                Reason.CANNOT_UPDATE, f"it does not hold {self.name}, and cannot read it from storage"
+            )
+        source = (
+            self
+            if self.content
+            else self.ordered(Order.for_version((0, "0" * 32), self.exact()), settings, from_storage=True)
+        )
+        if source.content is None or not source.content.has_files:
+            raise ForkError(Reason.CANNOT_UPDATE, f"it does not hold {self.name}, and has no files of it")
+        source.content.check_unchanged()
+        return source
+
+    def reading(self, node: SwarmNode, tally: Tally, *, asks: bool = True) -> CheckpointReading:
+        """To take its tensors one by one, in bounded memory. Unless it `asks`, files go before peers."""
         finder = Finder(node, tally.journal(self.name), self.content)
         finder.acquaintances.update(self.seeds)
-        return CheckpointReading(self.pin.identity, finder, finder.survey(self.pin.identity).wait())
+        has_files = self.content and self.content.has_files and node.settings.fallback
+        survey = None if has_files and not asks else finder.survey(self.pin.identity).wait()
+        return CheckpointReading(self.pin.identity, finder, survey)

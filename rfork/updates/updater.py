@@ -1,54 +1,38 @@
-"""One rank's versions: the one that it runs, the one that it holds, the one being staged, and the step between."""
+"""One rank's part in updates: staging a version while the replica serves, and switching to it."""
 
 import os
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-from rfork import threads
+import torch
+
 from rfork.errors import ForkError, Reason, RforkError, printable
 from rfork.loading.checkpoint_stream import stream_tensors
 from rfork.log import logger
+from rfork.protocol.groups import ExactVersion, Group, Target
 from rfork.protocol.identity import digest_of
-from rfork.protocol.messages import ReplicaState
-from rfork.protocol.updates import MAX_HINTS, Order, Progress, is_published
+from rfork.protocol.messages import ReplicaState, Ticket
+from rfork.protocol.updates import MAX_HINTS, Order, Progress
 from rfork.ranks import Ranks
 from rfork.swarm.node import SwarmNode
-from rfork.updates.compatibility import Outline, check_configuration, check_tensors, outline_of, settings_in
-from rfork.updates.source import Source, Tally, as_fork_error
-from rfork.updates.staging import NoRoom, stage
+from rfork.updates.compatibility import outline_of, settings_in
+from rfork.updates.fit import Fit, NeedsTrial
+from rfork.updates.model import Broken, Model
+from rfork.updates.shelf import Shelf
+from rfork.updates.source import Source, Tally, as_fork_error, on_all_ranks
+from rfork.updates.staging import Check, NoRoom, stage
+from rfork.updates.values import check_finite, checked_finite
 from rfork.updates.version import Loan, NamedTensors, Version, digest_of_tensors
 from rfork.weights.manifest import TensorManifest
 
 UNKNOWN = "unknown"
-
-
-class Model(ABC):
-    """What an update needs of an engine's model, on one rank."""
-
-    ties_head = False
-    """Whether its head and its embedding are one tensor."""
-
-    @abstractmethod
-    def load(self, tensors: NamedTensors) -> None:
-        """Replace every weight."""
-
-    def restore(self, tensors: NamedTensors) -> None:
-        """After `load` has failed, given the version before."""
-        self.load(tensors)
-
-    def complete(self, config: Any) -> Any:
-        """A config.json with the defaults and the spelling that the engine gives it."""
-        return config
-
-
-class Broken(ForkError):
-    """The model holds parts of two versions. The engine must never run it again."""
+_KEEP_A_WAY_BACK = (
+    "Give the replica the host memory for a version, and leave `retain` on. Or restart it on the new version."
+)
 
 
 @dataclass(eq=False)
@@ -65,36 +49,68 @@ class _Handover(NamedTuple):
 
     progress: Progress
     seeds: list[str]
+    has_files: bool
     new: Loan | None
     old: Loan | None
+
+
+class _Switch(NamedTuple):
+    """A switch that has been made, and may yet be undone."""
+
+    order: Order
+    source: Source
+    version: Version | None
+    way_back: Loan | None
+    result: Progress
 
 
 class Updater:
     """The first rank of each host stages and holds versions, and lends them to the others there."""
 
-    def __init__(self, node: SwarmNode, ranks: Ranks, model: Model, start: Source | ForkError) -> None:
+    def __init__(
+        self, node: SwarmNode, ranks: Ranks, model: Model, start: Source | ForkError, served_name: str
+    ) -> None:
         """Call on all ranks. `start` is the model's checkpoint, or why this replica cannot be updated."""
         self.node = node
+        self.start = start
         self.leads = ranks.leads
         hosts = ranks.gather("hosts", _shared_memory_domain())
         self.spans_hosts = len(set(hosts)) > 1
-        self.state = ReplicaState(version=UNKNOWN, architecture=digest_of(None))
+        self.state = ReplicaState(
+            version=UNKNOWN, served_name=served_name[:4096], architecture=digest_of(None)
+        )
+        self.applied: Ticket | None = None
+        """Of the last update that was taken."""
+        self.previous: ExactVersion | None = None
+        """What ran before the present tensors."""
+        self.running: Source | None = None
         self._holder = hosts.index(hosts[ranks.rank])
         self._ranks = ranks
         self._model = model
-        self._start = start
         self._lock = threading.RLock()
-        self._outline: Outline | None = None
-        self._running: Source | None = None
-        self._held: tuple[Source, Version] | None = None
+        self._shelf = Shelf(node.settings.stall_timeout)
+        self._is_blank = False
+        self._last_update: Source | None = None
         self._holding = Tally()
         self._job: _Job | None = None
-        self._background: Future[None] | None = None
+        self._tentative: _Switch | None = None
         if isinstance(start, Source):
+            self.fit = Fit(node, ranks, model, start)
             self.note(architecture=digest_of(settings_in(start.pin.configuration, model.complete)))
             self._run(start)
         if node.seeder and ranks.leads:
-            node.seeder.replica = lambda: self.state
+            node.seeder.show_replica(lambda: self.state)
+
+    @property
+    def group(self) -> Group:
+        """The group that this replica belongs to."""
+        start, state = self.start, self.state
+        return Group(
+            served_name=state.served_name or "",
+            architecture=state.architecture,
+            model=start.name[:4096] if isinstance(start, Source) else UNKNOWN,
+            label=self.node.settings.weights_version,
+        )
 
     def note(self, **fields: object) -> None:
         """Change what the replica's status shows."""
@@ -103,14 +119,74 @@ class Updater:
 
     def hold(self) -> None:
         """In the background, bring the running version into host memory: to seed it, and as the next one's base."""
-        if self._stages and (source := self._running):
+        if self._stages and (source := self.running):
             self._holding.cancelled, self._holding = True, (tally := Tally())
-            self._queue(lambda: self._hold(source, tally))
+            self._shelf.queue(lambda: self._hold(source, tally))
 
     def replaced(self, source: Source | None) -> None:
         """The engine has changed the weights by itself: to this checkpoint, or to what nobody can name."""
+        self._last_update = None
         self._run(source)
         self.hold()
+
+    def blanked(self) -> None:
+        """The weights are of no worth now, so an update needs no way back to them."""
+        self._run(None)
+        self._is_blank = True
+
+    @property
+    def was_updated(self) -> bool:
+        """Whether the weights are, or were until they were blanked, those of an update."""
+        return self._last_update is not None
+
+    def reload(self) -> None:
+        """Call on all ranks, if it `was_updated`. Loads that version again. Raises ForkError."""
+        source = self._last_update
+        version = self._shelf.version_of(source)
+        loan = self._ranks.gather("lent", version.lend() if version else None)[self._holder]
+        if failure := on_all_ranks(
+            self._ranks, "reloading", Reason.APPLY_FAILED, lambda: self._restore(source, loan)
+        ):
+            self.blanked()
+            raise failure
+        self._run(source)
+
+    def run_trials(self) -> None:
+        """Call on all ranks, on the engine's thread. Raises ForkError if they cannot begin."""
+        if isinstance(self.start, ForkError):
+            raise ForkError(Reason.CANNOT_UPDATE, self.start.detail)
+        source = self.running or self.start
+
+        def real_tensors(names: set[str]) -> dict[str, torch.Tensor]:
+            if version := self._shelf.version_of(source):
+                return {v.name: version.tensor(v).clone() for v in version.manifest.views if v.name in names}
+            return self.fit.read_tensors(source, names)
+
+        self.fit.run_trials(real_tensors)
+        with self._lock:
+            if (job := self._job) and job.progress.state == "checking":
+                job.progress = Progress()
+                self._shelf.queue(lambda: self._stage(job))
+
+    def check(self, order: Order) -> Progress:
+        """Whether the version would be taken. No tensor moves, and no other update is disturbed."""
+        job = _Job(order)
+        try:
+            with as_fork_error(Reason.CANNOT_UPDATE):
+                source = self._find(job)
+                held = self._shelf.find(source)
+                manifest = held.manifest if held else source.reading(self.node, job.tally).manifest
+                try:
+                    self.fit.check_tensors(manifest)
+                except NeedsTrial:
+                    return Progress(state="checking")
+                digest = None if manifest.digests_follow else digest_of_tensors(manifest)
+                if digest is not None and digest == self.state.digest:
+                    return Progress(state="current", total_bytes=manifest.nbytes)
+                self._check_way_back()
+                return Progress(state="planned", total_bytes=manifest.nbytes)
+        except ForkError as error:
+            return Progress().failed(error)
 
     def stage(self, order: Order) -> Progress:
         """Begin to stage, unless that has begun, and say how far it is. It calls any other update off."""
@@ -120,12 +196,21 @@ class Updater:
             if (job := self._job) is None or job.order.ticket != order.ticket:
                 self._discard()
                 self._job = job = _Job(order)
-                self._queue(lambda: self._stage(job))
+                self._shelf.queue(lambda: self._stage(job))
             return job.tally.added_to(job.progress)
+
+    def stage_and_wait(self, order: Order) -> None:
+        """Call on all ranks, on the engine's thread. `apply` then has the version, or why there is none."""
+        while True:
+            self.stage(order)
+            self.wait()
+            if not any(self._ranks.gather("checking", self.stage(order).state == "checking")):
+                return
+            self.run_trials()
 
     def wait(self) -> None:
         """Until all that was begun in the background has ended. Each step there has its deadline."""
-        wait(filter(None, [self._background]))
+        self._shelf.wait()
 
     def cancel(self, order: Order) -> None:
         """Free what was staged for this order, if it was not applied."""
@@ -133,34 +218,60 @@ class Updater:
             if self._job and self._job.order.ticket == order.ticket:
                 self._discard()
 
-    def apply(self, order: Order, *, paused: bool) -> Progress:
-        """Call on all ranks, with no request in flight if `paused`. All change, or none does. Raises only Broken."""
-        with self._lock:
-            job = self._job if self._job and self._job.order.ticket == order.ticket else None
-            self._job = None if job else self._job
-            own = self._handover(job) if self._stages else None
-        handovers = self._ranks.gather("staged", own)
-        tally, progress = job.tally if job else Tally(), Progress()
-        try:
-            handover = _agreed(handovers, self._holder)
-            progress = handover.progress
-            is_current = all(each.progress.is_current for each in handovers if each)
-            if not (paused or is_current):
-                raise ForkError(Reason.CANNOT_UPDATE, "the engine changed the weights meanwhile")
-            pinned = order.model_copy(update={"pin": progress.pin, "seeds": handover.seeds})
-            source = self._switch(
-                job.source if job else None, pinned, None if is_current else handover, tally
+    def begin_on(self, target: Target, fill: Callable[[NamedTensors], None]) -> Tally:
+        """Call on all ranks. Gives `fill` the target's tensors, for a model that has none yet. Raises ForkError."""
+        self.blanked()
+        self.stage_and_wait(order := Order.for_target(target, is_first_load=True))
+        job, handover, source = self._take_staged(order)
+        with ExitStack() as streams:
+            failure = on_all_ranks(
+                self._ranks,
+                "loading",
+                Reason.APPLY_FAILED,
+                lambda: fill(self._feed(handover.new, source, job.tally, streams)),
             )
+        if failure:
+            raise failure
+        self._settle(_Switch(order, source, job.version, None, Progress(state="updated")))
+        self.previous = target.previous
+        return job.tally
+
+    def apply(self, order: Order, *, paused: bool, tentative: bool = False) -> Progress:
+        """Call on all ranks, with no request in flight if `paused`. All change, or none does. Raises only Broken.
+
+        A switch that is `tentative` stays in the state `switching` until `conclude`.
+        """
+        job, progress = _Job(order), Progress()
+        try:
+            job, handover, source = self._take_staged(order)
+            progress = handover.progress.changed(pin=None)
+            if not (paused or progress.is_current):
+                raise ForkError(Reason.CANNOT_UPDATE, "the engine changed the weights meanwhile")
+            if not progress.is_current:
+                self._switch(source, handover, job.tally)
         except ForkError as error:
-            if job:
-                self._queue(lambda: self._retire(job.version))
+            self._shelf.retire(job.version)
             if isinstance(error, Broken):
                 raise
-            return tally.added_to(progress).failed(error)
-        with self._lock:
-            self._run(source)
-            self._keep(source, job.version if job else None)
-        return tally.added_to(progress).changed(state="current" if is_current else "updated", pin=None)
+            return job.tally.added_to(progress).failed(error)
+        result = job.tally.added_to(progress).changed(state="current" if progress.is_current else "updated")
+        switch = _Switch(order, source, job.version, handover.old, result)
+        if tentative and not progress.is_current:
+            self._tentative = switch
+            return result.changed(state="switching")
+        self._settle(switch)
+        return result
+
+    def conclude(self, objection: ForkError | None) -> Progress:
+        """Call on all ranks. Keeps a tentative switch, or undoes it for the reason given. Raises only Broken."""
+        switch, self._tentative = self._tentative, None
+        if switch is None:
+            return Progress().failed(ForkError(Reason.CANNOT_UPDATE, "no switch was under way"))
+        if objection is None:
+            self._settle(switch)
+            return switch.result
+        self._shelf.retire(switch.version)
+        return switch.result.failed(self._undo(objection, switch.way_back))
 
     @property
     def _stages(self) -> bool:
@@ -168,54 +279,41 @@ class Updater:
 
     def _run(self, source: Source | None) -> None:
         with self._lock:
-            self._running = source
+            self.running, self._is_blank = source, False
             self.note(version=source.name[:4096] if source else UNKNOWN, digest=source and source.pin.digest)
 
-    def _running_version(self) -> Version | None:
-        return self._held[1] if self._held and self._held[0] is self._running else None
-
-    def _keep(self, source: Source, version: Version | None) -> None:
-        retired = [self._held[1]] if self._held else []
-        self._held = (source, version) if version else None
-        if version:
-            self.note(digest=version.digest)
-        if retired:
-            self._queue(lambda: self._retire(retired.pop()))
-
-    def _retire(self, version: Version | None) -> None:
-        if version and not (self._held and self._held[1] is version):
-            version.discard(self.node.settings.stall_timeout)
+    def _settle(self, switch: _Switch) -> None:
+        with self._lock:
+            if is_a_change := switch.result.state == "updated":
+                self.previous = self.running.exact() if self.running else None
+            self.applied, self._last_update = switch.order.ticket, switch.source
+            self._run(switch.source)
+            self._shelf.keep(switch.source, switch.version, is_a_change=is_a_change)
 
     def _discard(self) -> None:
         if job := self._job:
             self._job, job.tally.cancelled = None, True
-            self._queue(lambda: self._retire(job.version))
-
-    def _queue(self, work: Callable[[], None]) -> None:
-        """One thing at a time, so that the memory of one version is free before the next is taken."""
-
-        def run(before: list[Future[None]]) -> None:
-            wait(before)
-            work()
-
-        with self._lock:
-            self._background = threads.start("update", run, list(filter(None, [self._background])))
+            self._shelf.queue(lambda: self._shelf.discard(job.version))
 
     def _hold(self, source: Source, tally: Tally) -> None:
         def learn(manifest: TensorManifest) -> None:
-            if source is self._start:
-                self._outline = outline_of(manifest)
+            if source is self.start:
+                self.fit.outline = outline_of(manifest)
 
         try:
             with as_fork_error(Reason.CANNOT_UPDATE):
+                if isinstance(self.start, Source):  # Now, before the folder can be overwritten.
+                    self.fit.describe_files(self.start)
                 version: Version | RforkError = self._staged_or_why_not(source, tally, learn)
         except ForkError as error:
             version = error.detached()
         with self._lock:
-            if isinstance(version, Version) and source is self._running:
-                return self._keep(source, version)
+            if isinstance(version, Version) and source is self.running:
+                source.pin_to(version.manifest)
+                self.note(digest=version.digest)
+                return self._shelf.keep(source, version, is_a_change=False)
         if isinstance(version, Version):
-            self._retire(version)
+            self._shelf.discard(version)
         elif not tally.cancelled:
             logger.warning(
                 "rfork: %s is not held in host memory, so the next update moves all of its tensors: %s",
@@ -223,121 +321,165 @@ class Updater:
                 printable(str(version)),
             )
 
-    def _staged_or_why_not(
-        self, source: Source, tally: Tally, check: Callable[[TensorManifest], None]
-    ) -> Version | NoRoom:
-        base = self._held[1] if self._held else None
-        if base and _is_that(base, source):
-            return base
-        try:
-            return stage(source, base, self.node, tally, check)
-        except NoRoom as no_room:
-            return NoRoom(str(no_room), no_room.manifest)  # Without its frames, which hold memory.
+    def _staged_or_why_not(self, source: Source, tally: Tally, check: Check) -> Version | NoRoom:
+        if held := self._shelf.find(source):
+            check(held.manifest)
+            return held
+        while True:
+            try:
+                return stage(source, self._shelf.base, self.node, tally, check)
+            except NoRoom as no_room:
+                refusal = NoRoom(str(no_room), no_room.manifest)  # Without its frames, which hold memory.
+            if self._shelf.version_of(self.running) is None or not self._shelf.give_up_earlier():
+                return refusal
 
     def _stage(self, job: _Job) -> None:
         try:
             with as_fork_error(Reason.CANNOT_UPDATE):
-                job.progress = self._stage_or_raise(job)
+                try:
+                    job.progress = self._stage_or_raise(job)
+                except NeedsTrial:
+                    job.progress = Progress(state="checking")
         except ForkError as error:
-            job.progress = job.progress.failed(error)
+            self._shelf.discard(job.version)
+            job.progress, job.version = job.progress.failed(error), None
 
     def _stage_or_raise(self, job: _Job) -> Progress:
-        if isinstance(start := self._start, ForkError):
-            raise ForkError(Reason.CANNOT_UPDATE, start.detail)
-        self._outline = outline = self._outline or self._read_outline(start)
-        job.source = source = self._find(job, start)
+        job.source = source = job.source or self._find(job)
         job.progress = Progress(state="staging")
-        check_configuration(start.pin.configuration, source.pin.configuration, self._model.complete)
+        # Its group has checked a target, and this model has nothing to lose.
+        is_first_load = job.order.is_first_load
         found = self._staged_or_why_not(
-            source,
-            job.tally,
-            lambda manifest: check_tensors(outline, manifest, ties_head=self._model.ties_head),
+            source, job.tally, (lambda _: None) if is_first_load else self.fit.check_tensors
         )
-        manifest = found.manifest
+        job.version = found if isinstance(found, Version) else None
+        manifest, running = found.manifest, self._shelf.version_of(self.running)
         job.tally.total_bytes = manifest.nbytes
-        if not manifest.digests_follow:
-            exact = {"identity": manifest.identity, "digest": digest_of_tensors(manifest)}
-            source.pin = source.pin.model_copy(update=exact)
+        source.pin_to(manifest)
+        if is_first_load:
+            self.fit.outline = outline_of(manifest)
+        if not (is_current := self._is_current(job.version)):
+            self._check_way_back()
         if isinstance(found, NoRoom):
             logger.warning("rfork: %s will stream during the pause: %s", printable(source.name), found)
             return Progress(state="staged", pin=source.pin, streams=True, detail=str(found))
-        job.version, job.tally.ready_bytes = found, manifest.nbytes
-        return Progress(state="staged", pin=source.pin, is_current=self._is_current(found))
+        if not (is_current or is_first_load):
+            check_finite(found, running)
+        job.tally.ready_bytes = manifest.nbytes
+        return Progress(state="staged", pin=source.pin, is_current=is_current)
 
-    def _read_outline(self, start: Source) -> Outline:
-        try:
-            with as_fork_error(Reason.CANNOT_UPDATE):
-                return outline_of(start.reading(self.node, Tally()).manifest)
-        except ForkError as error:
-            detail = (
-                f"the tensors of {start.name}, which a version must match, cannot be listed: {error.detail}"
-            )
-            raise ForkError(Reason.CANNOT_UPDATE, detail) from None
-
-    def _find(self, job: _Job, start: Source) -> Source:
-        order = job.order
-        if order.pin is None and is_published(order.model):
-            return Source.published(order, self.node, job.tally, lambda: self._held and self._held[0].pin)
-        source = Source.ordered(order, self.node.settings)
+    def _find(self, job: _Job) -> Source:
+        order, start = job.order, self.start
+        if isinstance(start, ForkError):
+            raise ForkError(Reason.CANNOT_UPDATE, start.detail)
+        source = Source.find(order, self.node, job.tally, lambda: self._shelf.sources)
         if order.label is None and source.content and start.pin.names.proves_equal(source.pin.names):
             # Back on its first weights, the replica offers them under its own label again.
             source.pin = source.pin.model_copy(update={"identity": start.pin.identity})
+        self.fit.check_files(source, weights_only=order.weights_only)
         return source
 
+    def _check_way_back(self) -> None:
+        """Peers do not count: whatever makes the switch fail may take them away too."""
+        if self._is_blank or self._shelf.version_of(self.running):
+            return
+        try:
+            with as_fork_error(Reason.CANNOT_UPDATE):
+                if self.running is None:
+                    raise ForkError(Reason.CANNOT_UPDATE, "they came from no checkpoint")
+                self.running.in_storage(self.node.settings)
+        except ForkError as error:
+            detail = f"it could not return to its present weights if the switch failed: {error.detail}"
+            raise ForkError(Reason.CANNOT_UPDATE, f"{detail}. {_KEEP_A_WAY_BACK}") from None
+
     def _is_current(self, version: Version | None) -> bool:
-        running = self._running_version()
+        running = self._shelf.version_of(self.running)
         return bool(version and running and version.digest == running.digest)
+
+    def _take_staged(self, order: Order) -> tuple[_Job, _Handover, Source]:
+        """Raises ForkError on every rank, unless every host has staged the same."""
+        with self._lock:
+            job = self._job if self._job and self._job.order.ticket == order.ticket else None
+            self._job = None if job else self._job
+            own = self._handover(job) if self._stages else None
+        job = job or _Job(order)
+        try:
+            handover = _agreed(self._ranks.gather("staged", own), self._holder)
+            pinned = order.model_copy(update={"pin": handover.progress.pin, "seeds": handover.seeds})
+
+            def name_it() -> None:
+                job.source = job.source or Source.ordered(
+                    pinned, self.node.settings, from_storage=handover.has_files and not handover.new
+                )
+
+            if failure := on_all_ranks(self._ranks, "naming the version", Reason.CANNOT_UPDATE, name_it):
+                raise failure
+        except ForkError:
+            self._shelf.retire(job.version)
+            raise
+        return job, handover, cast(Source, job.source)
 
     def _handover(self, job: _Job | None) -> _Handover:
         if job is None or job.source is None or job.progress.state != "staged":
             gone = ForkError(Reason.SUPERSEDED, "the version is no longer staged")
             return _Handover(
-                job.progress if job and job.progress.error else Progress().failed(gone), [], None, None
+                job.progress if job and job.progress.error else Progress().failed(gone), [], False, None, None
             )
         progress, old = (
             job.progress.changed(is_current=self._is_current(job.version)),
-            self._running_version(),
+            self._shelf.version_of(self.running),
         )
+        try:
+            if not progress.is_current:  # Again, as the files may have changed since the staging.
+                self._check_way_back()
+        except ForkError as error:
+            progress = progress.failed(error)
         seeds = list(job.source.seeds)[:MAX_HINTS]
-        return _Handover(progress, seeds, *(each.lend() if each else None for each in (job.version, old)))
+        loans = (each.lend() if each else None for each in (job.version, old))
+        return _Handover(progress, seeds, job.source.content is not None, *loans)
 
-    def _switch(
-        self, source: Source | None, order: Order, handover: _Handover | None, tally: Tally
-    ) -> Source:
-        """Without a `handover` the model has these tensors already. Raises ForkError on every rank, or on none."""
+    def _switch(self, source: Source, handover: _Handover, tally: Tally) -> None:
+        """Raises ForkError on every rank, or on none."""
         with ExitStack() as streams:
-            sources, feeds = list[Source](), list[NamedTensors]()
+            feeds, taken = list[NamedTensors](), list[str]()
 
             def prepare() -> None:
-                sources.append(source or Source.ordered(order, self.node.settings))
-                if handover:
-                    feeds.append(self._feed(handover.new, sources[0], tally, streams))
+                feed = self._feed(handover.new, source, tally, streams)
+                feeds.append(feed if handover.new else checked_finite(feed))
 
-            if failure := self._together("mapping the version", Reason.CANNOT_UPDATE, prepare):
+            if failure := on_all_ranks(self._ranks, "mapping the version", Reason.CANNOT_UPDATE, prepare):
                 raise failure
-            if handover is None:
-                return sources[0]
-            taken = list[str]()
-            failure = self._together(
-                "applying", Reason.APPLY_FAILED, lambda: self._model.load(_noting(feeds.pop(), taken))
+            failure = on_all_ranks(
+                self._ranks,
+                "applying",
+                Reason.APPLY_FAILED,
+                lambda: self._model.load(_noting(feeds.pop(), taken)),
             )
         if failure is None:
-            return sources[0]
-        logger.error("rfork: applying %s failed: %s", printable(order.model), printable(failure.detail))
+            return
+        logger.error("rfork: applying %s failed: %s", printable(source.name), printable(failure.detail))
         if not any(self._ranks.gather("begun", bool(taken))):
             raise ForkError(Reason.CANNOT_UPDATE, f"{failure.detail}; nothing was changed")
-        if worse := self._together("restoring", Reason.APPLY_FAILED, lambda: self._restore(handover.old)):
+        raise self._undo(failure, handover.old)
+
+    def _undo(self, failure: ForkError, way_back: Loan | None) -> ForkError:
+        """Load the old version again, and give the update's failure. Raises Broken."""
+        source = self.running
+        if worse := on_all_ranks(
+            self._ranks, "restoring", Reason.APPLY_FAILED, lambda: self._restore(source, way_back)
+        ):
             self._run(None)
             detail = f"{failure.detail}; the replica stops, as the old version is lost too: {worse.detail}"
             raise Broken(Reason.APPLY_FAILED, detail)
         reason = failure.reason if failure.reason is Reason.VERSION_MISMATCH else Reason.APPLY_FAILED
-        raise ForkError(reason, f"{failure.detail}; the old version was restored")
+        return ForkError(reason, f"{failure.detail}; the old version was restored")
 
-    def _restore(self, loan: Loan | None) -> None:
-        if self._running is None:
+    def _restore(self, source: Source | None, loan: Loan | None) -> None:
+        if source is None:
             raise ForkError(Reason.APPLY_FAILED, "it came from no checkpoint")
         with ExitStack() as streams:
-            self._model.restore(self._feed(loan, self._running, Tally(), streams))
+            source = source if loan else source.in_storage(self.node.settings)
+            self._model.restore(self._feed(loan, source, Tally(), streams))
 
     def _feed(self, loan: Loan | None, source: Source, tally: Tally, streams: ExitStack) -> NamedTensors:
         if loan:
@@ -347,18 +489,6 @@ class Updater:
         if not found.digests_follow and source.pin.digest not in (None, digest_of_tensors(found)):
             raise ForkError(Reason.DIGEST_MISMATCH, f"a seed has other tensors under the name {source.name}")
         return streams.enter_context(closing(stream_tensors(reading, linger_seconds=0)))
-
-    def _together(self, what: str, reason: Reason, step: Callable[[], None]) -> ForkError | None:
-        own = None
-        try:
-            with as_fork_error(reason):
-                step()
-        except ForkError as error:
-            own = error.reason, error.detail
-        failures = [(rank, told) for rank, told in enumerate(self._ranks.gather(what, own)) if told]
-        for rank, (found, detail) in failures[:1]:
-            return ForkError(found, f"rank {rank}: {detail}" if rank else detail)
-        return None
 
 
 def _noting(tensors: NamedTensors, taken: list[str]) -> NamedTensors:
@@ -374,17 +504,9 @@ def _agreed(handovers: list[_Handover | None], holder: int) -> _Handover:
         raise error
     if len({pin.digest for handover in told if (pin := handover.progress.pin)} - {None}) > 1:
         raise ForkError(Reason.STORAGE_CHANGED, "the replica's hosts found different tensors under this name")
-    return handovers[holder] or told[0]
-
-
-def _is_that(version: Version, source: Source) -> bool:
-    """Whether the version is the source's, and on offer under the source's name."""
-    ours, theirs = version.manifest.identity, source.pin.identity
-    if source.content is None:
-        return ours == theirs and version.digest == source.pin.digest
-    is_labelled_alike = not theirs.named(ours.content).differences(ours)
-    return (
-        is_labelled_alike and version.names is not None and source.pin.names.proves_equal(version.names.names)
+    own = handovers[holder] or told[0]
+    return own._replace(
+        progress=own.progress.changed(is_current=all(each.progress.is_current for each in told))
     )
 
 

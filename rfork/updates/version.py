@@ -1,6 +1,7 @@
 """A version: a whole checkpoint in host memory, with a digest for each chunk."""
 
 import ctypes
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -17,10 +18,13 @@ from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity, digest_of
 from rfork.swarm.offering.publication import Publication
 from rfork.updates.blocks import Block, MappedBlock, Place, Region, map_blocks, map_privately
+from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import DTYPE_NAMES, DTYPES, TensorManifest, View
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+_MOST_SHARED_REGIONS = 7
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -35,13 +39,7 @@ class Loan(NamedTuple):
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Maps it at once. Raises ForkError."""
         extents = map_privately(self.places)
-
-        def tensor(view: View) -> torch.Tensor:
-            if view.storage is None:
-                return torch.empty(view.shape, dtype=DTYPES[view.dtype], device="cpu")
-            return extents[view.storage].as_tensor(DTYPES[view.dtype], 0, view.shape, view.stride)
-
-        return ((view.name, tensor(view)) for view in self.views)
+        return ((view.name, _tensor(extents, view)) for view in self.views)
 
 
 class Version:
@@ -70,9 +68,23 @@ class Version:
         """To this rank, or to another."""
         return Loan(self.manifest.views, [extent.block.place for extent in self.extents])
 
+    def tensor(self, view: View) -> torch.Tensor:
+        """One of its tensors, which must not be written to."""
+        return _tensor(self.extents, view)
+
+    def tensor_like(self, other: View) -> torch.Tensor | None:
+        """Its tensor of that name and shape, if it has one."""
+        view = self._views.get(other.name)
+        return self.tensor(view) if view and view.shape == other.shape else None
+
+    def shareable(self, storage: int) -> Block | None:
+        """That storage's block, unless the next version should copy it: each region keeps a descriptor open."""
+        block = self.extents[storage].block
+        return block if block.place.path in self._largest_regions else None
+
     def storage_of(self, name: str, nbytes: int) -> int | None:
         """That of the tensor with this name, if it has this size."""
-        storage = self._storages.get(name)
+        storage = view.storage if (view := self._views.get(name)) else None
         return storage if storage is not None and self.extents[storage].nbytes == nbytes else None
 
     def unchanged_blocks(self, later: TensorManifest) -> list[Block | None]:
@@ -81,7 +93,7 @@ class Version:
         def block(index: int, storage: Storage) -> Block | None:
             ours = self.storage_of(later.name_of(index), storage.nbytes)
             is_same = ours is not None and self.manifest.storages[ours].digests == storage.digests
-            return self.extents[cast(int, ours)].block if is_same else None
+            return self.shareable(cast(int, ours)) if is_same else None
 
         return [block(index, storage) for index, storage in enumerate(later.storages)]
 
@@ -109,8 +121,21 @@ class Version:
         self.extents, self.difference = [], None
 
     @cached_property
-    def _storages(self) -> dict[str, int | None]:
-        return {view.name: view.storage for view in self.manifest.views}
+    def _views(self) -> dict[str, View]:
+        return {view.name: view for view in self.manifest.views}
+
+    @cached_property
+    def _largest_regions(self) -> set[str]:
+        sizes = Counter[str]()
+        for extent in self.extents:
+            sizes[extent.block.place.path] += extent.nbytes
+        return {path for path, _ in sizes.most_common(_MOST_SHARED_REGIONS)}
+
+
+def _tensor(extents: Sequence[Extent], view: View) -> torch.Tensor:
+    if view.storage is None:
+        return torch.empty(view.shape, dtype=DTYPES[view.dtype], device="cpu")
+    return extents[view.storage].as_tensor(DTYPES[view.dtype], 0, view.shape, view.stride)
 
 
 class _Entry(NamedTuple):
@@ -155,8 +180,9 @@ def capture(
 def _block_for(name: str, values: torch.Tensor, base: Version | None, region: Region) -> Block:
     address, nbytes = values.data_ptr(), values.nbytes
     storage = base.storage_of(name, nbytes) if base else None
-    if base and storage is not None and not _memcmp(base.extents[storage].address, address, nbytes):
-        return base.extents[storage].block
+    if base and storage is not None and not _memcmp(base.extents[storage].address, address, nbytes):  # noqa: SIM102
+        if block := base.shareable(storage):
+            return block
     try:
         return region.write(host_view(address, nbytes))
     except OSError as error:

@@ -56,6 +56,11 @@ class BuiltModel:
         self._processing: dict[str, str] = {}
         self._constructed: dict[str, str] = {}
 
+    @property
+    def is_built(self) -> bool:
+        """Whether there is a model."""
+        return hasattr(self.builder, "model")
+
     def build(self) -> None:
         """Construct the model, and work out `identity` and either `layouts` or `obstacle`."""
         self.layouts, self.identity = None, Identity.of(None, {}, self.settings)

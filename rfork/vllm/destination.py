@@ -40,7 +40,7 @@ class ModelDestination(Destination[TensorManifest]):
 
     def wanted(self) -> Wanted:
         built = self._built
-        if self._searches == 0:
+        if not built.is_built:
             built.build()
         self._searches += 1
         inputs = built.inputs

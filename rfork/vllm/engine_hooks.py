@@ -66,3 +66,26 @@ def run_engine(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: 
 
         EngineLoop(engine)
     return original(engine, *args, **kwargs)
+
+
+def drop_old_results(
+    original: Callable[..., Any], engine: Any, method: object, *args: Any, **kwargs: Any
+) -> Any:
+    """Around a call of the workers. Only the scheduler can forget what it has cached of the old weights."""
+    result = original(engine, method, *args, **kwargs)
+    if method == "update_weights" and updates.uses_backend(engine.vllm_config):
+        engine.reset_encoder_cache()
+        engine.reset_prefix_cache(
+            reset_connector=True
+        )  # Requests that the trainer has kept running keep theirs.
+    return result
+
+
+async def add_version_header(serve_http: Callable[..., Any], app: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around the start of the HTTP server."""
+    client = getattr(app.state, "engine_client", None)
+    if client and updates.takes_orders(client.vllm_config):
+        from rfork.vllm.updates.header import VersionHeader
+
+        app.add_middleware(VersionHeader, engine_client=client)
+    return await serve_http(app, *args, **kwargs)

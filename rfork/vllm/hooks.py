@@ -55,9 +55,9 @@ def _notice_options(options: Any) -> bool:
     for patch in PATCHES:
         if patch in _always:
             continue
-        if not _is_chosen:
+        if not (updates.uses_backend(options) if patch.when is When.WITH_BACKEND else _is_chosen):
             patching.uninstall(patch)
-        elif patch.when in (When.ALWAYS, When.CHOSEN) and _is_used_here(patch):
+        elif patch.when in (When.ALWAYS, When.CHOSEN, When.WITH_BACKEND) and _is_used_here(patch):
             patching.install(patch, patching.wrapper_of(patch))
     return _is_chosen
 
@@ -68,7 +68,8 @@ def _notice_caller(*_: object) -> bool:
     while frame := frame and frame.f_back:
         is_vllms = frame.f_globals.get("__name__", "").startswith("vllm.")
         local = _CALLERS.get(frame.f_code.co_name)
-        if is_vllms and local and _chooses_rfork(options := frame.f_locals.get(local)):
+        options = frame.f_locals.get(local) if is_vllms and local else None
+        if _chooses_rfork(options) or updates.uses_backend(options):
             return _notice_options(options)
     return _is_chosen
 

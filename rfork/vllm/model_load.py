@@ -1,6 +1,7 @@
 """One call of `load_model`: a vLLM model and vLLM's storage loader, handed to `load`."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
@@ -9,7 +10,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from rfork.errors import ForkError, Reason
 from rfork.loading.destination import Destination
 from rfork.loading.kept_weights import KeptWeights
-from rfork.loading.load import load
+from rfork.loading.load import load, load_instead
 from rfork.loading.search import Wanted
 from rfork.loading.seeding import Seeding
 from rfork.payload import Manifest
@@ -72,7 +73,9 @@ def load_model(
         built = BuiltModel(storage, vllm_config, model_config, prefix, settings, ranks, journal)
         kept = KeptWeights(node, journal, ranks.on_this_host())
         destination, when_ready = ModelDestination(built, kept), seeding.conclusions.append
-        load(destination, lambda _: destination.read_storage(), node, journal, ranks, when_ready)
+        instead = None if built.is_draft else seeding.load_instead
+        if not (instead and load_instead(partial(instead, built), node, journal)):
+            load(destination, lambda _: destination.read_storage(), node, journal, ranks, when_ready)
         when_ready(kept.release_registration)
         seeding.own(built.builder.model, kept)
         if not built.is_draft:

@@ -35,6 +35,8 @@ class When(Enum):
     """In every process. It passes each call through, unless the call shows that rfork is chosen."""
     CHOSEN = auto()
     """From the choice of `--load-format rfork`, until the process configures an engine with another format."""
+    WITH_BACKEND = auto()
+    """Likewise, from the choice of rfork as the weight-transfer back end."""
     IN_WORKER = auto()
     """The same, but only in a process that runs a worker."""
     AROUND_WORKER = auto()
@@ -86,6 +88,7 @@ _LOADERS = "vllm.model_executor.model_loader"
 DIRECT_RELOAD = f"{_LOADERS}.reload.direct"
 _ARGUMENTS = "vllm.engine.arg_utils"
 _ENGINE = "vllm.v1.engine.core:EngineCoreProc"
+_OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
 _ENGINES = "vllm.v1.engine.utils:CoreEngineProcManager"
 
 # fmt: off
@@ -116,10 +119,12 @@ PATCHES = (
           when=When.CHOSEN, by="engine_hooks:drain_on_shutdown start.front_end:launch"),
     Patch(Feature.UPDATES, f"{_ENGINE}.run_busy_loop", "self, ...",
           when=When.CHOSEN, by="engine_hooks:run_engine"),
+    Patch(Feature.UPDATES, "vllm.v1.engine.core:EngineCore.collective_rpc", "self, method, ...",
+          when=When.WITH_BACKEND, by="engine_hooks:drop_old_results"),
     Patch(Feature.START, "vllm.v1.engine.utils:get_mp_context", "",
           when=When.CHOSEN, by="start.spare_engine:engine_context"),
     Patch(Feature.START, "vllm.entrypoints.launchers.api_server.entry:serve_http", "app, ...",
-          when=When.CHOSEN, by="start.front_end:serve"),
+          when=When.CHOSEN, by="engine_hooks:add_version_header start.front_end:serve"),
     Patch(Feature.SMALL_FILES, "vllm.config.model:ModelConfig.__post_init__", "self, ...",
           when=When.CHOSEN, by="small_files.patches:configure_model"),
     Patch(Feature.SMALL_FILES,
@@ -164,7 +169,7 @@ PATCHES = (
     _worker(Feature.UPDATES, "compile_or_warm_up_model", "updates.warm_up"),
     _worker(Feature.UPDATES, "reload_weights", "updates.reload", "self, weights_iterator, weights_path, ..."),
     _worker(Feature.UPDATES, "start_weight_update", "updates.transfer"),
-    _worker(Feature.UPDATES, "reset_weights", "updates.change"),
+    _worker(Feature.UPDATES, "reset_weights", "updates.reset"),
     _worker(Feature.UPDATES, "elastic_ep_execute", "updates.change"),
     _worker(Feature.UPDATES, "sleep", "updates.sleep", "self, level, ..."),
     _worker(Feature.UPDATES, "discard", "updates.discard", "self, tags, ..."),
@@ -184,10 +189,15 @@ PATCHES = (
     Patch(Feature.UPDATES, f"{_ENGINE}._handle_client_request", "self, request_type, request",
           when=When.BY_CALLER, by="updates.engine_loop"),
     Patch(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:_copy_and_restore_kernel_tensors", "layer, info",
-          when=When.BY_CALLER, by="updates.reload_gaps"),
+          when=When.BY_CALLER, by="updates.reloading"),
+    Patch(Feature.UPDATES, "vllm.distributed.utils:get_pp_indices", "...", when=When.BY_CALLER, by="updates.twin"),
+    Patch(Feature.UPDATES, f"{_OUTPUTS}.add_request", "self, request, ...", when=When.BY_CALLER, by="updates.header"),
+    Patch(Feature.UPDATES, f"{_OUTPUTS}.process_outputs",
+          "self, engine_core_outputs, engine_core_timestamp, iteration_stats, weight_version, ...",
+          when=When.BY_CALLER, by="updates.header"),
     # That of whichever model is being updated.
     Patch(Feature.UPDATES, "vllm.model_executor.models.llama:LlamaForCausalLM.load_weights", "...",
-          when=When.BY_CALLER, by="updates.reload_gaps"),
+          when=When.BY_CALLER, by="updates.reloading"),
 )
 
 USES = (
@@ -264,6 +274,11 @@ USES = (
     *(Row(Feature.UPDATES, f"{DIRECT_RELOAD}:{name}", "model", only_with="__name__")
       for name in ("_check_params_kept", "_checkpoint_views")),
     Row(Feature.UPDATES, f"{_ENGINE}.set_weight_version", "self, weight_version"),
+    Row(Feature.UPDATES, f"{_ENGINE}.preprocess_add_request", "self, request"),
+    Row(Feature.UPDATES, f"{_ENGINE}.add_request", "self, request, request_wave"),
+    Row(Feature.UPDATES, f"{_ENGINE}.post_step", "self, model_executed"),
+    Row(Feature.UPDATES, f"{_ENGINE}.abort_requests", "self, request_ids"),
+    Row(Feature.UPDATES, "vllm.config.model:_resolve_auto_dtype", "model_type, config_dtype, ..."),
     Row(Feature.UPDATES, "rfork.vllm.updates.worker:WorkerUpdates"),
     Row(Feature.UPDATES, "rfork.vllm.updates.backend:RforkWeightTransferEngine"),
 )

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-_Context = Callable[..., AbstractContextManager[None]]
+_Context = Callable[..., AbstractContextManager[Callable[[], None] | None]]
+"""Runs around a worker's method. It may give a function to call in that one's place."""
 
 _GUARDED = {p.target.removeprefix(f"{WORKER}:") for p in PATCHES if p.by.startswith("guard.")}
 # They make and close the channel. The weights change in the guarded methods between them.
@@ -163,7 +164,7 @@ def _wrap(worker: object, name: str, context: _Context) -> None:
 
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with context(*args, **kwargs):
-            return method(*args, **kwargs)
+        with context(*args, **kwargs) as instead:
+            return instead() if instead else method(*args, **kwargs)
 
     setattr(worker, name, wrapped)

@@ -17,13 +17,14 @@ from seed_server.planner.registry import Registry
 from seed_server.planner.reports import Reports
 from seed_server.planner.rfork_routes import LEASE_SECONDS, rfork_routes
 from seed_server.planner.store import Store, StoreFull, StoreUnavailable
+from seed_server.planner.targets import Targets
 
 
 def create_app(store: Store, security: Security, lease_seconds: int = LEASE_SECONDS) -> ASGIApp:
     """The planner as an ASGI application, with its state in `store`."""
     registry, metrics = Registry(store), Metrics()
     routers = (
-        own_routes(registry, Election(store), Reports(store), metrics),
+        own_routes(registry, Election(store), Reports(store), Targets(store), metrics),
         rfork_routes(store, registry, metrics, lease_seconds),
     )
     app = FastAPI(openapi_url=None)

@@ -33,8 +33,12 @@ class Election:
 
     async def is_settling(self) -> bool:
         """Whether seeds and readers may not have been heard from since the store was last empty."""
+        return await self.age() < _SETTLING_SECONDS
+
+    async def age(self) -> float:
+        """Seconds since this planner started, or last found the store empty."""
         await self.epoch()
-        return time.monotonic() - self._epoch_began < _SETTLING_SECONDS
+        return time.monotonic() - self._epoch_began
 
     async def elect(self, claim: Claim) -> Ruling:
         """Say who holds the claim, granting or renewing it for its candidate if no other does."""

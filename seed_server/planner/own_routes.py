@@ -1,22 +1,21 @@
 """The planner's own, versioned routes."""
 
-import asyncio
 import time
 from collections import deque
 from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
-from starlette.requests import ClientDisconnect
 
-from rfork.parsing import parse_json
+from rfork.net.bodies import read_body
+from rfork.protocol import groups
 from rfork.protocol import planner as wire
 from seed_server.planner.election import Election
 from seed_server.planner.metrics import Metrics
 from seed_server.planner.registry import Registry
 from seed_server.planner.reports import Reports
+from seed_server.planner.targets import Targets
 
-_BODY_SECONDS = 5
 _MAX_PROMPT_SEEDS = 50
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -26,8 +25,10 @@ class _PageQuery(BaseModel):
     limit: Annotated[int, Field(ge=1, le=wire.MAX_PAGE)] = wire.MAX_PAGE
 
 
-def own_routes(registry: Registry, election: Election, reports: Reports, metrics: Metrics) -> APIRouter:
-    """The router for heartbeats, look-ups, listings, elections and reports."""
+def own_routes(
+    registry: Registry, election: Election, reports: Reports, targets: Targets, metrics: Metrics
+) -> APIRouter:
+    """The router for heartbeats, look-ups, listings, elections, targets and reports."""
     router = APIRouter()
     heard_at: deque[float] = deque(maxlen=_MAX_PROMPT_SEEDS)
 
@@ -57,7 +58,15 @@ def own_routes(registry: Registry, election: Election, reports: Reports, metrics
     @router.get(wire.SEEDS_ROUTE)
     async def seeds(request: Request) -> Response:
         query = _PageQuery.model_validate(dict(request.query_params))
-        return _answer(await registry.page(query.after, query.limit))
+        page = await registry.page(query.after, query.limit)
+        return _answer(page.model_copy(update={"age": await election.age()}))
+
+    @router.post(groups.TARGETS_ROUTE)
+    async def exchange_target(request: Request) -> Response:
+        kept = await targets.exchange(await _read(request, groups.Standing, groups.MAX_GROUP_MESSAGE_BYTES))
+        return _answer(
+            groups.KeptTargets(standings=kept, epoch=await election.epoch(), age=await election.age())
+        )
 
     @router.post(wire.ELECT_ROUTE)
     async def elect(request: Request) -> Response:
@@ -96,20 +105,7 @@ def own_routes(registry: Registry, election: Election, reports: Reports, metrics
 
 
 async def _read(request: Request, model: type[_Model], limit: int = wire.MAX_REQUEST_BYTES) -> _Model:
-    """FastAPI's own parsing has no limit on size or time, and echoes what it refuses."""
-    too_large = HTTPException(413, f"the body is over the limit of {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > limit:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
-    return parse_json(model, bytes(body))
+    return await read_body(request, model, limit)
 
 
 def _answer(message: BaseModel) -> Response:

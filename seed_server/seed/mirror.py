@@ -23,7 +23,7 @@ from seed_server.seed.arena import Arena
 from seed_server.seed.backoff import Backoff
 from seed_server.seed.budget import Budget
 from seed_server.seed.copies import Copies
-from seed_server.seed.policy import Amount, Bundle, Held, bundles_of, choose_victims, key_among, key_of
+from seed_server.seed.policy import Amount, Bundle, Held, Key, bundles_of, choose_victims, key_among, key_of
 
 # Well within the 1,024 offers that a status can list.
 _MAX_COPIES = 512
@@ -47,6 +47,8 @@ class Mirror:
         self._seen: dict[str, tuple[float, float]] = {}
         """When each generation was first seen, and last."""
         self._turned_down: set[str] = set()
+        self._versions: dict[str, set[Key]] = {}
+        """By served name, the copies of its target."""
         self._sources: dict[str, dict[str, str]] = {}
         """By fingerprint, the URLs that offer it, each with its generation."""
 
@@ -60,6 +62,7 @@ class Mirror:
         self._complaints = {(source, error.reason) for source, error in failures.items()}
         self._take_note(statuses)
         bundles = sorted(bundles_of(statuses.values(), self._models), key=self._wanted_since, reverse=True)
+        self._drop_old_targets(bundles)
         return any(map(self._take, bundles))
 
     @property
@@ -71,6 +74,18 @@ class Mirror:
         """Evict the least recently used until that much is free, if evicting is enough."""
         victims = choose_victims(Amount(nbytes - self._budget.room, 0), self._copies.held(), math.inf)
         self._make_room(victims or [], nbytes)
+
+    def _drop_old_targets(self, bundles: list[Bundle]) -> None:
+        """A served model's new target takes the place of its last one."""
+        targets: dict[str, set[Key]] = defaultdict(set)
+        for bundle in bundles:
+            if bundle.version_of:
+                targets[bundle.version_of].update(key_of(offer.identity) for offer in bundle.offers)
+        before, self._versions = self._versions, self._versions | targets
+        outdated = set[Key]().union(*before.values()).difference(*self._versions.values())
+        for held in self._copies.held():
+            if held.keys <= outdated:
+                self._copies.evict(held, self._node.settings.stall_timeout)
 
     def _take_note(self, statuses: Mapping[str, Status]) -> None:
         now = time.monotonic()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rfork.protocol.identity import Identity
-from rfork.protocol.messages import Offer, Status
+from rfork.protocol.messages import Offer, ReplicaState, Status
 
 Key = tuple[str, str | None]
 
@@ -31,6 +31,8 @@ class Bundle:
     offers: list[Offer]
     in_demand: bool
     """Worth an eviction. Not so part of an instance, or a mirror's copy: two mirrors would swap for ever."""
+    version_of: str | None = None
+    """The served name, if this is the version that an update has brought a replica to."""
 
 
 class Amount(NamedTuple):
@@ -55,14 +57,37 @@ def bundles_of(statuses: Iterable[Status], models: Collection[str]) -> list[Bund
         Bundle(run, not status.mirror)
         for status in by_url.values()
         if not status.siblings
-        for run in _runs_of_ranks(_complete(status))
+        for run in _runs_of_ranks([offer for offer in _complete(status) if not _is_passing(offer)])
     ]
     for urls in dict.fromkeys(tuple(status.siblings) for status in by_url.values() if status.siblings):
         ranks = [by_url[url] for url in urls if url in by_url]
         settled = all(rank.offers and _complete(rank) == rank.offers for rank in ranks)
         offers = [offer for rank in ranks for offer in _complete(rank)]
-        bundles.append(Bundle(offers, settled and len(ranks) == len(urls)))
-    return [bundle for bundle in bundles if any(_is_among(offer.model, models) for offer in bundle.offers)]
+        replica = next((rank.replica for rank in ranks if rank.replica), None)
+        bundles.append(_of_instance(offers, replica, settled and len(ranks) == len(urls)))
+    return [
+        bundle
+        for bundle in bundles
+        if any(
+            _is_among(name, models)
+            for offer in bundle.offers
+            for name in (offer.model, bundle.version_of or "")
+        )
+    ]
+
+
+def _of_instance(offers: list[Offer], replica: ReplicaState | None, is_whole: bool) -> Bundle:
+    """A replica with `updates` holds its checkpoint beside its live weights, and versions that come and go."""
+    live = [offer for offer in offers if offer.layout != "checkpoint"]
+    if replica is None or live:
+        return Bundle(live or offers, is_whole)
+    running = [offer for offer in offers if offer.model == replica.version and offer.model == replica.target]
+    return Bundle(running[-1:], False, replica.served_name)
+
+
+def _is_passing(offer: Offer) -> bool:
+    """A trainer's version is worth a copy only once it is a group's target."""
+    return offer.identity.traits.get("layout") in ("published", "difference")
 
 
 def choose_victims(shortfall: Amount, held: Iterable[Held], wanted_since: float) -> list[Held] | None:

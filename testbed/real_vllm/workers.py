@@ -113,3 +113,16 @@ def overwrite_what_is_offered(worker):
     for publication in Seeding.of(worker.get_model()).node.seeder.offered():
         for extent in publication.segments:
             extent.as_bytes().fill_(0x55)
+
+
+def model_for_updates(worker):
+    """The loaded model of a worker that has no engine, as rfork's updates see it."""
+    from rfork.loading.seeding import Seeding
+    from rfork.ranks import Ranks
+    from rfork.settings import Settings
+    from rfork.vllm.updates.model import VllmModel
+
+    worker._weight_update_active, worker.synchronize_device = True, lambda: None
+    model = VllmModel(worker, Seeding(), Settings())
+    model.note_loaded(Ranks())
+    return model

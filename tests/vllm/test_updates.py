@@ -17,6 +17,7 @@ from testbed.real_vllm.forks import assert_forked, status
 from testbed.real_vllm.instances import CompiledInstance, Instance
 from testbed.real_vllm.servers import ForkedServer
 from testbed.real_vllm.traffic import OPTIONS, Traffic, fresh_answer
+from testbed.real_vllm.workers import model_for_updates
 from testbed.updates import TOKEN
 
 UPDATES = {"load_format": "rfork", "model_loader_extra_config": {"updates": True}}
@@ -199,14 +200,10 @@ def test_the_weight_transfer_back_end(load_format, checkpoint, start, expected):
 
 
 def reload_on_the_official_wheel(worker, other, good):
-    from rfork.loading.seeding import Seeding
-    from rfork.ranks import Ranks
     from rfork.vllm import trainer
-    from rfork.vllm.updates.model import VllmModel
 
     assert not trainer.RforkTrainerEngine.__abstractmethods__
-    worker._weight_update_active, worker.synchronize_device = True, lambda: None
-    model = VllmModel(worker, Seeding(), Ranks())
+    model = model_for_updates(worker)
 
     def half_of(weights):
         for name, tensor in weights.items():

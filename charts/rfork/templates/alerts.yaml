@@ -71,6 +71,13 @@ spec:
             unless {{ $streamed }} offset 30m
           {{- include "rfork.alert" (list . "warning" "{{ $labels.pod }} read its weights over TCP, though it was given RDMA. Run `rfork doctor` there.") | nindent 10 }}
         {{- end }}
+        - alert: RforkMixedVersions
+          {{- /* A replica shows no digest until it holds its version. */}}
+          expr: |-
+            count by (served_name) (count by (served_name, version) (rfork_version{ {{- $replicas }}})) > 1
+            or count by (served_name) (count by (served_name, digest) (rfork_version{ {{- $replicas }}, digest!=""})) > 1
+          for: 15m
+          {{- include "rfork.alert" (list . "warning" "The replicas of {{ $labels.served_name }} run several versions. See `rfork status`.") | nindent 10 }}
         {{- if and .Values.warmSeed.enabled .Values.warmSeed.checkpoint }}
         - alert: RforkWarmSeedEmpty
           expr: absent(rfork_offer_complete{ {{- $job }}, layout!="files", app="{{ $name }}-warm-seed"} == 1)

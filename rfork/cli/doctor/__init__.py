@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 
 from rfork.cli.census import ACCESS_SETTINGS
-from rfork.cli.doctor import configuration, engines, network, plugin, transfers
+from rfork.cli.doctor import configuration, engines, network, plugin, transfers, versions
 from rfork.cli.doctor.finding import Finding, Level
 from rfork.cli.terminal import say
 from rfork.errors import SettingsError
@@ -71,6 +71,7 @@ def _examine(arguments: argparse.Namespace) -> Iterator[Finding]:
     yield from engines.check(settings)
     yield from configuration.check(settings)
     yield from network.check(settings)
+    yield from versions.check(settings)
     for peer in peers:
         yield from transfers.check_peer(settings, peer)
     if not (arguments.no_transfers or peers):

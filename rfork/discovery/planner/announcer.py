@@ -144,7 +144,9 @@ class Announcer:
         actions: list[Action[object]] = []
         if now >= min(self._heartbeat_due, self._prompt_due):
             self._heartbeat_due, self._prompt_due = 0, math.inf
-        if self._status and (self._closed or (self._status.draining and now >= self._heartbeat_due)):
+        # A replica that was drained may go on serving, so updates have to find it.
+        has_left = self._status and self._status.draining and not self._status.replica
+        if self._status and (self._closed or (has_left and now >= self._heartbeat_due)):
             self._heartbeat_due = math.inf  # A drained process may be killed at any moment.
             actions.append(partial(_withdraw, self._status))
         elif self._status and now >= self._heartbeat_due:

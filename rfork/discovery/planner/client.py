@@ -1,5 +1,6 @@
 """The `planner` setting: seeds and elections through rfork-planner, or seeds through an RFork planner."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from rfork.discovery.base import Discovery, Verdict
 from rfork.discovery.planner.announcer import Announcer
 from rfork.discovery.planner.failover import Action, Failover
 from rfork.errors import ForkError, Reason
+from rfork.protocol.groups import KeptTargets, Standing
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
 from rfork.protocol.planner import (
@@ -39,6 +41,7 @@ class Planner(Discovery):
         self._failover = Failover(settings, on_change=lambda: self._announcer.repeat())
         self._announcer: Announcer = Announcer(settings, self._failover)
         self._rulings: dict[tuple[str, ...], Ruling] = {}
+        self._epoch: str | None = None
         self._found_at: dict[str, float] = {}
         self._lost: dict[tuple[str, ...], tuple[float, Verdict]] = {}
         """When another replica was last named the holder."""
@@ -67,7 +70,7 @@ class Planner(Discovery):
                 lambda routes, deadline: (ask(routes, deadline), routes.is_settling)
             )
         except ForkError:
-            self._note_settling(started, self._failover.is_down and self._failover.may_be_starting)
+            self._note_settling(started, self.may_be_starting)
             raise
         self._note_settling(started, settling)
         return urls
@@ -82,6 +85,23 @@ class Planner(Discovery):
                 return list(dict.fromkeys(urls))
             after = page.after
         raise ForkError(Reason.DISCOVERY_FAILED, f"the list of seeds goes on after {_MAX_PAGES} pages")
+
+    def age(self) -> float:
+        """Seconds since the planner started or lost its state, if it says."""
+        return math.inf if (age := self._page("").age) is None else age
+
+    @property
+    def may_be_starting(self) -> bool:
+        """Whether it is down in a way that may soon end."""
+        return self._failover.is_down and self._failover.may_be_starting
+
+    def exchange_target(self, standing: Standing) -> KeptTargets | None:
+        """Leave a group's target with the planner, and get those of its served name. None if it keeps none."""
+        kept = self._failover.call(lambda routes, deadline: routes.exchange_target(standing, deadline))
+        if kept and kept.epoch != self._epoch:
+            self._epoch = kept.epoch
+            self._announcer.repeat()  # It may have restarted, and a command must find every replica.
+        return kept
 
     def announce(self, status: Status) -> None:
         self._announcer.announce(status)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from rfork.errors import ForkError, Reason, printable
 from rfork.net.client import Client, Response
 from rfork.protocol import planner as wire
+from rfork.protocol.groups import TARGETS_ROUTE, KeptTargets, Standing
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
 from rfork.settings import Settings
@@ -67,6 +68,10 @@ class Routes(ABC):
 
     def keep_report(self, kept: wire.KeptReport, deadline: float) -> None:  # noqa: B027
         """Leave a report with the planner, if it keeps any."""
+
+    def exchange_target(self, standing: Standing, deadline: float) -> KeptTargets | None:
+        """Leave a group's target with the planner, and get those of its served name. None if it keeps none."""
+        return None
 
     def reports(self, query: wire.ReportQuery, deadline: float) -> wire.ReportPage:
         """One page of the reports that it has kept."""
@@ -144,6 +149,10 @@ class OwnRoutes(Routes):
         if response.status == 404:
             return super().reports(query, deadline)
         return accepted(response).parsed(wire.ReportPage)
+
+    def exchange_target(self, standing: Standing, deadline: float) -> KeptTargets | None:
+        response = self._client(deadline).request("POST", self._url, TARGETS_ROUTE, body=standing)
+        return None if response.status == 404 else accepted(response).parsed(KeptTargets)
 
     def _post(self, route: str, message: BaseModel, deadline: float) -> Response:
         return accepted(self._client(deadline).request("POST", self._url, route, body=message))

@@ -94,8 +94,15 @@ def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
     add("draining", "1 once the seed has been drained.", (), {(): status.draining})
 
     if replica := status.replica:
-        version: _Samples = {(printable(replica.version), (replica.digest or "")[:12]): 1}
-        add("version", "1 for the version that the replica runs.", ("version", "digest"), version)
+        version: _Samples = {
+            (printable(replica.served_name or ""), printable(replica.version), (replica.digest or "")[:12]): 1
+        }
+        add(
+            "version",
+            "1 for the version that the replica runs.",
+            ("served_name", "version", "digest"),
+            version,
+        )
         updates: _Samples = {("updated",): replica.updates, ("failed",): replica.failed_updates}
         add("updates_total", "Live updates, by their result.", ("result",), updates)
         add("update_pause_seconds_total", "Time spent applying updates.", (), {(): replica.paused_seconds})

@@ -53,7 +53,7 @@ class Seeder:
         self.draining = False
         self.mirror = False
         self.takes_models = False
-        self.replica: Callable[[], ReplicaState | None] = lambda: None
+        self._replica: Callable[[], ReplicaState | None] = lambda: None
         self.drain_secret = uuid.uuid4().hex
         self.ready_when: Callable[[], bool] = lambda: any(p.complete for p in self.offered())
         self.on_introduction: Callable[[str], None] | None = None
@@ -139,7 +139,7 @@ class Seeder:
             takes_models=self.takes_models,
             host=socket.gethostname(),
             loads=[journal.progress() for journal in self.loads[:MAX_LOADS]],
-            replica=self.replica(),
+            replica=self._replica(),
         )
 
     def set_intent(self, key: str, intent: Intent | None) -> None:
@@ -152,6 +152,11 @@ class Seeder:
         # A planner that comes back from an outage must learn who reads storage.
         if (before == "reading") != (intent == "reading"):
             self._announce()
+
+    def show_replica(self, state: Callable[[], ReplicaState]) -> None:
+        """Show this process as a replica's first rank, and be listed by the planner whatever it offers."""
+        self._replica = state
+        self._announce()
 
     def begin_load(self, journal: Journal) -> None:
         """Show a load in the status, and be listed by the planner although there may be nothing on offer."""

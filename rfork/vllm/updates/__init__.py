@@ -32,6 +32,6 @@ def takes_orders(config: "VllmConfig") -> bool:
     return settings_of(config.load_config).updates
 
 
-def uses_backend(config: "VllmConfig") -> bool:
-    """Whether rfork is its weight-transfer back end."""
+def uses_backend(config: object) -> bool:
+    """Whether a `VllmConfig` or an `EngineArgs` has rfork as its weight-transfer back end."""
     return getattr(getattr(config, "weight_transfer_config", None), "backend", None) == BACKEND

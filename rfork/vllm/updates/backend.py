@@ -12,11 +12,12 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 
-from rfork.errors import SettingsError, first_problem
+from rfork.errors import ForkError, Reason, SettingsError, first_problem
 from rfork.log import logger
 from rfork.protocol.updates import Order
+from rfork.updates.model import Broken
 from rfork.updates.replica import record
-from rfork.updates.updater import Broken, Updater
+from rfork.updates.updater import Updater
 
 
 @dataclass
@@ -40,7 +41,7 @@ class RforkWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     init_info_cls = RforkInitInfo
     update_info_cls = RforkUpdateInfo
     supports_draft_weight_update = False
-    updater: Updater
+    updater: Updater | None = None
     """The worker's, set once its model is loaded."""
 
     def init_transfer_engine(self, init_info: RforkInitInfo) -> None:
@@ -55,7 +56,10 @@ class RforkWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, update_info: RforkUpdateInfo) -> None:
         """Called on all ranks. Raises ForkError on all of them, with the old version in place."""
-        updater = self.updater
+        if (updater := self.updater) is None:
+            raise ForkError(
+                Reason.CANNOT_UPDATE, "this worker was added by elastic EP, and cannot be updated"
+            )
         try:
             order = Order(
                 ticket=(0, uuid.uuid4().hex),
@@ -66,8 +70,7 @@ class RforkWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         except ValidationError as error:
             raise SettingsError(f"bad update_info: {first_problem(error)}") from None
         began = time.monotonic()
-        updater.stage(order)
-        updater.wait()
+        updater.stage_and_wait(order)
         try:
             result = updater.apply(order, paused=True)
         except Broken as error:

@@ -6,6 +6,9 @@ resume on the new weights, and 0.35 turns new requests away.
 """
 
 import os
+import queue
+import re
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -24,21 +27,34 @@ from rfork.protocol.updates import Order, Progress
 from rfork.updates.replica import Engine
 from rfork.vllm import patching
 from rfork.vllm.patches import UPDATE_METHOD
+from rfork.vllm.updates import probe
 
 _POLL_SECONDS = 0.005
 _LONGEST_SWITCH_SECONDS = 3600
 # For whoever ordered the update to hear why the replica stops.
 _LAST_WORDS_SECONDS = 1.5
+_MIXTURE = "so as not to serve a mixture of two versions"
+# The id of one of the `n` samples of a request, or of one of its prompts, which come to the engine one by one.
+_PART_OF_A_REQUEST = re.compile(r"(?:\d+_)?(.+?)(?:-\d{1,5})?-[0-9a-f]{8}")
+# vLLM's own calls that may change the weights.
+_MAY_CHANGE_WEIGHTS = ("collective_rpc", "wake_up")
 
 _Result = TypeVar("_Result")
 
 
 class Step(BaseModel):
-    """What every rank is to do."""
+    """What the engine, or every rank, is to do."""
 
-    name: Literal["stage", "cancel", "apply"]
-    order: Order
+    name: Literal["stage", "try", "cancel", "apply", "keep", "undo", "open", "stop"]
+    order: Order | None = None
     pauses: bool = False
+    detail: str = ""
+    """Why a switch is undone, or the engine stops."""
+
+    @property
+    def wait_seconds(self) -> float:
+        """For running requests to end."""
+        return self.order.wait_seconds if self.order else 0
 
 
 class Outcome(BaseModel):
@@ -54,9 +70,14 @@ class EngineLink(Engine):
     def __init__(self, address: str, key: str) -> None:
         """Raises OSError unless the engine runs on this host."""
         self._connection = Client(address, "AF_UNIX", key.encode())
+        self._lock = threading.Lock()
 
     def stage(self, order: Order) -> list[Progress]:
         return self._ask(Step(name="stage", order=order))
+
+    def run_trials(self, order: Order) -> None:
+        if error := self._ask(Step(name="try", order=order))[0].error:
+            raise error
 
     def cancel(self, order: Order) -> None:
         self._ask(Step(name="cancel", order=order))
@@ -64,12 +85,16 @@ class EngineLink(Engine):
     def switch(self, order: Order, *, pauses: bool) -> Progress:
         return self._ask(Step(name="apply", order=order, pauses=pauses))[0]
 
+    def open(self, failure: ForkError | None) -> None:
+        self._ask(Step(name="stop", detail=str(failure)) if failure else Step(name="open"))
+
     def _ask(self, step: Step) -> list[Progress]:
-        with suppress(OSError, EOFError):
-            self._connection.send_bytes(step.model_dump_json().encode())
-            if self._connection.poll(step.order.wait_seconds + 2 * _LONGEST_SWITCH_SECONDS):
-                return Outcome.model_validate_json(self._connection.recv_bytes()).ranks
-        self._connection.close()  # A late answer would be taken for the next one.
+        with self._lock:
+            with suppress(OSError, EOFError):
+                self._connection.send_bytes(step.model_dump_json().encode())
+                if self._connection.poll(step.wait_seconds + 2 * _LONGEST_SWITCH_SECONDS):
+                    return Outcome.model_validate_json(self._connection.recv_bytes()).ranks
+            self._connection.close()  # A late answer would be taken for the next one.
         raise ForkError(Reason.CANNOT_UPDATE, "the engine has stopped")
 
 
@@ -83,7 +108,7 @@ class EngineLoop:
     """Wraps one `EngineCoreProc`. All that touches the engine runs on its own thread."""
 
     def __init__(self, engine: Any) -> None:
-        """Call on that thread, before its loop begins."""
+        """Call on that thread, before its loop begins. It returns once the replica runs its group's target."""
         from vllm.v1.engine import EngineCoreRequestType
 
         self._types = EngineCoreRequestType
@@ -92,9 +117,20 @@ class EngineLoop:
         patching.replace(engine, "_handle_client_request", self._intercept)
         self._held: list[tuple[Any, Any]] | None = None
         self._fatal: str | None = None
+        self._version: str | None = None
+        self._calls_at_start: queue.SimpleQueue[_Call] | None = queue.SimpleQueue()
         address, key = f"\0rfork-engine-{uuid.uuid4().hex}", os.urandom(32).hex()
         threads.start("engine-link", self._serve, Listener(address, "AF_UNIX", authkey=key.encode()))
-        engine.collective_rpc(UPDATE_METHOD, kwargs={"link": (address, key)})
+        if not any(engine.collective_rpc(UPDATE_METHOD, kwargs={"link": (address, key)})):
+            self._calls_at_start = None
+        while self._calls_at_start:
+            try:
+                self._run(self._calls_at_start.get(timeout=_LONGEST_SWITCH_SECONDS))
+            except queue.Empty:
+                raise RuntimeError(
+                    "rfork: stopping, as the group's target has not arrived in an hour"
+                ) from None
+        self._note_version()
 
     def _serve(self, listener: Listener) -> None:
         connection: Connection | None = None
@@ -106,7 +142,10 @@ class EngineLoop:
             while True:
                 step = Step.model_validate_json(connection.recv_bytes())
                 try:
-                    outcome = self._switch(step) if step.pauses else self._on_loop(self._on_ranks, step)
+                    if step.name in ("open", "stop"):
+                        outcome = self._on_loop(self._open, step)
+                    else:
+                        outcome = self._switch(step) if step.pauses else self._on_loop(self._on_ranks, step)
                 except ForkError as error:
                     outcome = Outcome(ranks=[Progress().failed(error)])
                 connection.send_bytes(outcome.model_dump_json().encode())
@@ -119,7 +158,10 @@ class EngineLoop:
 
     def _on_loop(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         call = _Call(lambda: function(*arguments))
-        self._engine.input_queue.put_nowait((self._types.UTILITY, call))
+        if self._calls_at_start:
+            self._calls_at_start.put(call)
+        else:
+            self._engine.input_queue.put_nowait((self._types.UTILITY, call))
         result: _Result = call.result.result()  # The first rank has the deadline.
         return result
 
@@ -132,6 +174,23 @@ class EngineLoop:
             if request_type == self._types.ABORT:  # It may be for one that is held.
                 self._held.append((request_type, request))
         self._handle(request_type, request)
+        if request_type == self._types.UTILITY and request[2] in _MAY_CHANGE_WEIGHTS:
+            with suppress(Exception):  # The engine finds out for itself if a worker has gone.
+                self._note_version()
+
+    def _open(self, step: Step) -> Outcome:
+        self._calls_at_start = None
+        if step.name == "stop":
+            self._fatal = f"so as not to answer without its group's target: {step.detail}"
+        return Outcome(ranks=[])
+
+    def _note_version(self) -> None:
+        """vLLM attaches it to each output. A label that a trainer has set stays until the weights change."""
+        if (
+            version := self._engine.collective_rpc(UPDATE_METHOD, _LONGEST_SWITCH_SECONDS)[0]
+        ) != self._version:
+            self._version = version
+            self._engine.set_weight_version(version)
 
     def _run(self, call: _Call) -> None:
         try:
@@ -143,16 +202,12 @@ class EngineLoop:
             )
         if self._fatal:
             time.sleep(_LAST_WORDS_SECONDS)
-            raise RuntimeError(
-                f"rfork: stopping, so as not to serve a mixture of two versions: {self._fatal}"
-            )
+            raise RuntimeError(f"rfork: stopping, {self._fatal}")
 
     def _has_begun(self, request_id: str) -> bool:
-        """More input for a session, or another of the `n` samples of a request, which come one by one."""
+        """More input for a session, or another part of a request that is running."""
         running = self._engine.scheduler.requests
-        number, _, parent = request_id.partition("_")
-        earlier = range(int(number)) if number.isdecimal() and len(number) < 6 else ()
-        return request_id in running or any(f"{sample}_{parent}" in running for sample in earlier)
+        return request_id in running or _whole_of(request_id) in map(_whole_of, running)
 
     def _try_switch(self, step: Step, began: float) -> Outcome | None:
         engine, self._held = self._engine, self._held or []
@@ -161,11 +216,11 @@ class EngineLoop:
             request.num_computed_tokens or request.num_output_tokens
             for request in engine.scheduler.requests.values()
         )
-        if is_busy and time.monotonic() - began < step.order.wait_seconds:
+        if is_busy and time.monotonic() - began < step.wait_seconds:
             return None
         try:
             if is_busy:
-                detail = f"its running requests did not end within {step.order.wait_seconds:g} s"
+                detail = f"its running requests did not end within {step.wait_seconds:g} s"
                 raise ForkError(Reason.CANNOT_UPDATE, f"{detail}: raise `wait_timeout`")
             return self._apply(step, began)
         finally:
@@ -183,20 +238,34 @@ class EngineLoop:
                 Reason.CANNOT_UPDATE, "its prefix cache, or its KV connector's, cannot be dropped"
             )
         engine.reset_encoder_cache()
-        with self._kv_cache_on_loan():
-            self._fatal = "a rank failed or hung while applying"
-            outcome = self._on_ranks(step)
-            self._fatal = outcome.ranks[0].detail if outcome.is_broken else None
+        outcome = self._change(step)
+        if outcome.ranks[0].state == "switching":
+            outcome = self._probe(step)
         times = {"drain_seconds": paused_at - began, "pause_seconds": time.monotonic() - paused_at}
         return Outcome(ranks=[outcome.ranks[0].changed(**times)])
+
+    def _probe(self, step: Step) -> Outcome:
+        self._fatal = f"{_MIXTURE}: a rank failed or hung at a probe"
+        if (problem := probe.why_unfit(self._engine)) is None:
+            return self._change(Step(name="keep", order=step.order))
+        self._engine.reset_prefix_cache(reset_connector=True)
+        return self._change(Step(name="undo", order=step.order, detail=problem))
+
+    def _change(self, step: Step) -> Outcome:
+        with self._kv_cache_on_loan():
+            self._fatal = f"{_MIXTURE}: a rank failed or hung while applying"
+            outcome = self._on_ranks(step)
+            self._fatal = f"{_MIXTURE}: {outcome.ranks[0].detail}" if outcome.is_broken else None
+        return outcome
 
     def _on_ranks(self, step: Step) -> Outcome:
         answers = self._engine.collective_rpc(
             UPDATE_METHOD, _LONGEST_SWITCH_SECONDS, kwargs={"step": step.model_dump_json()}
         )
         outcomes = list(map(Outcome.model_validate_json, answers))
-        if outcomes[0].ranks[0].state in ("updated", "current"):
-            self._engine.set_weight_version(step.order.model)
+        if step.order and outcomes[0].ranks[0].state in ("updated", "current"):
+            self._version = step.order.model
+            self._engine.set_weight_version(self._version)
         return Outcome(ranks=[o.ranks[0] for o in outcomes], is_broken=any(o.is_broken for o in outcomes))
 
     @contextmanager
@@ -209,3 +278,7 @@ class EngineLoop:
             yield
         finally:
             lend(before)
+
+
+def _whole_of(request_id: str) -> str:
+    return found[1] if (found := _PART_OF_A_REQUEST.fullmatch(request_id)) else request_id

@@ -1,96 +1,129 @@
-"""Replacing a running model's weights through vLLM's reload, and mending what that leaves out."""
+"""A worker's model, as an update sees it."""
 
-from contextlib import suppress
+import re
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
-from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    UnquantizedEmbeddingMethod,
-    VocabParallelEmbedding,
-)
-from vllm.model_executor.model_loader.reload import inplace, layerwise
-from vllm.utils.torch_utils import set_default_torch_dtype
+from torch import nn
+from vllm.config import CUDAGraphMode, VllmConfig
 
+from rfork.checkpoint.locations import Location
+from rfork.errors import ForkError, Reason
 from rfork.loading.seeding import Seeding
 from rfork.ranks import Ranks
+from rfork.settings import Settings
+from rfork.updates.compatibility import Outline
 from rfork.updates.graphs import GraphInputs
-from rfork.updates.updater import Model
+from rfork.updates.model import Model
+from rfork.updates.source import as_fork_error
 from rfork.updates.version import NamedTensors
-from rfork.vllm.updates.reload_gaps import LostWeight, ReloadGaps, check_reloads_whole
+from rfork.vllm.updates import meaning
+from rfork.vllm.updates.reloading import LostWeight, Reloader, tied_heads
+from rfork.vllm.updates.twin import Twins
+from rfork.weights.layouts.state import walk_model
+from rfork.weights.model_code import outside_code
+from rfork.weights.walk import Contents
+
+# What a model makes as it runs and that holds no weights: the kernels' own state, caches of keys, positions and masks.
+_STATE_OF_A_RUN = re.compile(
+    r"(^|\.)(impl|quant_method|runner|base_layer\.quant_method|punica_wrapper|attn_backend)(\.|$)|lora|"
+    r"(kv|k|v|cos_sin|cos|sin)_cache|cached?_(cos|sin)|rotary|rope|freq|workspace|scratch|buffer|mask|hidden_states|_state\b"
+)
 
 
 class VllmModel(Model):
     """One worker's target model. A draft stays as it is."""
 
-    def __init__(self, worker: Any, seeding: Seeding, ranks: Ranks) -> None:
+    takes_other_tensors = True
+
+    def __init__(self, worker: Any, seeding: Seeding, settings: Settings) -> None:
+        """Call before the model is built."""
+        self.runs_outside_code = False
         self._worker = worker
         self._seeding = seeding
+        self._settings = settings
         self._config: VllmConfig = worker.vllm_config
-        self._model = worker.get_model()
+        self._twins = Twins(self._config)
         self._graph_inputs: GraphInputs | None = None
-        self._gaps = ReloadGaps(self._model)
-        tables = [module for module in self._model.modules() if isinstance(module, VocabParallelEmbedding)]
-        embeddings = {id(getattr(t, "weight", t)) for t in tables if not isinstance(t, ParallelLMHead)}
-        self._tied_heads = [
-            table
-            for table in tables
-            if isinstance(table, ParallelLMHead) and id(getattr(table, "weight", None)) in embeddings
-        ]
-        by_config = getattr(self._config.model_config.hf_text_config, "tie_word_embeddings", False)
-        self.ties_head = any(ranks.gather("tied", bool(by_config or self._tied_heads)))
+        self._as_loaded: set[str] = set()
 
-    def check_reloads_whole(self) -> None:
-        """Raises ForkError if this vLLM's reload would leave out a step of a fresh load."""
-        check_reloads_whole(self._model)
+    def note_built(self, model: nn.Module) -> None:
+        """Call when the model has been built."""
+        self.runs_outside_code = bool(outside_code(model))
+
+    def note_loaded(self, ranks: Ranks) -> None:
+        """Call on all ranks when the model has been loaded, before it has run."""
+        by_config = getattr(self._config.model_config.hf_text_config, "tie_word_embeddings", False)
+        self.ties_head = any(ranks.gather("tied", bool(by_config or tied_heads(self._model))))
+        self._as_loaded = set(walk_model(self._model).tensors)
 
     def complete(self, config: Any) -> Any:
+        return meaning.of_config(config, self._config.model_config)
+
+    def describe_files(self, location: Location) -> dict[str, str]:
+        model_config = self._config.model_config
+        return meaning.of_small_files(
+            location, model_config, self._settings, every_file=self.runs_outside_code
+        )
+
+    def rehearse(self, outline: Outline, real: Mapping[str, torch.Tensor]) -> None:
         try:
-            return type(self._config.model_config.hf_config).from_dict(dict(config)).to_dict()
-        except Exception:  # noqa: BLE001 - another model's configuration may fail in any way, and then differs
-            return config
+            with as_fork_error(Reason.CANNOT_UPDATE):
+                self._twins.rehearse(self._model, outline, real, ties_head=self.ties_head)
+        except ForkError as error:
+            detail = f"{type(self._model).__name__} does not survive this vLLM's reload: {error.detail}"
+            raise ForkError(Reason.CANNOT_UPDATE, detail) from None
+
+    def check_fills(self, ours: Outline, theirs: Outline) -> None:
+        self._twins.check_fills(ours, theirs, ties_head=self.ties_head)
 
     def load(self, tensors: NamedTensors) -> None:
-        self._seeding.forget_weights()
+        worker = self._worker
         # After a failure, the graphs still know the model as it was before that.
-        self._graph_inputs = self._graph_inputs or GraphInputs(self._model, self._is_captured)
-        config, worker = self._config, self._worker
-        with (
-            set_current_vllm_config(config),
-            set_default_torch_dtype(config.model_config.dtype),
-            self._gaps.closed(),
-        ):
-            try:
-                # Its session does what the worker would add.
-                if getattr(worker, "_weight_update_active", False):
-                    inplace.reload_weights(config, self._model, iter(tensors), None, True)
-                else:
-                    type(worker).reload_weights(worker, weights_iterator=iter(tensors))
-            except BaseException:
-                self._abandon_reload()
-                raise
-            # Nothing is loaded into a tied head, so a CPU kernel would keep its packed copy of the old one.
-            for head in self._tied_heads:
-                if isinstance(head.quant_method, UnquantizedEmbeddingMethod):
-                    head.quant_method.process_weights_after_loading(head)
-        self._graph_inputs.keep_valid()
+        if self._graph_inputs is None:
+            contents = walk_model(self._model)
+            self._check_nothing_was_derived(contents)
+            self._graph_inputs = GraphInputs(self._model, contents, self._is_captured)
+        self._seeding.forget_weights()
+        if getattr(worker, "_weight_update_active", False):  # Its session does what the worker would add.
+            self._reloader.load(tensors)
+        else:
+            self._reloader.load(
+                tensors, lambda weights: type(worker).reload_weights(worker, weights_iterator=weights)
+            )
+        self._as_loaded |= self._graph_inputs.keep_valid()
         self._graph_inputs = None
         worker.synchronize_device()
 
     def restore(self, tensors: NamedTensors) -> None:
         """The layer of a lost weight was left alone the first time too."""
-        with suppress(LostWeight):
+        try:
             self.load(tensors)
+        except LostWeight:
+            self._graph_inputs = None
+
+    @property
+    def _model(self) -> nn.Module:
+        model: nn.Module = self._worker.get_model()
+        return model
+
+    @cached_property
+    def _reloader(self) -> Reloader:
+        return Reloader(self._model, self._config)
 
     def _is_captured(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda and self._config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
 
-    def _abandon_reload(self) -> None:
-        """A layer that waits for its other tensors would otherwise take them from the next version."""
-        for layer in self._model.modules():
-            info = layerwise.get_layerwise_info(layer)
-            if info.kernel_tensors is not None:
-                layerwise._place_kernel_tensors(layer, info)
-            info.reset()
-        layerwise.LOADING_LAYERS.clear()
+    def _check_nothing_was_derived(self, contents: Contents) -> None:
+        """A twin never runs, so it cannot show what a model works out from its weights at its first request."""
+        for path in sorted(contents.tensors.keys() - self._as_loaded):
+            tensor = contents.tensors[path]
+            if (
+                tensor.is_floating_point()
+                and tensor.numel()
+                and not (tensor.is_meta or _STATE_OF_A_RUN.search(path))
+            ):
+                detail = f"the model made {path} as it ran, perhaps from its weights, and no reload renews it"
+                raise ForkError(Reason.CANNOT_UPDATE, detail)

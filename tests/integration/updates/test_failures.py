@@ -91,7 +91,7 @@ def test_a_failure_to_apply_restores_or_stops_and_ends_a_rollout(replicas, base,
     assert [peer.call(running) for peer in peers] == [digest(base)] * 2
     peers[0].call(updates.fail, 2)
     assert "the replica stops" in rfork.update(tuned)[0].detail
-    assert [peer.call(running) for peer in peers] == [None, digest(updates.tensors(1))]
+    assert [peer.call(running) for peer in peers] == [None, digest(base)]
 
 
 def test_of_two_updates_at_once_one_wins_everywhere(replicas):

@@ -36,7 +36,7 @@ def test_a_fine_tune_is_read_once_and_only_its_changes_travel(replicas, base, fo
     assert_updated(rfork.update(folder, at_a_time=1), peers, base)
 
 
-def test_steps_of_training_travel_as_differences(replicas, base):
+def test_steps_of_training_travel_as_differences(replicas, base, tmp_path):
     peers, weights = replicas(2), base
     for step in range(4):
         trained = {name: tensor.clone() for name, tensor in weights.items()}
@@ -47,10 +47,11 @@ def test_steps_of_training_travel_as_differences(replicas, base):
         assert_updated(results, peers, weights, "updated" if step else "current")
         assert all(r.peer_bytes <= 0.06 * version.nbytes for r in results)
         latest, weights = weights, stepped(weights, seed=step)
-    eventually(lambda: max(peer.call(updates.held_bytes) for peer in peers) < 1.1 * version.nbytes, 60)
+    # This version, and the one before for a rollback.
+    eventually(lambda: max(peer.call(updates.held_bytes) for peer in peers) < 2.1 * version.nbytes, 60)
 
     # The publisher has gone, and a newcomer is on another base.
-    everyone = sorted([*peers, *replicas(1)], key=lambda peer: peer.url)
+    everyone = [*peers, *replicas(1, write(tmp_path / "other", updates.tensors(9)))]
     assert sorted(result.state for result in rfork.update("steps@3")) == ["current", "current", "updated"]
     assert {peer.call(running) for peer in everyone} == {digest(latest)}
 
@@ -60,7 +61,7 @@ def test_versions_that_came_with_no_difference_do_not_pile_up(replicas):
     for run in (1, 2, 3):
         with rfork.publish(weights := updates.tensors(run), f"unrelated-{run}", 1) as version:
             assert_updated(rfork.update(version), [peer], weights)
-        assert peer.call(updates.held_bytes) == version.nbytes
+        assert peer.call(updates.held_bytes) == min(run, 2) * version.nbytes
 
 
 def test_an_early_update_waits_and_a_planner_finds_everyone(replicas, spawn):
@@ -82,8 +83,13 @@ def test_what_does_not_fit_streams_during_the_pause(replicas, base, tmp_path):
     assert all(result.streamed and "`retain` is never" in result.detail for result in results)
     peers[0].call(updates.fail, 1)
     with rfork.publish(base, "streamed", 1) as version:
-        assert [result.reason for result in rfork.update(version)] == ["apply_failed", None]
-    assert [peer.call(running) for peer in peers] == [digest(tuned), digest(base)]
+        assert [result.reason for result in rfork.update(version)] == ["apply_failed", "cannot_update"]
+        assert [peer.call(running) for peer in peers] == [digest(tuned)] * 2
+        assert_updated(rfork.update(version), peers, base)
+    # Nobody has that version any more, so a switch from it could not be undone.
+    with rfork.publish(tuned, "streamed", 2) as version:
+        assert all("could not return to its present weights" in r.detail for r in rfork.update(version))
+    assert [peer.call(running) for peer in peers] == [digest(base)] * 2
     assert [peer.call(updates.held_bytes) for peer in peers] == [0, 0]
 
 
@@ -112,7 +118,7 @@ def test_a_folder_that_was_overwritten_is_read_again(replicas, folder):
 def test_the_command(replicas, base, tmp_path):
     ours = replicas(2)
     other = write(tmp_path / "other", {"w": torch.ones(4)}, {"model_type": "other"})
-    (stranger,), tuned = replicas(1, other), write(tmp_path / "tuned", stepped(base))
+    (stranger,), tuned = replicas(1, other, served_name="other"), write(tmp_path / "tuned", stepped(base))
     done = cli.run("update", tuned)
     assert done.returncode == 0 and "2 updated" in done.stderr, done.output
     assert cli.lines_with(done, stranger.url, "skipped") and cli.lines_with(

@@ -3,6 +3,7 @@ import torch
 
 from rfork import ForkError
 from rfork.updates.graphs import GraphInputs
+from rfork.weights.layouts.state import walk_model
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def layer():
 
 
 def test_a_tensor_that_was_made_anew_returns_to_its_address(layer):
-    address, before = layer.absorbed.data_ptr(), GraphInputs(layer, lambda _: True)
+    address, before = layer.absorbed.data_ptr(), GraphInputs(layer, walk_model(layer), lambda _: True)
     layer.absorbed, layer.quantization_time = torch.ones(4), 2.0
     before.keep_valid()
     assert layer.absorbed.data_ptr() == address and layer.absorbed.tolist() == [1] * 4
@@ -21,7 +22,7 @@ def test_a_tensor_that_was_made_anew_returns_to_its_address(layer):
 
 @pytest.mark.parametrize(("name", "value"), [("scale", 0.25), ("absorbed", torch.ones(5))])
 def test_what_a_graph_cannot_follow_is_named(layer, name, value):
-    before = GraphInputs(layer, lambda _: True)
+    before = GraphInputs(layer, walk_model(layer), lambda _: True)
     setattr(layer, name, value)
     with pytest.raises(ForkError, match=f"{name} would change"):
         before.keep_valid()

@@ -6,7 +6,7 @@ import torch
 
 import rfork
 from rfork.protocol.identity import Identity
-from rfork.updates.compatibility import check_tensors, outline_of
+from rfork.updates.compatibility import check_head_is_a_copy, misshapen, missing_and_extra, outline_of
 from rfork.updates.version import capture
 from testbed import updates
 
@@ -65,9 +65,11 @@ def test_a_tied_head_may_be_left_out_or_repeated_but_not_trained():
     embedding = {"embed.weight": ONE}
     ours = outline_of(version_of(embedding).manifest)
     for fine in (embedding | {"lm_head.weight": ONE}, {"embed.weight": ONE.bfloat16()}):
-        check_tensors(ours, version_of(fine).manifest, ties_head=True)
+        theirs = outline_of(manifest := version_of(fine).manifest)
+        assert misshapen(ours, theirs) is missing_and_extra(ours, theirs, ties_head=True) is None
+        check_head_is_a_copy(manifest)
     with pytest.raises(rfork.ForkError, match=r"lm_head\.weight differs from the embedding"):
-        check_tensors(ours, version_of(embedding | {"lm_head.weight": -ONE}).manifest, ties_head=True)
+        check_head_is_a_copy(version_of(embedding | {"lm_head.weight": -ONE}).manifest)
 
 
 def test_a_copy_that_stops_halfway_is_freed_though_its_error_is_kept():

@@ -4,16 +4,22 @@ import pytest
 from safetensors.torch import load_file
 
 from rfork.errors import ForkError
+from rfork.updates.fit import is_structure
+from rfork.weights.manifest import DTYPE_NAMES
 from testbed.cuda_lane.cases import CASES
 from testbed.cuda_lane.instances import CudaInstance
 from testbed.cuda_lane.state import differences, state_of
 from testbed.real_vllm.official_wheel import NEWEST, OLDEST
+from testbed.real_vllm.workers import model_for_updates
 
 pytestmark = [pytest.mark.vllm, pytest.mark.full]
 
 REFUSED = {
-    ("0.32", "deepseek_v32"): "does not reload model.layers.0.self_attn.indexer.wk_weights_proj.weight",
-    ("0.32", "gpt_oss"): "does not reload model.layers.0.attn.sinks",
+    ("0.32", "deepseek_v32"): "indexer.wk_weights_proj.weight",
+    (
+        "0.32",
+        "gpt_oss",
+    ): "does not survive this vLLM's reload: vLLM's reload would lose model.layers.0.attn.sinks",
     ("0.32", "fp8_kv_scales"): "_k_scale_float would change",
     (NEWEST, "fp8_kv_scales"): "_k_scale_float would change",
 }
@@ -25,16 +31,15 @@ NOT_DIRECTLY = {(NEWEST, "gptq"): ("_ckpt",)}
 
 def update(worker, old, new, checks):
     """Gives the refusal, if any. The lane's memory counts as captured by CUDA graphs."""
-    from rfork.loading.seeding import Seeding
-    from rfork.ranks import Ranks
     from rfork.vllm.updates.model import VllmModel
 
-    worker._weight_update_active, worker.synchronize_device = True, lambda: None
     VllmModel._is_captured = lambda *_: True
-    model = VllmModel(worker, Seeding(), Ranks())
+    model, weights = model_for_updates(worker), load_file(old / "model.safetensors")
+    outline = {name: (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in weights.items()}
     try:
         if checks:
-            model.check_reloads_whole()
+            model.rehearse(outline, {name: weights[name] for name in outline if is_structure(*outline[name])})
+            model.check_fills(outline, outline)
     except ForkError as error:
         return error.detail
     try:

@@ -1,4 +1,4 @@
-"""Where vLLM's reload would leave a model unlike a fresh load, and say nothing."""
+"""Replacing a model's weights through vLLM's reload, and mending what that leaves out."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator
@@ -7,14 +7,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader.reload import inplace, layerwise
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from rfork.errors import ForkError, Reason
-from rfork.vllm import direct_reload, patching, versions
+from rfork.updates.version import NamedTensors
+from rfork.vllm import direct_reload, patching
 
-# The CUDA lane shows that 0.32 loses these: GPT-OSS's attention sinks, and a part of DeepSeek-V3.2's indexer.
-_LOST_BY_OLDER_RELEASES = (".sinks", ".indexer.wk_weights_proj.weight")
 _RESTART = "Start new replicas on that version, or use a newer vLLM."
 
 
@@ -22,26 +28,59 @@ class LostWeight(ForkError):
     """`load_weights` wrote a parameter without its weight loader, which is all that the reload sees."""
 
 
-def check_reloads_whole(model: nn.Module) -> None:
-    """Raises ForkError if this vLLM's reload is known to leave out a step of a fresh load."""
-    if versions.find("vllm.model_executor.model_loader.weight_utils", "finalize_model_weights"):
-        return
-    lost = [name for name, _ in model.named_parameters() if name.endswith(_LOST_BY_OLDER_RELEASES)]
-    if lost or hasattr(model, "process_weights_after_loading"):
-        gap = f"reload {lost[0]}" if lost else f"post-process a reloaded {type(model).__name__}"
-        raise ForkError(Reason.UNSUPPORTED_VLLM, f"this vLLM does not {gap}").with_remedy(_RESTART)
+def tied_heads(model: nn.Module) -> list[ParallelLMHead]:
+    """The heads whose weight is an embedding's."""
+    tables = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
+    embeddings = {id(getattr(t, "weight", t)) for t in tables if not isinstance(t, ParallelLMHead)}
+    return [
+        t for t in tables if isinstance(t, ParallelLMHead) and id(getattr(t, "weight", None)) in embeddings
+    ]
 
 
-class ReloadGaps:
-    """Closes them, or notices them, for one model."""
+class Reloader:
+    """Reloads one model, again and again."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, config: VllmConfig) -> None:
         self._model = model
+        self._config = config
+        self._tied_heads = tied_heads(model)
         self._scales: dict[nn.Module, list[torch.Tensor]] = {}
 
+    def load(self, tensors: NamedTensors, reload: Callable[[NamedTensors], None] | None = None) -> None:
+        """Replace every weight, by default through vLLM's reload of a bare model.
+
+        Raises LostWeight before any layer with such a weight has changed. After any failure, another load can follow.
+        """
+        config = self._config
+        with (
+            set_current_vllm_config(config),
+            set_default_torch_dtype(config.model_config.dtype),
+            self._gaps_closed(),
+        ):
+            try:
+                if reload:
+                    reload(iter(tensors))
+                else:
+                    inplace.reload_weights(config, self._model, iter(tensors), None, True)
+            except BaseException:
+                self._abandon()
+                raise
+            # Nothing is loaded into a tied head, so a CPU kernel would keep its packed copy of the old one.
+            for head in self._tied_heads:
+                if isinstance(head.quant_method, UnquantizedEmbeddingMethod):
+                    head.quant_method.process_weights_after_loading(head)
+
+    def _abandon(self) -> None:
+        """A layer that waits for its other tensors would otherwise take them from the next version."""
+        for layer in self._model.modules():
+            info = layerwise.get_layerwise_info(layer)
+            if info.kernel_tensors is not None:
+                layerwise._place_kernel_tensors(layer, info)
+            info.reset()
+        layerwise.LOADING_LAYERS.clear()
+
     @contextmanager
-    def closed(self) -> Iterator[None]:
-        """Around one reload. Raises LostWeight before any layer with such a weight has changed."""
+    def _gaps_closed(self) -> Iterator[None]:
         direct_reload.give_up_if_impossible(self._model)
         load_weights: Callable[..., Collection[str] | None] = self._model.load_weights  # type: ignore[assignment]
         copy_back = layerwise._copy_and_restore_kernel_tensors

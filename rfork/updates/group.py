@@ -1,0 +1,152 @@
+"""A replica's knowledge of its group: the target version, and where the other members are."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
+
+from rfork.checkpoint.content import Content
+from rfork.discovery import Planner
+from rfork.discovery.crawler import Crawler, everyone
+from rfork.discovery.static import is_not_listening
+from rfork.errors import ForkError, Reason, printable
+from rfork.log import logger
+from rfork.net.client import Client
+from rfork.protocol.groups import (
+    GROUP_ROUTE,
+    MAX_GROUP_MESSAGE_BYTES,
+    MAX_MEMBERS,
+    RELEARNING_SECONDS,
+    Group,
+    Members,
+    Membership,
+    Standing,
+    Target,
+)
+from rfork.swarm.node import SwarmNode
+from rfork.threads import ask_each
+
+_PEERS_AT_A_TIME = 4
+_PEERS_AT_FIRST = 64
+_PLANNER_POLL_SECONDS = 0.75
+
+
+class GroupView:
+    """Replicas exchange targets with the planner and with each other, and the greatest ticket wins."""
+
+    def __init__(
+        self, node: SwarmNode, group: Group, content: Content | None, tell: Callable[[Standing], Membership]
+    ) -> None:
+        """`content` is the checkpoint that the replica was started on. `tell` adds what the replica runs."""
+        self.target: Target | None = None
+        self._node = node
+        self._group = group
+        self._content = content
+        self._tell = tell
+        self._client = Client(node.settings.security, node.settings.stall_timeout)
+        self._planners = [method for method in node.discovery.values() if isinstance(method, Planner)]
+        self._members: set[str] = set()
+        """Those that this replica has asked, or that have asked it, which its discovery may not name."""
+
+    @property
+    def standing(self) -> Standing:
+        """With the names that the checkpoint has by now."""
+        group = (
+            self._group.model_copy(update={"names": self._content.names}) if self._content else self._group
+        )
+        return Standing(group=group, target=self.target)
+
+    @property
+    def membership(self) -> Membership:
+        """What peers and commands are told."""
+        return self._tell(self.standing)
+
+    def adopt(self, target: Target | None) -> None:
+        """Take it as the group's target, unless a later one is known."""
+        if target and (self.target is None or target.ticket > self.target.ticket):
+            logger.info("rfork: the group's target version is %s", printable(target.version.model))
+            self.target = target
+
+    def hear(self, peer: Membership) -> None:
+        """Take in what a peer says, if it is of this group."""
+        if self._group.served_name == peer.standing.group.served_name and len(self._members) < MAX_MEMBERS:
+            self._members.add(peer.url)
+        if self.standing.group.is_same(peer.standing.group):
+            self.adopt(peer.standing.target)
+
+    def look_for_target(self) -> None:
+        """At the start: ask widely, and wait for a planner that is starting, as it may know no replica yet."""
+        deadline = time.monotonic() + self._node.settings.stall_timeout + RELEARNING_SECONDS
+        self._ask_peers(_PEERS_AT_FIRST)
+        while not self._ask_planners() and self.target is None and time.monotonic() < deadline:
+            time.sleep(_PLANNER_POLL_SECONDS)
+
+    def exchange(self) -> None:
+        """Compare targets with the planner and with a few peers."""
+        self._ask_planners()
+        self._ask_peers(_PEERS_AT_A_TIME)
+
+    def tell_planners(self) -> None:
+        """Leave the target with the planner now."""
+        self._ask_planners()
+
+    def members(self) -> Members:
+        """Survey all that this replica's discovery names."""
+        crawler = Crawler(self._node.settings, rank=0)
+        survey = crawler.survey(everyone(self._node.discovery), set(self._members)).wait()
+        urls = {
+            status.url
+            for status in survey.statuses.values()
+            if status.replica and status.replica.served_name == self._group.served_name
+        }
+        is_complete = all(map(is_gone, survey.failures.values()))
+        return Members(urls=sorted(urls)[:MAX_MEMBERS], is_complete=is_complete)
+
+    def _ask_planners(self) -> bool:
+        """False if a planner may soon know more."""
+        is_settled = True
+        for planner in self._planners:
+            try:
+                if kept := planner.exchange_target(self.standing):
+                    self._consider(kept.standings)
+                    is_settled &= kept.age > RELEARNING_SECONDS
+            except ForkError:  # The fail-over has logged it.
+                is_settled &= not planner.may_be_starting
+        return is_settled
+
+    def _ask_peers(self, count: int) -> None:
+        named = set[str]()
+        for method in self._node.discovery.values():
+            with suppress(ForkError):
+                named.update(() if method in self._planners else method.everyone())
+        ours = self.membership
+
+        def ask(url: str) -> Membership:
+            answer = self._client.request("POST", url, GROUP_ROUTE, body=ours, limit=MAX_GROUP_MESSAGE_BYTES)
+            return answer.parsed(Membership)
+
+        urls = [url for known in (set(self._members), named) for url in _some(known - {ours.url}, count)]
+        for url, answer in ask_each(urls, ask, self._client.timeout).items():
+            if isinstance(answer, ForkError):
+                self._members.discard(url)
+            else:
+                self.hear(answer)
+                self._consider([answer.standing])
+
+    def _consider(self, standings: Iterable[Standing]) -> None:
+        for theirs in filter(lambda each: each.target, standings):
+            # Only a hash tells a copy under another path from a sparse fine-tune.
+            if self._content and theirs.group.names.sha256 and self.standing.group.may_be(theirs.group):  # noqa: SIM102
+                if not self._content.names.proves_equal(theirs.group.names):
+                    self._content.hash()
+            if self.standing.group.is_same(theirs.group):
+                self.adopt(theirs.target)
+
+
+def is_gone(error: ForkError) -> bool:
+    """Whether a seed's failure to answer shows that no replica runs there."""
+    return is_not_listening(error) or error.reason in (Reason.NO_SEED, Reason.UNVERIFIED_SEED)
+
+
+def _some(urls: set[str], count: int) -> list[str]:
+    return SystemRandom().sample(sorted(urls), min(count, len(urls)))
