@@ -75,9 +75,8 @@ def drop_old_results(
     result = original(engine, method, *args, **kwargs)
     if method == "update_weights" and updates.uses_backend(engine.vllm_config):
         engine.reset_encoder_cache()
-        engine.reset_prefix_cache(
-            reset_connector=True
-        )  # Requests that the trainer has kept running keep theirs.
+        # Requests that the trainer has kept running keep their blocks.
+        engine.reset_prefix_cache(reset_connector=True)
     return result
 
 
@@ -87,5 +86,6 @@ async def add_version_header(serve_http: Callable[..., Any], app: Any, *args: An
     if client and updates.takes_orders(client.vllm_config):
         from rfork.vllm.updates.header import VersionHeader
 
-        app.add_middleware(VersionHeader, engine_client=client)
+        # `add_middleware` is refused by now: vLLM's SageMaker routes have built the stack.
+        app.middleware_stack = VersionHeader(app.middleware_stack or app.build_middleware_stack(), client)
     return await serve_http(app, *args, **kwargs)

@@ -54,23 +54,25 @@ class Server(ProcessGroup):
 
     def complete(self, prompt=PROMPTS[0], *, tokens=8, timeout=60):
         """The greedy `text` and `logprobs` for a string or a list of tokens. Compare with ==."""
-        choice = self._complete(timeout, prompt=prompt, max_tokens=tokens, logprobs=5, ignore_eos=True)
+        response = self.request(timeout, prompt=prompt, max_tokens=tokens, logprobs=5, ignore_eos=True)
+        (choice,) = response.json()["choices"]
         return {"text": choice["text"], "logprobs": choice["logprobs"]["top_logprobs"]}
 
     def first_token(self, timeout=300):
         """A plain request, for one token."""
-        return self._complete(timeout, prompt=PROMPTS[0], max_tokens=1)["text"]
+        return self.request(timeout, prompt=PROMPTS[0], max_tokens=1).json()["choices"][0]["text"]
 
     def close(self):
         self._client.close()
         super().close()
 
-    def _complete(self, timeout, **body):
+    def request(self, timeout=60, **body):
+        """The whole response to a greedy completion."""
         self.wait_ready()
         response = self._client.post("/v1/completions", json=body | {"temperature": 0}, timeout=timeout)
         if response.is_error:
             raise self._error(f"answered {response.status_code}: {response.text}")
-        return response.json()["choices"][0]
+        return response
 
     def _healthy(self):
         try:

@@ -27,6 +27,8 @@ class Traffic:
     def __init__(self, server, prompt=PROMPT, tokens=TOKENS, pause=0):
         self._prompt, self._tokens, self._pause = prompt, tokens, pause
         self.answers, self.failures = [], []
+        self.versions = []
+        """Each answer's `X-Weights-Version`."""
         self._server = server.wait_ready(600)
         self._stopped = False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -49,9 +51,11 @@ class Traffic:
     def _run(self):
         while not (self._stopped or self.failures):
             try:
-                self.answers.append(
-                    _flat(self._server.complete(self._prompt, tokens=self._tokens, timeout=120)["logprobs"])
+                response = self._server.request(
+                    120, prompt=self._prompt, max_tokens=self._tokens, logprobs=5, ignore_eos=True
                 )
+                self.versions.append(response.headers.get("X-Weights-Version"))
+                self.answers.append(_flat(response.json()["choices"][0]["logprobs"]["top_logprobs"]))
             except Exception as error:  # noqa: BLE001 - for the test to look at
                 self.failures.append(error)
             time.sleep(self._pause)

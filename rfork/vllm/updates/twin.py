@@ -1,6 +1,7 @@
 """A second build of the running model, on which an update is tried before the real one is touched."""
 
 import copy
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -31,6 +32,7 @@ from rfork.vllm.updates import BACKEND
 from rfork.vllm.updates.reloading import Reloader
 from rfork.weights.manifest import DTYPES
 
+_MODEL_LOG = logging.getLogger("vllm.model_executor")
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
@@ -107,6 +109,9 @@ class Twins:
             undo.callback(rotary_embedding._ROPE_DICT.clear)
             rotary_embedding._ROPE_DICT.clear()
             undo.enter_context(set_current_vllm_config(config))
+            # What vLLM says of a twin would be taken for news of the real model.
+            undo.callback(_MODEL_LOG.setLevel, _MODEL_LOG.level)
+            _MODEL_LOG.setLevel(logging.ERROR)
             # To `load_weights`, the other layers are those of another pipeline stage.
             with patching.replaced(distributed_utils, "get_pp_indices", first_layers):
                 builder.build()
