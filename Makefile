@@ -9,7 +9,7 @@ NEWEST_VLLM = $(shell grep -oP '^vllm==\K\d+\.\d+' rfork/vllm/releases.txt | tai
 
 .PHONY: setup setup-official-vllm test test-full test-quick test-newest-torch test-gpu bench-gpu lint demo
 .PHONY: setup-kubernetes test-chart kustomize
-.PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-updates chaos soak
+.PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-updates sweep-updates chaos soak
 # Side by side, the benchmarks would measure each other.
 .NOTPARALLEL:
 
@@ -83,6 +83,9 @@ bench-shared: setup
 
 bench-updates: setup
 	$(BIN)/python -m benchmarks.updates
+
+sweep-updates: setup
+	$(BIN)/python -m benchmarks.families
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos

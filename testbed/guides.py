@@ -21,7 +21,7 @@ NEEDS_HARDWARE = "# Needs "
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _COMMAND = re.compile(r"^\$ (.*(?:\n> .*)*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
-_PORTS = re.compile(r"\b(800[12]|1223|7700)\b")
+_PORTS = re.compile(r"\b(800[123]|1223|7700)\b")
 # What a reader is meant to see in an output, whatever the model and the machine.
 _POINTS = re.compile(
     r"source=\w+|forked|read storage|hit, from a peer|updated|No failures|kind: \w+|[A-Z]{5,}"

@@ -94,6 +94,12 @@ class Observation:
         for path, tensor in contents.tensors.items():
             if not (tensor.is_meta or SCRATCH.search(path.rpartition(".")[2])):
                 self.tensors[path] = digests[id(tensor)] = digests.get(id(tensor)) or _digest(tensor)
+        # While these live, no new kernel can get the address of an old one.
+        self._kernels = [
+            contents.owners.get(path.rpartition(".")[0])
+            for path, digest in self.tensors.items()
+            if digest.startswith(_HANDLE)
+        ]
 
     def unlike(self, fresh: "Observation", before: "Observation") -> list[str]:
         """The paths at which this model, reloaded since `before`, differs from a `fresh` load of the same."""

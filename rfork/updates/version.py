@@ -165,13 +165,16 @@ def capture(
             entries.append(_Entry(name, DTYPE_NAMES[values.dtype], tuple(values.shape), values.nbytes))
             if values.nbytes:
                 blocks.append(_block_for(name, values, base, region))
+        # As vLLM's loader would give them if they were saved: some models depend on that.
+        names_of_blocks = [entry.name for entry in entries if entry.nbytes]
+        blocks[:] = [blocks[index] for index in sorted(range(len(blocks)), key=names_of_blocks.__getitem__)]
         extents = map_blocks(blocks)
     except BaseException:
         # The traceback keeps this frame.
         blocks.clear()
         region.empty()
         raise
-    views = views_of(cast(list[StoredTensor], entries))
+    views = views_of(cast(list[StoredTensor], sorted(entries)))
     unnamed = describe(extents, views, Identity(content=None), "checkpoint")
     manifest = unnamed.model_copy(update={"identity": identify(digest_of_tensors(unnamed))})
     return Version(manifest, extents, names)

@@ -38,6 +38,10 @@ class Traffic:
         return self
 
     def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        """Once the request in flight has been answered."""
         self._stopped = True
         self._thread.join(120)
 

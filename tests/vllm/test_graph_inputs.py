@@ -1,14 +1,11 @@
 """Beside a seed with a compiled graph: what vLLM's own key leaves out, and what a seed may offer."""
 
-import json
 import os
 import socket
 
 import pytest
 
-from testbed.cuda_lane.cases import Case
-from testbed.cuda_lane.models import PALIGEMMA
-from testbed.real_vllm import checkpoints, workers
+from testbed.real_vllm import families, workers
 from testbed.real_vllm.options import TP2
 from testbed.real_vllm.pods import Pods
 
@@ -33,14 +30,7 @@ def traced_with_images():
 
 
 def test_multimodal_settings_count(pods, tmp_path):
-    model = Case(PALIGEMMA).write(tmp_path / "model")
-    checkpoints.write_tokenizer(model)
-    tokenizer = model / "tokenizer.json"
-    tokenizer.write_text(tokenizer.read_text().replace('"t3"', '"\\n"'))
-    tokens = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "t1", "eos_token": "t2"}
-    (model / "tokenizer_config.json").write_text(json.dumps(tokens))
-    processor = {"image_processor_type": "SiglipImageProcessor", "image_seq_length": 4, "size": 28}
-    (model / "preprocessor_config.json").write_text(json.dumps(processor))
+    model = families.paligemma(tmp_path / "model")
     text_only = {"prepare": traced_with_images, "limit_mm_per_prompt": {"image": 0}, "dtype": "float32"}
     pods(model, **text_only).wait_ready()
     assert sources(pods(model, **text_only)) == ["peer"]

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,6 +19,7 @@ from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.interfaces import supports_pp
+from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from rfork.errors import ForkError, Reason
@@ -40,6 +42,10 @@ class _CutOff(Exception):
     """Stands for whatever ends a switch halfway."""
 
 
+class _NeedsAllLayers(Exception):
+    """The model's `load_weights` cannot pass over a layer that was not built."""
+
+
 class Twins:
     """Builds twins of one model. All ranks do so together, since a constructor may use a collective."""
 
@@ -53,11 +59,18 @@ class Twins:
         self, model: nn.Module, outline: Outline, real: Mapping[str, torch.Tensor], *, ties_head: bool
     ) -> None:
         """Raises ForkError unless a reload leaves a twin as a fresh load does, also after one that was cut off."""
-        layers = _first_layers_of_each_kind(model)
+        made_up = partial(made_up_tensors, outline, real, ties_head=ties_head)
+        try:
+            self._rehearse(_first_layers_of_each_kind(model), outline, made_up)
+        except _NeedsAllLayers:
+            self._rehearse(None, outline, made_up)
+
+    def _rehearse(self, layers: int | None, outline: Outline, made_up: Callable[[int], NamedTensors]) -> None:
         _check_room(outline, layers, self._config)
+        left_out: tuple[str, ...] = ()
 
         def tensors(variant: int) -> NamedTensors:
-            return made_up_tensors(outline, real, variant, ties_head=ties_head)
+            return (named for named in made_up(variant) if not named[0].startswith(left_out))
 
         def loaded(builder: Builder, variant: int) -> Callable[[], Observation]:
             as_built = plain_values(builder.model)
@@ -66,7 +79,15 @@ class Twins:
 
         with ZeroedMemory():
             with self._twin(layers) as (builder, _):
-                fresh = loaded(builder, 2)()
+                modules = builder.model.named_modules()
+                left_out = tuple(f"{name}." for name, each in modules if isinstance(each, PPMissingLayer))
+                left_out = tuple(filter(_LAYER.search, left_out))
+                try:
+                    fresh = loaded(builder, 2)()
+                except (KeyError, AttributeError, ValueError):
+                    if layers is None:
+                        raise
+                    raise _NeedsAllLayers from None
             with self._twin(layers) as (builder, config):
                 observe = loaded(builder, 1)
                 before, reloader = observe(), Reloader(builder.model, config)
@@ -125,6 +146,8 @@ class Twins:
             setattr(config, part, copy.copy(getattr(config, part)))
         model, compilation = config.model_config, config.compilation_config
         config.quant_config, model.hf_config, model.hf_text_config = copy.deepcopy(self._untouched)
+        if device == "meta" and not getattr(model.hf_config, "quantization_config", None):
+            config.quant_config = None  # Quantizing online needs values, and changes no name.
         for name, value in list(vars(compilation).items()):
             if isinstance(value, Counter | list | set):
                 setattr(compilation, name, copy.copy(value))

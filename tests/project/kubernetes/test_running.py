@@ -161,8 +161,25 @@ def test_a_bad_start_is_told_for_half_an_hour_and_a_versions_first_is_not(alert,
     check_queries(manifests, tmp_path, HEALTHY_STARTS | BAD_STARTS[alert], expected)
 
 
+def version(pod, served_name, name, digest):
+    labels = {"job": "ml/qwen", "pod": pod, "served_name": served_name, "version": name, "digest": digest}
+    return series("rfork_version", labels)
+
+
+@pytest.mark.parametrize("odd", [("tuned", "2"), ("base", "2")], ids=["another name", "other bytes"])
+def test_a_mix_of_versions_is_told_unless_it_is_a_rollout_or_two_models(odd, tmp_path):
+    manifests = render({"monitoring": {"enabled": True}, "planner": {"enabled": False}})
+    samples = {
+        version("a", "chat", "base", "1"): "1x90",
+        version("b", "chat", "base", ""): "1x90",
+        version("c", "legal", "other", "3"): "1x90",
+        version("d", "chat", *odd): "_x20 1x70",
+    }
+    check_queries(manifests, tmp_path, samples, [firing(19), firing(30), firing(50, "RforkMixedVersions")])
+
+
 def test_every_alert_is_tested(release):
-    tested = {*FAULTS, *BAD_STARTS, "RforkFellBackToStorage", "RforkNotOverRdma"}
+    tested = {*FAULTS, *BAD_STARTS, "RforkFellBackToStorage", "RforkNotOverRdma", "RforkMixedVersions"}
     assert {rule["alert"] for rule in rules_of(release.manifests)} == tested
 
 

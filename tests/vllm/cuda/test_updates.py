@@ -4,7 +4,9 @@ import pytest
 from safetensors.torch import load_file
 
 from rfork.errors import ForkError
+from rfork.protocol.identity import Identity
 from rfork.updates.fit import is_structure
+from rfork.updates.version import capture
 from rfork.weights.manifest import DTYPE_NAMES
 from testbed.cuda_lane.cases import CASES
 from testbed.cuda_lane.instances import CudaInstance
@@ -15,11 +17,7 @@ from testbed.real_vllm.workers import model_for_updates
 pytestmark = [pytest.mark.vllm, pytest.mark.full]
 
 REFUSED = {
-    ("0.32", "deepseek_v32"): "indexer.wk_weights_proj.weight",
-    (
-        "0.32",
-        "gpt_oss",
-    ): "does not survive this vLLM's reload: vLLM's reload would lose model.layers.0.attn.sinks",
+    ("0.32", "gpt_oss"): "vLLM's reload would lose model.layers.0.attn.sinks",
     ("0.32", "fp8_kv_scales"): "_k_scale_float would change",
     (NEWEST, "fp8_kv_scales"): "_k_scale_float would change",
 }
@@ -29,12 +27,20 @@ BOOKKEEPING = ("weight_loader", "loaded_shard_ids", "do_torchao_reload", "name_o
 NOT_DIRECTLY = {(NEWEST, "gptq"): ("_ckpt",)}
 
 
+def published(folder):
+    """Its tensors as a replica gets them from a trainer that lists them in any order."""
+    version = capture(
+        load_file(folder / "model.safetensors").items(), lambda digest: Identity(content=digest)
+    )
+    return {name: tensor.clone() for name, tensor in version.lend().tensors()}
+
+
 def update(worker, old, new, checks):
     """Gives the refusal, if any. The lane's memory counts as captured by CUDA graphs."""
     from rfork.vllm.updates.model import VllmModel
 
     VllmModel._is_captured = lambda *_: True
-    model, weights = model_for_updates(worker), load_file(old / "model.safetensors")
+    model, weights = model_for_updates(worker), published(old)
     outline = {name: (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for name, tensor in weights.items()}
     try:
         if checks:
@@ -43,9 +49,9 @@ def update(worker, old, new, checks):
     except ForkError as error:
         return error.detail
     try:
-        model.load(load_file(new / "model.safetensors").items())
+        model.load(published(new).items())
     except ForkError as error:
-        model.restore(load_file(old / "model.safetensors").items())
+        model.restore(weights.items())
         return error.detail
 
 
@@ -58,7 +64,7 @@ def assert_updates(version, name, folder, refusal, checks=True):
         states = (each.call(lambda engine: state_of(engine.get_model())) for each in (fresh, updated))
         ignored = BOOKKEEPING + NOT_DIRECTLY.get((version, name), ())
         found = [path for path, *_ in differences(*states) if not any(word in path for word in ignored)]
-    assert refusal in outcome if refusal else outcome is None
+    assert refusal in outcome if refusal else outcome is None, outcome
     assert found == []
 
 
@@ -69,5 +75,5 @@ def test_an_update_equals_the_default_load(version, name, tmp_path):
     assert_updates(version, name, tmp_path, REFUSED.get((version, name)))
 
 
-def test_a_weight_that_the_reload_would_lose_is_noticed_even_if_it_is_not_known(tmp_path):
+def test_a_weight_that_the_reload_would_lose_is_noticed_without_a_rehearsal(tmp_path):
     assert_updates("0.32", "gpt_oss", tmp_path, "would lose model.layers.0.attn.sinks", checks=False)
