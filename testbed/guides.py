@@ -24,7 +24,7 @@ _COMMAND = re.compile(r"^\$ (.*(?:\n> .*)*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 _PORTS = re.compile(r"\b(800[123]|1223|7700)\b")
 # What a reader is meant to see in an output, whatever the model and the machine.
 _POINTS = re.compile(
-    r"source=\w+|forked|read storage|hit, from a peer|updated|No failures|kind: \w+|[A-Z]{5,}"
+    r"source=\w+|forked|read storage|hit, from a peer|updated|No failures|kind: \w+|x-weights-version: \S+|[A-Z]{5,}"
 )
 _END = "@@ exit status"
 

@@ -202,7 +202,8 @@ def test_a_monokernel_is_refused(checkpoint, updatable):
 def test_a_reload_after_a_deep_sleep_gives_the_updated_version(checkpoint, updatable, expected):
     instance, new = updatable(checkpoint("llama")), checkpoint("llama", seed=1)
     assert update(instance, new) is None
-    instance.call(lambda llm: (llm.sleep(2), llm.wake_up(), llm.collective_rpc("reload_weights")) and None)
+    instance.call(lambda llm: (llm.sleep(2), llm.wake_up()))
+    instance.rpc("reload_weights")
     assert instance.answers() == expected.answers(new)
 
 

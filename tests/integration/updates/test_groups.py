@@ -239,7 +239,8 @@ def test_a_mirror_keeps_one_copy_of_the_target_and_nothing_of_a_trainer(replicas
             for offer in cli.get(f"{mirror.url}/rfork/v1/status", updates.TOKEN).json()["offers"]
         ]
 
-    [peer], mirror = replicas(1), seed("--mirror", env={"RFORK_TOKEN": updates.TOKEN}, ready=False)
+    replicas(1)
+    mirror = seed("--mirror", env={"RFORK_TOKEN": updates.TOKEN}, ready=False)
     with rfork.publish(tensors(3), "unused", 1):
         for step in (1, 2):
             with rfork.publish(tensors(step), "policy", step) as version:
