@@ -1,4 +1,4 @@
-"""The device digest beside the one that it replaced: python -m benchmarks.digests
+"""The device digest beside one pass over the same memory: python -m benchmarks.digests
 
 It runs on a CUDA card if there is one. Otherwise the same torch code runs on one core, timed in CPU time.
 """
@@ -17,7 +17,6 @@ from rfork.weights.extent import Extent
 MIB, GIB = 1 << 20, 1 << 30
 TOTAL_BYTES = 512 * MIB
 ROUNDS = 7
-ALGORITHMS = ("sums", "prime_sums")
 
 
 class Kernels(TorchDispatchMode):
@@ -39,20 +38,21 @@ class Kernels(TorchDispatchMode):
 def measure(extent, chunk_size, clock):
     chunks = Chunks([extent.nbytes], chunk_size)
     ids = np.arange(len(chunks))
-    seconds = {algorithm: [] for algorithm in ALGORITHMS}
+    seconds = {"sum": [], "digest": []}
     for _ in range(ROUNDS):
-        for algorithm in ALGORITHMS:
-            started = clock()
-            digest_chunks([extent], chunks, ids, algorithm)
-            seconds[algorithm].append(clock() - started)
-    for algorithm, own in seconds.items():
-        with Kernels() as kernels:
-            digest_chunks([extent], chunks, ids, algorithm)
-        ratio = statistics.median(old / new for old, new in zip(seconds["sums"], own, strict=True))
-        print(
-            f"| {chunk_size // MIB} MiB | `{algorithm}` | {extent.nbytes / GIB / statistics.median(own):.1f} "
-            f"| {ratio:.2f} | {kernels.launches / len(chunks):.1f} | {kernels.nbytes / extent.nbytes:.2f} |"
-        )
+        started = clock()
+        extent.as_bytes().view(torch.int64).sum().item()
+        seconds["sum"].append((summed := clock()) - started)
+        digest_chunks([extent], chunks, ids, "prime_sums")
+        seconds["digest"].append(clock() - summed)
+    with Kernels() as kernels:
+        digest_chunks([extent], chunks, ids, "prime_sums")
+    rates = " | ".join(f"{extent.nbytes / GIB / statistics.median(own):.1f}" for own in seconds.values())
+    ratio = statistics.median(one / ours for one, ours in zip(*seconds.values(), strict=True))
+    print(
+        f"| {chunk_size // MIB} MiB | {rates} | {ratio:.2f} "
+        f"| {kernels.launches / len(chunks):.1f} | {kernels.nbytes / extent.nbytes:.2f} |"
+    )
 
 
 def main():
@@ -60,7 +60,7 @@ def main():
     torch.set_num_threads(1)
     data = torch.randint(1 << 62, (TOTAL_BYTES // 8,), device="cuda" if on_a_card else "cpu")
     print(f"{TOTAL_BYTES // MIB} MiB on {torch.cuda.get_device_name() if on_a_card else 'one core'}\n")
-    print("| chunk | digest | GiB/s | times `sums` | kernels a chunk | passes over memory |")
+    print("| chunk | one sum, GiB/s | `prime_sums`, GiB/s | ratio | kernels a chunk | passes over memory |")
     print("|---|---|---|---|---|---|")
     for chunk_size in (MIB, 4 * MIB, 16 * MIB):
         extent = Extent(data.untyped_storage(), 0, TOTAL_BYTES)

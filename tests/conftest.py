@@ -12,7 +12,6 @@ pytest.register_assert_rewrite(
     "testbed.transfer.cases",
     "testbed.transfer.harness",
     "testbed.real_vllm.forks",
-    "tests.integration.released.trees",
 )
 
 # A shell starts a background job with SIGINT ignored, and every process that a test starts would inherit that.

@@ -114,8 +114,7 @@ class SecretFile:
             raise SettingsError(f"cannot read {origin}: {error.strerror}") from error
         if len(raw) > _MAX_FILE_BYTES:
             raise SettingsError(f"{origin} is longer than {_MAX_FILE_BYTES} bytes: is it the right file?")
-        # PowerShell writes UTF-16, and Notepad a byte-order mark.
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        text = raw.decode("utf-8-sig", "replace")
         secrets = [clean_secret(line, origin) for line in text.splitlines() if line.strip()]
         # Or a comment, which anyone could guess, would be a secret.
         if len(secrets) > 1 and any(" " in secret or secret.startswith("#") for secret in secrets):
@@ -127,5 +126,7 @@ def clean_secret(text: str, origin: str) -> str:
     """The token or the cache key in this line. Raises SettingsError."""
     secret = text.strip()
     if not secret or not (secret.isascii() and secret.isprintable()) or len(secret) > _MAX_FILE_BYTES:
-        raise SettingsError(f"{origin} must hold one line of printable ASCII, as from `openssl rand -hex 32`")
+        raise SettingsError(
+            f"{origin} must hold one line of printable ASCII (not UTF-16), as from `openssl rand -hex 32`"
+        )
     return secret

@@ -18,7 +18,7 @@ from rfork.payload.segment import Segments, digest_on_host
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
 
-Algorithm = Literal["xxh3", "prime_sums", "sums"]
+Algorithm = Literal["xxh3", "prime_sums"]
 
 
 @dataclass(slots=True)

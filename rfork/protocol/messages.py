@@ -113,7 +113,7 @@ class Status(Message):
     url: Url
     offers: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
     file_offers: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
-    """Apart, because the first release refuses a status whose `offers` have a layout that it does not know."""
+    """Sets of files, such as compile caches. `offers` has only weights."""
     siblings: Annotated[list[Url | None], Field(max_length=1024)] = []
     """The seeds of this instance, by rank."""
     intents: Annotated[dict[Key, Intent], Field(max_length=64)] = {}

@@ -113,7 +113,7 @@ class Heartbeat(Message):
 
 
 class Acknowledgement(Message):
-    """The answer to a heartbeat. The first release sends an empty body."""
+    """The answer to a heartbeat."""
 
     again_in: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
     """Seconds within which the planner would like the next one, whatever `heartbeat_interval` says."""

@@ -177,8 +177,6 @@ class Finder:
         if (content := self.content) is None:
             return differences
         ours = content.names
-        if theirs == ContentNames() and "content" not in differences:
-            return differences  # A mirror of the first release passes on the manifest's name alone.
         goes_by_name = not content.has_files or (
             ours.samples is None and (ours.commit or "") == theirs.commit
         )

@@ -86,7 +86,7 @@ class Rivals:
         return self._statuses[url].intents.get(self._key) if self.answers(url) else None
 
     def _idle_seconds(self, url: str, waited: float) -> float:
-        """The first release does not say. An instance's leader idles while its other ranks still read."""
+        """A reader that does not say has idled all along. An instance's leader idles while its other ranks read."""
         status = self._statuses.get(url)
         if status is None or (idle := status.idle_seconds.get(self._key)) is None:
             return waited

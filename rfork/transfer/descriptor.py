@@ -30,7 +30,7 @@ class Descriptor(Message):
     engine: str
     """The back end's own part."""
     machine: Key | None = None
-    """Equal for agents on one host. The first release does not say."""
+    """Equal for agents on one host."""
     seams: Annotated[list[Count], AfterValidator(sorted)] = Field(default=[])
     """Addresses that no range may span, where the back end's own part does not show them."""
     has_tcp: bool = True

@@ -2,7 +2,6 @@
 
 xxh3: the 64-bit XXH3 of the chunk.
 prime_sums: the XXH3 of three sets of wrapping int64 sums and the remainder. It needs only reductions.
-sums: what earlier releases use on a device. It misses some pairs of changes, so it is only ever verified.
 """
 
 import functools
@@ -42,8 +41,7 @@ def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Al
     """The digests of the chunks `ids`. Like the other two functions, it raises only LocalError."""
     if algorithm == "xxh3":
         return np.fromiter(_xxh3(chunks.pieces(extents, ids)), np.uint64, len(ids))
-    reduce = _prime_sums if algorithm == "prime_sums" else _sums
-    sums = _to_host([reduce(run) for run in _runs(chunks.pieces(extents, ids))])
+    sums = _to_host([_prime_sums(run) for run in _runs(chunks.pieces(extents, ids))])
     return np.array([xxh3_64_intdigest(row.data) for table in sums for row in table], np.uint64)
 
 
@@ -137,13 +135,6 @@ def _widths(least: int) -> tuple[int, int, int]:
     """The largest power of two up to `least`, and the first two primes above it."""
     primes = (n for n in itertools.count(least + 1) if all(n % d for d in range(2, math.isqrt(n) + 1)))
     return 1 << (least.bit_length() - 1), next(primes), next(primes)
-
-
-def _sums(chunks: torch.Tensor) -> torch.Tensor:
-    whole = chunks.shape[1] - chunks.shape[1] % (8 * _COLUMNS)
-    if whole == 0:
-        return chunks
-    return torch.cat([*_sum_words(chunks, ((_COLUMNS, 2), (_COLUMNS, 1))), chunks[:, whole:]], 1)
 
 
 def _sum_words(chunks: torch.Tensor, ways: Iterable[tuple[int, int]]) -> list[torch.Tensor]:

@@ -59,7 +59,7 @@ def test_changed_device_memory_is_caught():
             rfork.fork(model(DEVICE, 2), "m", seeds=seed.url)
 
 
-@pytest.mark.parametrize("algorithm", ["prime_sums", "sums", "xxh3"])
+@pytest.mark.parametrize("algorithm", ["prime_sums", "xxh3"])
 @pytest.mark.parametrize(("offset", "nbytes"), [(0, 1), (0, 4096), (3, 4097), (8, 3 * MIB + 5)])
 def test_device_digests_equal_host_digests(algorithm, offset, nbytes):
     noise = torch.tensor(np.random.default_rng(0).integers(0, 256, offset + nbytes, np.uint8))

@@ -120,11 +120,17 @@ def test_a_key_beats_a_variable_and_what_kubernetes_injects_is_ignored(monkeypat
 
 @pytest.mark.parametrize(
     "content",
-    [b"s3cret", b"s3cret\n", b"s3cret\r\n", b"\xef\xbb\xbfs3cret\r\n", "s3cret\r\n".encode("utf-16")],
+    [b"s3cret", b"s3cret\n", b"s3cret\r\n", b"\xef\xbb\xbfs3cret\r\n"],
 )
 def test_a_token_file_as_editors_write_it(tmp_path, content):
     (tmp_path / "token").write_bytes(content)
     assert Settings.resolve({"token_file": tmp_path / "token"}).security.token == "s3cret"
+
+
+def test_a_token_file_in_utf_16_is_refused_by_name(tmp_path):
+    (tmp_path / "token").write_text("s3cret\r\n", "utf-16")
+    with pytest.raises(SettingsError, match="not UTF-16"):
+        _ = Settings.resolve({"token_file": tmp_path / "token"}).security
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,6 @@ class Planner(Discovery):
         self._lost: dict[tuple[str, ...], tuple[float, Verdict]] = {}
         """When another replica was last named the holder."""
         self._unsettled_since: float | None = None
-        self._named_since: dict[tuple[str, ...], float] = {}
 
     def find(self, identity: Identity) -> list[str]:
         self._found_at[identity.key] = time.monotonic()
@@ -141,11 +140,7 @@ class Planner(Discovery):
         if ruling is None:
             return None
         self._rulings[keys], now = ruling, time.monotonic()
-        if claim.previous is None or claim.previous.holder != ruling.holder:
-            self._named_since[keys] = now
-        # The first release does not show renewals. A claim that outlasts its lease must have had them.
-        outlasted = max(now - self._named_since.get(keys, now) - self._lease_seconds, 0)
-        verdict = Verdict(ruling.holder, ruling.expires_at or outlasted)
+        verdict = Verdict(ruling.holder, ruling.expires_at or 0)
         if ruling.holder not in (None, candidate):
             self._lost[keys] = now, verdict
         return verdict
@@ -159,7 +154,6 @@ class Planner(Discovery):
     def release(self, identity: Identity) -> None:
         keys = keys_of(identity)
         self._rulings.pop(keys, None)
-        self._named_since.pop(keys, None)
         self._lost.pop(keys, None)
         self._found_at.pop(identity.key, None)
         self._announcer.resign(keys)

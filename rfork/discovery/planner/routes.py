@@ -75,7 +75,7 @@ class Routes(ABC):
 
     def reports(self, query: wire.ReportQuery, deadline: float) -> wire.ReportPage:
         """One page of the reports that it has kept."""
-        raise Declined(f"the planner at {self._url} keeps no reports: run the rfork-planner of this release")
+        raise Declined(f"the planner at {self._url} keeps no reports: run rfork-planner")
 
     def _client(self, deadline: float) -> Client:
         return Client(self._settings.security, max(round(deadline - time.monotonic(), 2), 0.01))
@@ -126,8 +126,7 @@ class OwnRoutes(Routes):
     def announce(self, status: Status, deadline: float) -> None:
         lifetime = max(_MISSED_HEARTBEATS * self._settings.heartbeat_interval, _LEAST_LIFETIME)
         answer = self._post(wire.HEARTBEAT_ROUTE, wire.Heartbeat.of(status, lifetime), deadline)
-        again_in = answer.parsed(wire.Acknowledgement).again_in if answer.body else None
-        self.longest_silence = again_in or math.inf
+        self.longest_silence = answer.parsed(wire.Acknowledgement).again_in or math.inf
 
     def withdraw(self, status: Status, deadline: float) -> None:
         self._post(wire.WITHDRAW_ROUTE, wire.Withdrawal(url=status.url), deadline)
@@ -139,20 +138,15 @@ class OwnRoutes(Routes):
         self._post(wire.RESIGN_ROUTE, resignation, deadline)
 
     def keep_report(self, kept: wire.KeptReport, deadline: float) -> None:
-        response = self._client(deadline).request("POST", self._url, wire.REPORTS_ROUTE, body=kept.abridged())
-        if response.status != 404:  # The first release keeps none.
-            accepted(response)
+        self._post(wire.REPORTS_ROUTE, kept.abridged(), deadline)
 
     def reports(self, query: wire.ReportQuery, deadline: float) -> wire.ReportPage:
         asked = query.model_dump(exclude_none=True)
         response = self._client(deadline).request("GET", self._url, wire.REPORTS_ROUTE, query=asked)
-        if response.status == 404:
-            return super().reports(query, deadline)
         return accepted(response).parsed(wire.ReportPage)
 
-    def exchange_target(self, standing: Standing, deadline: float) -> KeptTargets | None:
-        response = self._client(deadline).request("POST", self._url, TARGETS_ROUTE, body=standing)
-        return None if response.status == 404 else accepted(response).parsed(KeptTargets)
+    def exchange_target(self, standing: Standing, deadline: float) -> KeptTargets:
+        return self._post(TARGETS_ROUTE, standing, deadline).parsed(KeptTargets)
 
     def _post(self, route: str, message: BaseModel, deadline: float) -> Response:
         return accepted(self._client(deadline).request("POST", self._url, route, body=message))

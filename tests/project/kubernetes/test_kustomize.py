@@ -12,7 +12,6 @@ from testbed import ROOT
 from testbed.kubernetes.chart import Manifests
 from testbed.kubernetes.pods import Pod, secrets_of
 from testbed.kubernetes.tools import MARKS, run
-from tests.integration.released.trees import check_out_release
 
 pytestmark = MARKS
 
@@ -60,7 +59,7 @@ def test_it_applies_over_the_released_example_and_orphans_nothing(tmp_path, api_
     def names(manifests):
         return {(o["kind"], o["metadata"]["name"]) for o in manifests if o["kind"] != "ConfigMap"}
 
-    old = built(check_out_release(tmp_path) / "examples/kubernetes", tmp_path / "old", SECRETS)
+    old = Manifests.parse((ROOT / "tests/saved/kustomize-example.yaml").read_text())
     new = built(FOLDER, tmp_path / "new", SECRETS)
     api_server.apply(old)
     api_server.apply(new)

@@ -18,7 +18,7 @@ def test_one_user_on_one_host_gets_one_private_key(monkeypatch, tmp_path):
     assert key().id != here.id
 
 
-@pytest.mark.parametrize("saved", [b"k3y\n", "k3y\r\n".encode("utf-8-sig"), "k3y\r\n".encode("utf-16")])
+@pytest.mark.parametrize("saved", [b"k3y\n", "k3y\r\n".encode("utf-8-sig")])
 def test_a_file_as_people_save_it_equals_the_variable(monkeypatch, tmp_path, saved):
     (tmp_path / "key").write_bytes(saved)
     from_file = key(cache_key_file=tmp_path / "key")

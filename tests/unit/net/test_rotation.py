@@ -20,7 +20,7 @@ def mount(tmp_path):
     "both",
     [
         {"token": "new\nold\n"},
-        {"token": "new\r\n\r\nold".encode("utf-16")},
+        {"token": "new\r\n\r\nold".encode("utf-8-sig")},
         {"token": "new", "token.previous": "old\n"},
     ],
 )

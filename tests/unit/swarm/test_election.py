@@ -207,7 +207,7 @@ def reading(url, idle=None, **fields):
         (None, 99, wait(LOW)),
         (None, 101, LOOK_AGAIN),
     ],
-    ids=["progress", "stalled before we came", "busy for ever", "first release", "first release, too long"],
+    ids=["progress", "stalled before we came", "busy for ever", "does not say", "does not say for too long"],
 )
 def test_a_reader_is_succeeded_when_it_makes_no_progress(clock, verdict, idle, seconds, step):
     election = election_of(IDENTITY, {"planner": StandInDiscovery(verdict)}, StandInSeeder())

@@ -18,7 +18,7 @@ from testbed.swarm import models
 from testbed.swarm.checks import refusal
 
 ROW = 4096
-algorithms = pytest.mark.parametrize("algorithm", ["xxh3", "prime_sums", "sums"])
+algorithms = pytest.mark.parametrize("algorithm", ["xxh3", "prime_sums"])
 
 
 def noise(count):
@@ -184,19 +184,15 @@ def test_a_large_tensor_is_digested_in_pieces_whatever_its_strides(shape, monkey
     assert digest_tensor(tensor) != before
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "expected"), [("sums", 0x305141E1FE20318F), ("prime_sums", 0xCB16E90501F6F41A)]
-)
-def test_the_wire_value_of_a_digest_stays(algorithm, expected):
+def test_the_wire_value_of_a_digest_stays():
     data = (torch.arange(50_003) ** 2 % 251).to(torch.uint8)
-    assert digests(data, algorithm, 1 << 20).tolist() == [expected]
+    assert digests(data, "prime_sums", 1 << 20).tolist() == [0xCB16E90501F6F41A]
 
 
-@pytest.mark.parametrize("algorithm", ["sums", ON_A_DEVICE])
-def test_a_fork_verifies_by_the_seeds_algorithm(serve, monkeypatch, algorithm):
+def test_a_fork_verifies_by_the_seeds_algorithm(serve, monkeypatch):
     original, replica = models.weights(), models.weights(variant=0)
     with monkeypatch.context() as patch:
-        patch.setattr(inventory, "algorithm_for", lambda _: algorithm)
+        patch.setattr(inventory, "algorithm_for", lambda _: ON_A_DEVICE)
         url = serve(original).url
     rfork.fork(replica, "m", seeds=url)
     assert models.digest(replica) == models.digest(original)
