@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import device_roles as roles
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, spread, verdict
-from rfork.threads import worker_count
+from rfork.util.threads import worker_count
 from testbed.transfer import stand_in_cuda
 
 TARGET = 0.7

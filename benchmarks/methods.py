@@ -13,8 +13,8 @@ from pathlib import Path
 
 import rfork
 from benchmarks import weights
-from rfork.memory import fault_in, is_resident, prefer_huge_pages
-from rfork.threads import worker_count
+from rfork.util.memory import fault_in, is_resident, prefer_huge_pages
+from rfork.util.threads import worker_count
 
 _held = {}
 

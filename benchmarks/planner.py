@@ -21,11 +21,11 @@ from contextlib import ExitStack, closing
 import psutil
 
 from rfork.discovery.planner import Planner
-from rfork.log import format_bytes
 from rfork.net.addresses import split_url
 from rfork.protocol import planner as wire
 from rfork.protocol.identity import Identity, digest_of
 from rfork.settings import Settings
+from rfork.util.log import format_bytes
 from testbed.planner.processes import running_planner, running_redis
 from testbed.planner.samples import http_to, metrics_of
 

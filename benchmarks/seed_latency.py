@@ -19,7 +19,7 @@ from benchmarks.weights import MIB, print_machine, print_table, processes
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
 from rfork.loading.search import Wanted
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent

@@ -5,7 +5,7 @@ import statistics
 
 from benchmarks import methods
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, spread, verdict
-from rfork.memory import available_memory
+from rfork.util.memory import available_memory
 
 TCP = {"UCX_TLS": "tcp", "RFORK_INSECURE": "true"}
 # Mooncake's own default, which rfork raises. The published method gets it on both sides.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
-from rfork.memory import fault_in, host_view, prefer_huge_pages
+from rfork.util.memory import fault_in, host_view, prefer_huge_pages
 from testbed.peer import Peer
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -15,7 +15,8 @@ from rfork.loading.checkpoint_tensors import CheckpointTensors
 from rfork.loading.module import ModuleDestination
 from rfork.loading.opening import open_checkpoint
 from rfork.protocol.identity import Identity
-from rfork.report import Journal, Report
+from rfork.report import Report
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.updates.fleet import Aim, Fleet

@@ -17,7 +17,6 @@ import rfork
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, Reason
 from rfork.protocol.updates import Order, Progress
-from rfork.ranks import Ranks
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.updates import source
@@ -26,6 +25,7 @@ from rfork.updates.replica import Engine, Replica
 from rfork.updates.routes import add_routes
 from rfork.updates.source import Source
 from rfork.updates.updater import Updater
+from rfork.util.ranks import Ranks
 
 TOKEN = "the-token-of-the-updates"
 CONFIG = {"model_type": "toy", "rope_theta": 10000}

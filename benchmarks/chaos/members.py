@@ -14,15 +14,15 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 import rfork
-from rfork.files.cache import Cache
-from rfork.files.file_set import pack
-from rfork.files.key import CacheKey
+from rfork.caches.cache import Cache
+from rfork.caches.file_set import pack
+from rfork.caches.key import CacheKey
 from rfork.loading.compile_once import CompileOnce
-from rfork.memory import host_view
-from rfork.ranks import Ranks
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.sharing import transfers
+from rfork.util.memory import host_view
+from rfork.util.ranks import Ranks
 from seed_server.seed.daemon import Daemon, Options
 from testbed.swarm import file_sets, models
 from testbed.swarm.models import MIB

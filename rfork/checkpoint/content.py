@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from rfork import threads
 from rfork.checkpoint.files import File, Files
 from rfork.checkpoint.hashing import hash_files
 from rfork.checkpoint.local_file import LocalFile
@@ -15,10 +14,11 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.samples import sample_tensors
 from rfork.checkpoint.side_files import config_traits, side_files_digest
 from rfork.checkpoint.stamps import READERS, changed, opened_unchanged
-from rfork.log import logger
 from rfork.payload import OfferedNames
 from rfork.protocol.identity import CONTENT_RULE, ContentNames, Identity, digest_of
 from rfork.settings import Settings
+from rfork.util import threads
+from rfork.util.log import logger
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from rfork import threads
 from rfork.checkpoint.content import Content, Selection
 from rfork.checkpoint.files import File
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
@@ -15,6 +14,7 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import READERS, open_regular, unreadable_named
 from rfork.protocol.configs import as_json, without_origin
 from rfork.settings import Settings
+from rfork.util import threads
 
 SMALL_BYTES = 64 << 20
 MAX_FILES = 10_000

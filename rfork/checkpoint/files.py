@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from rfork import threads
 from rfork.checkpoint.downloads import Download, Downloads
 from rfork.checkpoint.hashing import remembered
 from rfork.checkpoint.local_file import LocalFile
 from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import READERS, Stamp, take_stamps
+from rfork.util import threads
 
 # Small downloads are checked at once, up to this many bytes. That covers the files that Git LFS does not hold.
 _CHECKED_AT_ONCE_BYTES = 32 << 20

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rfork import threads
 from rfork.checkpoint.local_file import LocalFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import CLOCK_SKEW, SECOND, open_regular, opened_unchanged
-from rfork.progress import Progress
 from rfork.protocol.identity import digest_of
+from rfork.report.progress import Progress
+from rfork.util import threads
 
 _THREADS = 8
 _BLOCK_BYTES = 8 << 20

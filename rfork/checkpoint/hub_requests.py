@@ -15,11 +15,11 @@ from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
-from rfork import threads
 from rfork.checkpoint.ranges import first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, printable
-from rfork.log import logger
+from rfork.util import threads
+from rfork.util.log import logger
 
 Token = str | bool | None
 

@@ -14,7 +14,6 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
-from rfork import threads
 from rfork.checkpoint.files import File, Files
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.ranges import first_line
@@ -24,6 +23,7 @@ from rfork.checkpoint.samples import sample_object
 from rfork.checkpoint.stamps import CLOCK_SKEW, READERS, SECOND, unreadable_named
 from rfork.errors import ForkError, printable
 from rfork.protocol.identity import digest_of
+from rfork.util import threads
 
 if TYPE_CHECKING:
     from obstore import GetOptions

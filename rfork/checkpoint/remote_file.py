@@ -9,7 +9,7 @@ import numpy
 
 from rfork.checkpoint.ranges import StorageError, StoredFile
 from rfork.errors import ForkError
-from rfork.threads import within
+from rfork.util.threads import within
 
 _REQUEST_BYTES = 8 << 20
 _PAUSES_SECONDS = (0.25, 1, 4)

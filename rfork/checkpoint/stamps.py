@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
-from rfork import threads
 from rfork.checkpoint.file_systems import track_writes
 from rfork.checkpoint.json_limits import MAX_JSON_BYTES, check_json_limits
 from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.util import threads
 
 # Network storage is only fast with many reads in flight.
 READERS = 16

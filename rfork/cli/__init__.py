@@ -9,7 +9,7 @@ import sys
 from rfork.cli import doctor, drain, explain, models, rollback, status, update
 from rfork.cli.terminal import complain
 from rfork.errors import ForkError, SettingsError
-from rfork.flags import add_version
+from rfork.settings.flags import add_version
 
 _COMMANDS = {
     "status": status,

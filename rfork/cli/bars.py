@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from rfork.cli.terminal import table
-from rfork.timeline import Timeline
+from rfork.report.timeline import Timeline
 
 _ALL_BARS_WIDTH = 48
 

@@ -9,7 +9,7 @@ from rfork.errors import ForkError, Reason
 from rfork.protocol.messages import REPORTS_ROUTE, Status
 from rfork.report import RecentReports, Report
 from rfork.settings import Settings
-from rfork.threads import ask_each
+from rfork.util.threads import ask_each
 
 ACCESS_SETTINGS = ("token_file", "insecure", "tls_ca")
 """What a command needs to be let in by a seed."""

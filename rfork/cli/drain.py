@@ -8,10 +8,10 @@ from rfork.cli.terminal import complain, say
 from rfork.discovery.crawler import Crawler
 from rfork.discovery.local import Record, drain_seeds, local_records
 from rfork.errors import ForkError, Reason
-from rfork.flags import add_settings, resolve_settings, seconds
 from rfork.protocol.messages import Drained, Status
 from rfork.protocol.models import same_name
 from rfork.settings import Settings
+from rfork.settings.flags import add_settings, resolve_settings, seconds
 
 SUMMARY = "Withdraw this user's seeds on this host for good, once their readers have finished."
 

@@ -15,10 +15,10 @@ from rfork.cli.terminal import complain, say
 from rfork.discovery.planner import Planner
 from rfork.discovery.planner.routes import Declined
 from rfork.errors import ForkError, SettingsError
-from rfork.flags import add_settings, resolve_settings
 from rfork.protocol.planner import MAX_REPORTS_A_PAGE, KeptReport
 from rfork.report import Report
 from rfork.settings import Settings
+from rfork.settings.flags import add_settings, resolve_settings
 
 SUMMARY = "Say where a replica got its weights and caches, where its start-up time went, and what to do."
 

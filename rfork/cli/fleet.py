@@ -8,10 +8,10 @@ from rich.console import RenderableType
 from rfork.cli.census import Census, SeedState
 from rfork.cli.terminal import BAD, BUSY, GOOD, bar, format_time, grid, sentence, styled
 from rfork.errors import Reason
-from rfork.log import format_bytes
-from rfork.progress import Loading
 from rfork.protocol.messages import Offer, Status
 from rfork.report import Report
+from rfork.report.progress import Loading
+from rfork.util.log import format_bytes
 
 Section = list[RenderableType]
 WARMING_UP = "warming up"

@@ -12,8 +12,6 @@ from rfork.cli.census import ACCESS_SETTINGS, take_census
 from rfork.cli.terminal import complain, format_time, say, table
 from rfork.discovery.local import local_records
 from rfork.errors import ForkError, Reason, SettingsError
-from rfork.flags import add_settings, resolve_settings, seconds
-from rfork.log import format_bytes
 from rfork.net.client import Client, parse
 from rfork.protocol.messages import Message
 from rfork.protocol.models import (
@@ -27,7 +25,9 @@ from rfork.protocol.models import (
     same_name,
 )
 from rfork.settings import Settings
-from rfork.threads import ask_each
+from rfork.settings.flags import add_settings, resolve_settings, seconds
+from rfork.util.log import format_bytes
+from rfork.util.threads import ask_each
 
 SUMMARY = "List, add or drop the models that running rfork-seed daemons hold."
 

@@ -3,8 +3,8 @@
 from rfork.cli.bars import draw
 from rfork.cli.terminal import format_time, say, table
 from rfork.errors import Reason
-from rfork.log import format_bytes
 from rfork.report import Attempt, CacheOutcome, Report
+from rfork.util.log import format_bytes
 
 _PHASES_OF_FORKING = ("discover", "hash", "wait", "manifest", "prepare", "transfer", "checkpoint")
 _CACHE_SOURCES = {"peer": "hit, from a peer", "local": "hit, on this host", "origin": "miss", "off": "off"}

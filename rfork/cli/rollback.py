@@ -3,7 +3,7 @@
 import argparse
 
 from rfork.cli import update
-from rfork.flags import resolve_settings
+from rfork.settings.flags import resolve_settings
 from rfork.updates.fleet import Fleet
 from rfork.updates.rollback import plan_rollback
 from rfork.updates.rollout import Rollout

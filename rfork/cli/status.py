@@ -12,8 +12,8 @@ from rich.console import Group
 from rfork.cli import fleet
 from rfork.cli.census import ACCESS_SETTINGS, Census, SeedState, take_census
 from rfork.cli.terminal import can_redraw, format_time, live, say, sentence, show
-from rfork.flags import add_settings, resolve_settings, seconds
 from rfork.settings import Settings
+from rfork.settings.flags import add_settings, resolve_settings, seconds
 
 SUMMARY = "List models and their versions, caches, seeds, who is loading, and recent loads."
 

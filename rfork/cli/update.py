@@ -11,11 +11,11 @@ from dataclasses import asdict
 from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.terminal import say, table
 from rfork.errors import printable
-from rfork.flags import add_settings, resolve_settings, typed_settings
-from rfork.log import format_bytes
 from rfork.protocol.updates import Progress
+from rfork.settings.flags import add_settings, resolve_settings, typed_settings
 from rfork.updates.fleet import Aim, Fleet
 from rfork.updates.rollout import Rollout, UpdateResult, order_for
+from rfork.util.log import format_bytes
 
 SUMMARY = "Move running replicas to a folder, a hub revision or a published version, with no restart."
 

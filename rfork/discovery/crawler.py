@@ -8,13 +8,13 @@ from functools import partial
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 from typing import NamedTuple
 
-from rfork import threads
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client
-from rfork.pauses import Pauses
 from rfork.protocol.messages import STATUS_ROUTE, Status
 from rfork.settings import Settings
+from rfork.util import threads
+from rfork.util.pauses import Pauses
 
 _MAX_AT_ONCE = 128
 # Lets a question's own time-out, which says more, come first.

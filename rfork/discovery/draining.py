@@ -9,8 +9,8 @@ import psutil
 
 from rfork.discovery.local import drain_seeds, local_records
 from rfork.errors import ForkError
-from rfork.log import logger
 from rfork.net.security import Security
+from rfork.util.log import logger
 
 
 def drain_workers(engines: Iterable[BaseProcess], security: Security, seconds: float) -> None:

@@ -9,14 +9,14 @@ from typing import BinaryIO, Literal
 
 from pydantic import ValidationError
 
-from rfork import children
 from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client
 from rfork.net.security import Security
-from rfork.private_folder import private_folder
 from rfork.protocol.messages import DRAIN_ROUTE, Drained, Key, Message, Url
-from rfork.threads import ask_each
+from rfork.util import children
+from rfork.util.private_folder import private_folder
+from rfork.util.threads import ask_each
 
 # Past its readers' time, a seed still tells them and the planner, and stops its engines.
 _CLOSING_SECONDS = 5

@@ -9,15 +9,15 @@ import numpy as np
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.stored_chunks import StoredChunks
-from rfork.log import logger
 from rfork.payload import Integers, OfferedNames, Segment
 from rfork.payload.chunks import Mask, as_hex
 from rfork.payload.manifest import Storage
-from rfork.progress import Progress
 from rfork.protocol.identity import Identity
+from rfork.report.progress import Progress
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.sharing.reading import SharedReading
 from rfork.swarm.sharing.window import Window
+from rfork.util.log import logger
 from rfork.weights.manifest import TensorManifest
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Generator
 import numpy as np
 import torch
 
-from rfork import threads
 from rfork.loading.checkpoint_reading import CheckpointReading
-from rfork.memory import fault_in, prefer_huge_pages
 from rfork.swarm.sharing.reading import SharedReading
+from rfork.util import threads
+from rfork.util.memory import fault_in, prefer_huge_pages
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import DTYPES, View
 

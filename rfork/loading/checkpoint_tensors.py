@@ -12,10 +12,11 @@ from rfork.errors import ForkError, Reason, printable
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
 from rfork.loading.search import Search, Wanted
-from rfork.ranks import Ranks
-from rfork.report import Journal, Report
+from rfork.report import Report
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
+from rfork.util.ranks import Ranks
 from rfork.weights.manifest import TensorManifest
 
 

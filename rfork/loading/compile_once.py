@@ -6,20 +6,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
-from rfork import threads
+from rfork.caches.cache import Cache
+from rfork.caches.file_set import FileSet, pack
+from rfork.caches.growth import Growth
+from rfork.caches.install import install
+from rfork.caches.key import CacheKey
 from rfork.errors import ForkError, Reason
-from rfork.files.cache import Cache
-from rfork.files.file_set import FileSet, pack
-from rfork.files.growth import Growth
-from rfork.files.install import install
-from rfork.files.key import CacheKey
 from rfork.loading.files import FilesDestination, fetch_files
 from rfork.loading.load import load, offer
 from rfork.protocol.identity import Identity
-from rfork.ranks import Ranks
-from rfork.report import CacheJournal, CacheOutcome
+from rfork.report import CacheOutcome
+from rfork.report.journal import CacheJournal
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
+from rfork.util import threads
+from rfork.util.ranks import Ranks
 from rfork.weights.inspecting import attempt, inspecting
 
 _DRAIN_SECONDS = 10

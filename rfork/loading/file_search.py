@@ -4,18 +4,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from rfork import threads
+from rfork.caches.file_set import FileSet
+from rfork.caches.key import CacheKey
+from rfork.caches.manifest import FileManifest
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
-from rfork.files.file_set import FileSet
-from rfork.files.key import CacheKey
-from rfork.files.manifest import FileManifest
 from rfork.loading.files import FilesDestination, fetch_files
 from rfork.protocol.identity import Identity
-from rfork.report import CacheJournal
+from rfork.report.journal import CacheJournal
 from rfork.settings import Settings
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.node import SwarmNode
+from rfork.util import threads
 
 # For files that can be had otherwise: in all, and then for each further set.
 _PATIENCE_SECONDS, _LEAST_PATIENCE_SECONDS = 3, 0.5

@@ -4,17 +4,17 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from rfork.caches.file_set import FileSet
+from rfork.caches.key import CacheKey
+from rfork.caches.manifest import FileManifest
 from rfork.errors import ForkError, Reason
-from rfork.files.file_set import FileSet
-from rfork.files.key import CacheKey
-from rfork.files.manifest import FileManifest
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
 from rfork.loading.search import Search, Wanted
 from rfork.payload import Payload
 from rfork.payload.segment import HostBuffer
 from rfork.protocol.identity import Identity
-from rfork.report import CacheJournal
+from rfork.report.journal import CacheJournal
 from rfork.swarm.node import SwarmNode
 
 

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rfork import threads
 from rfork.errors import printable
-from rfork.log import logger
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.swarm.node import SwarmNode
+from rfork.util import threads
+from rfork.util.log import logger
 
 FIRST_NEWS_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 30

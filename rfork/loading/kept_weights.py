@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from rfork import threads
 from rfork.errors import ForkError, Reason
 from rfork.loading.retention import room_for_copy
 from rfork.payload import OfferedNames, Payload
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.swarm.engines import Hold
 from rfork.swarm.node import SwarmNode
+from rfork.util import threads
 from rfork.weights.extent import Extent
 from rfork.weights.inspecting import attempt
 from rfork.weights.manifest import TensorManifest

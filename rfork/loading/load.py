@@ -8,11 +8,12 @@ from rfork.loading.destination import Destination, Origin
 from rfork.loading.following import following
 from rfork.loading.search import Kind, Search
 from rfork.payload import Payload
-from rfork.ranks import Ranks
-from rfork.report import Journal, Report
+from rfork.report import Report
+from rfork.report.journal import Journal
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.publication import Publication
+from rfork.util.ranks import Ranks
 
 
 def load(

@@ -1,16 +1,16 @@
 """Offering a hub model's small files, and the commit that its revision means."""
 
+from rfork.caches.key import CacheKey
+from rfork.caches.model_files import commit_identity, pack_commit, pack_revision
 from rfork.checkpoint.hub_cache.revisions import Revision
 from rfork.checkpoint.hub_cache.small_files import complete_record
 from rfork.checkpoint.hub_requests import Token
 from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, printable
-from rfork.files.key import CacheKey
-from rfork.files.model_files import commit_identity, pack_commit, pack_revision
-from rfork.log import logger
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.offering.seeder import Seeder
+from rfork.util.log import logger
 
 
 def offer_model_files(

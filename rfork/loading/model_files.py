@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING
 
 from huggingface_hub import constants
 
+from rfork.caches.install import install
+from rfork.caches.model_files import LEADING_FILES, commit_caches, commit_identity, revision_identity
 from rfork.checkpoint.hub_cache.record import Record
-from rfork.checkpoint.hub_cache.revisions import Revision, write_whole
+from rfork.checkpoint.hub_cache.revisions import Revision
 from rfork.checkpoint.hub_cache.small_files import small_names
 from rfork.checkpoint.hub_cache.snapshots import has_cached_weights
 from rfork.checkpoint.hub_requests import HubDown, Token
 from rfork.checkpoint.locations import HubCommit
 from rfork.errors import ForkError, Reason, printable
-from rfork.files.install import install
-from rfork.files.model_files import LEADING_FILES, commit_caches, commit_identity, revision_identity
-from rfork.log import format_bytes, logger
 from rfork.report import CacheOutcome
+from rfork.util.files import write_atomically
+from rfork.util.log import format_bytes, logger
 
 if TYPE_CHECKING:
     from rfork.loading.file_search import FileSearch
@@ -167,4 +168,4 @@ def _note_missing_files(hub: HubCommit) -> None:
     if (record := Record.read(hub)) and record.is_complete:
         for name in set(LEADING_FILES) - record.files.keys():
             with suppress(OSError):  # A cache may be read-only.
-                write_whole(hub.snapshot.parents[1] / ".no_exist" / hub.commit / name, b"")
+                write_atomically(hub.snapshot.parents[1] / ".no_exist" / hub.commit / name, b"")

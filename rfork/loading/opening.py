@@ -10,7 +10,7 @@ from rfork.checkpoint.stored import opening
 from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.errors import ForkError
 from rfork.loading.file_search import FileSearch
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
-from rfork.memory import available_memory, claim_memory
 from rfork.protocol.messages import Status
 from rfork.settings import Settings
+from rfork.util.log import format_bytes
+from rfork.util.memory import available_memory, claim_memory
 
 _HEADROOM_BYTES = 1 << 30
 _JITTER = random.SystemRandom()  # vLLM gives every worker the same seed.

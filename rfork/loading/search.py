@@ -9,17 +9,17 @@ from rfork.checkpoint.content import Content
 from rfork.discovery.crawler import Survey
 from rfork.discovery.static import FixedSeed
 from rfork.errors import ForkError, Reason
-from rfork.log import logger
 from rfork.payload import Manifest, Payload, Segment
 from rfork.protocol.identity import ContentNames, Identity
-from rfork.ranks import Ranks
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.swarm.election import PLANNER, SUCCESSOR, Election, Step
 from rfork.swarm.fetching.fetcher import Fetcher
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.activity import Activity
 from rfork.swarm.offering.publication import Publication
+from rfork.util.log import logger
+from rfork.util.ranks import Ranks
 
 _MAX_FAILED_ROUNDS = 16
 _POLL_SECONDS = 0.25

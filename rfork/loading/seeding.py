@@ -11,12 +11,12 @@ from torch import nn
 from rfork.errors import ForkError
 from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.load import offer
-from rfork.log import logger
 from rfork.protocol.messages import FILES
-from rfork.ranks import Ranks
 from rfork.report import CacheOutcome
 from rfork.settings import Settings
 from rfork.swarm.node import Routes, SwarmNode
+from rfork.util.log import logger
+from rfork.util.ranks import Ranks
 from rfork.weights.snapshot import CHANGED, Snapshot
 
 _loading: ContextVar["Seeding | None"] = ContextVar("rfork_seeding", default=None)

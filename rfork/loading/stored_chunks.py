@@ -7,7 +7,6 @@ from concurrent.futures import wait
 from contextlib import suppress
 from typing import NamedTuple
 
-from rfork import threads
 from rfork.checkpoint.content import Content
 from rfork.checkpoint.hub_cache.writer import CacheWriter
 from rfork.checkpoint.hub_file import HubFile
@@ -16,11 +15,12 @@ from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stored.shards import StoredTensor, list_tensors
 from rfork.errors import ForkError, Reason
-from rfork.memory import host_view
 from rfork.payload import Integers
 from rfork.payload.chunks import chunk_size_for
 from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity
+from rfork.util import threads
+from rfork.util.memory import host_view
 from rfork.weights.manifest import TensorManifest, View
 
 # Small tensors that are neighbours in their file, but not in memory, are read at once and then copied apart.

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
-from rfork import children
 from rfork.net.resolver import DEFAULT_SECONDS, begin_resolving, resolve
+from rfork.util import children
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_-]{0,62})(\.[A-Za-z0-9_][A-Za-z0-9_-]{0,62})*\.?")
 _SCHEME_PORTS = {"http": 80, "https": 443}

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from rfork.errors import first_problem
-from rfork.parsing import parse_json
+from rfork.util.parsing import parse_json
 
 _BODY_SECONDS = 5
 

@@ -19,12 +19,12 @@ from urllib3 import BaseHTTPResponse, HTTPConnectionPool, HTTPSConnectionPool
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError, ProtocolError
 
-from rfork import threads
 from rfork.errors import ForkError, Reason, first_problem, printable
 from rfork.net import resolver
 from rfork.net.local_users import OtherUser
 from rfork.net.security import Security
-from rfork.parsing import parse_json
+from rfork.util import threads
+from rfork.util.parsing import parse_json
 
 _PIECE_BYTES = 1 << 16
 # OpenSSL's codes for a certificate that is not yet valid, and for one that has expired.

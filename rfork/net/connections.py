@@ -15,10 +15,10 @@ import time
 from contextlib import suppress
 from functools import cached_property
 
-from rfork import children
-from rfork.log import logger
 from rfork.net.addresses import Endpoint
 from rfork.net.local_users import is_own_client
+from rfork.util import children
+from rfork.util.log import logger
 
 MAX_CONNECTIONS = 8192
 MAX_WAITING = 512

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from rfork import children, threads
+from rfork.util import children, threads
 
 DEFAULT_SECONDS = 10
 _ASK_AGAIN_SECONDS = 60

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from rfork.errors import SettingsError
-from rfork.log import logger
+from rfork.util.log import logger
 
 OVERLAP_SECONDS = 600
 """For which a replaced secret still counts. Kubernetes takes a minute or two to update every pod."""

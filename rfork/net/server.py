@@ -16,11 +16,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from rfork import threads
-from rfork.log import logger
 from rfork.net import connections
 from rfork.net.connections import Connection
 from rfork.net.security import Security
+from rfork.util import threads
+from rfork.util.log import logger
 
 MAX_HEAD_BYTES = 64 << 10
 UNREAD_SECONDS = 60

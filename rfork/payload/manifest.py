@@ -9,14 +9,14 @@ from typing import Annotated, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from rfork.collector import collector_paused
 from rfork.errors import ForkError, Reason, first_problem
-from rfork.parsing import PeerInput, parse_json
 from rfork.payload.chunks import Chunks, Digests, DigestTable
 from rfork.payload.regions import Integers
 from rfork.payload.segment import Segments, digest_on_host
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
+from rfork.util.collector import collector_paused
+from rfork.util.parsing import PeerInput, parse_json
 
 Algorithm = Literal["xxh3", "prime_sums"]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from rfork import threads
 from rfork.protocol.identity import ContentNames
+from rfork.util import threads
 
 
 class OfferedNames:

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from rfork.collector import collector_paused
-from rfork.memory import fault_in, is_resident, prefer_huge_pages
 from rfork.payload.chunks import Digests, as_hex
 from rfork.payload.manifest import Manifest
 from rfork.payload.names import OfferedNames
 from rfork.payload.regions import Integers
 from rfork.payload.segment import HOST, Segment, Segments, digests_on_host
 from rfork.protocol.messages import Position, Sharing
+from rfork.util.collector import collector_paused
+from rfork.util.memory import fault_in, is_resident, prefer_huge_pages
 
 _RESIDENCE_SAMPLES = 64
 

@@ -9,10 +9,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
-from rfork.memory import host_view, host_views
 from rfork.payload.chunks import Digests
 from rfork.payload.regions import Integers
+from rfork.util.log import format_bytes
+from rfork.util.memory import host_view, host_views
 
 HOST = -1
 

@@ -5,10 +5,10 @@ from itertools import repeat
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from rfork.memory import host_views
 from rfork.payload.payload import Payload
 from rfork.payload.regions import Integers
 from rfork.payload.segment import HOST
+from rfork.util.memory import host_views
 
 
 class Verification:

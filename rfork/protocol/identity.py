@@ -9,9 +9,9 @@ from typing import Annotated, Self
 from pydantic import ConfigDict, Field
 
 from rfork.errors import Differences, ForkError, Reason
-from rfork.parsing import PeerInput
 from rfork.protocol.configs import SMALL_FILES, by_key
 from rfork.settings import Settings
+from rfork.util.parsing import PeerInput
 
 _Text = Annotated[str, Field(max_length=4096)]
 _Name = Annotated[str, Field(max_length=64)]

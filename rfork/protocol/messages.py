@@ -5,9 +5,9 @@ from typing import Annotated, Final, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 
 from rfork.net.addresses import clean_url
-from rfork.parsing import PeerInput
-from rfork.progress import Loading
 from rfork.protocol.identity import ContentNames, Identity
+from rfork.report.progress import Loading
+from rfork.util.parsing import PeerInput
 
 STATUS_ROUTE = "/rfork/v1/status"
 MANIFEST_ROUTE = "/rfork/v1/manifest"

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rfork.parsing import PeerInput
+from rfork.util.parsing import PeerInput
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 60, strict=True)]
 _Shape = Annotated[list[_Count], Field(max_length=64)]

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rfork import threads
-from rfork.log import logger
 from rfork.payload import HOST, Payload, Segment
 from rfork.swarm.exposure import Range, exposed_ranges
 from rfork.transfer import MemoryDescs, TransferAgent, TransferError
 from rfork.transfer.devices import descs_by_type
 from rfork.transfer.ranges import RangeSet
+from rfork.util import threads
+from rfork.util.log import logger
 
 RESTARTING = ""
 """Stands in a placement for the descriptor of an engine that is about to be replaced, or is still registering."""

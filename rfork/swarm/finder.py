@@ -19,7 +19,7 @@ from rfork.payload import Manifest, OfferedNames
 from rfork.protocol.configs import SMALL_FILES, is_part_of
 from rfork.protocol.identity import ContentNames, Identity, mismatch
 from rfork.protocol.messages import FILES, MANIFEST_ROUTE, MAX_MANIFEST_BYTES, STATUS_ROUTE, Offer, Status
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.swarm.near_misses import Seeker
 from rfork.swarm.node import SwarmNode
 

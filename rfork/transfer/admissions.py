@@ -13,9 +13,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 
-from rfork.log import logger
 from rfork.net.addresses import IpAddress, parse_ip
 from rfork.transfer import foreign_sockets
+from rfork.util.log import logger
 
 _Instruction = tuple[int, int, int, int]
 """An operation, how far to jump if it holds and if not, and its constant."""

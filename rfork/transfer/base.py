@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import ClassVar, Self
 
-from rfork.collector import collector_paused
 from rfork.net.addresses import clean_url, join_host_port, split_url
 from rfork.transfer.channel import ANY_AGENT, Channel, Code, socket_failures_named
 from rfork.transfer.descriptor import MAX_DESCRIPTOR_BYTES, Descriptor
@@ -26,6 +25,7 @@ from rfork.transfer.types import (
     TransferPath,
     TransferRequest,
 )
+from rfork.util.collector import collector_paused
 
 MAX_MESSAGE_BYTES = 1 << 16
 MAX_UNREAD_MESSAGES = 1024

@@ -7,10 +7,10 @@ from pydantic import AfterValidator, Field, ValidationError
 
 from rfork.errors import Reason, first_problem
 from rfork.net.addresses import clean_host
-from rfork.parsing import parse_json
 from rfork.protocol.messages import Count, Key, Message
 from rfork.transfer.ranges import RangeSet
 from rfork.transfer.types import AgentDesc, MemoryType, TransferError
+from rfork.util.parsing import parse_json
 
 MAX_DESCRIPTOR_BYTES = 32 << 20
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rfork import children
 from rfork.net.addresses import Endpoint, parse_ip
+from rfork.util import children
 
 _SO_PEERNAME = 28  # Unlike getpeername, it also answers while the connection is being made.
 _ADDRESS_BYTES = {socket.AF_INET.value: 16, socket.AF_INET6.value: 28}

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from rfork import threads
 from rfork.errors import Reason
-from rfork.log import logger
 from rfork.net import connections
 from rfork.net.addresses import listen
 from rfork.net.connections import Connection
 from rfork.transfer.channel import Channel
 from rfork.transfer.types import AgentConfig, TransferError
+from rfork.util import threads
+from rfork.util.log import logger
 
 
 class Listener:

@@ -3,9 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 
-from rfork.memory import Span, merge_spans
 from rfork.transfer import cuda
 from rfork.transfer.types import MemoryDesc, MemoryDescs, MemoryType
+from rfork.util.memory import Span, merge_spans
 
 
 class RangeSet:

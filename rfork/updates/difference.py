@@ -12,11 +12,11 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from rfork.memory import fault_in, host_view
 from rfork.payload import Payload
 from rfork.protocol.identity import Identity
-from rfork.threads import map_parallel, worker_count
 from rfork.updates.version import Version, capture
+from rfork.util.memory import fault_in, host_view
+from rfork.util.threads import map_parallel, worker_count
 from rfork.weights.manifest import TensorManifest
 
 # Past this share of changed words, a patch saves little and takes longer than the chunk does to send.

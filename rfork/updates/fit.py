@@ -9,12 +9,12 @@ import torch
 from rfork.errors import ForkError, Reason, RforkError
 from rfork.loading.checkpoint_stream import stream_tensors
 from rfork.protocol.identity import digest_of
-from rfork.ranks import Ranks
 from rfork.swarm.node import SwarmNode
 from rfork.updates import compatibility
 from rfork.updates.compatibility import SMALL_FILES, Outline, outline_of
 from rfork.updates.model import Model
 from rfork.updates.source import Source, Tally, as_fork_error, on_all_ranks
+from rfork.util.ranks import Ranks
 from rfork.weights.manifest import DTYPES, TensorManifest
 
 _MOST_VERDICTS = 64

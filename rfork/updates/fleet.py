@@ -15,8 +15,8 @@ from rfork.net.client import Client
 from rfork.protocol.groups import MEMBERS_ROUTE, RELEARNING_SECONDS, Members
 from rfork.protocol.messages import ReplicaState, Status
 from rfork.settings import Settings
-from rfork.threads import ask_each
 from rfork.updates.group import is_gone
+from rfork.util.threads import ask_each
 
 _UPDATES_OFF = ForkError(Reason.CANNOT_UPDATE, "it was started without `updates`")
 _OTHER_RELEASE = ForkError(

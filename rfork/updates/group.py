@@ -10,7 +10,6 @@ from rfork.discovery import Planner
 from rfork.discovery.crawler import Crawler, everyone
 from rfork.discovery.static import is_not_listening
 from rfork.errors import ForkError, Reason, printable
-from rfork.log import logger
 from rfork.net.client import Client
 from rfork.protocol.groups import (
     GROUP_ROUTE,
@@ -24,7 +23,8 @@ from rfork.protocol.groups import (
     Target,
 )
 from rfork.swarm.node import SwarmNode
-from rfork.threads import ask_each
+from rfork.util.log import logger
+from rfork.util.threads import ask_each
 
 _PEERS_AT_A_TIME = 4
 _PEERS_AT_FIRST = 64

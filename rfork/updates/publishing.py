@@ -11,7 +11,7 @@ from torch import nn
 from rfork.errors import SettingsError, printable
 from rfork.loading.load import offer
 from rfork.protocol.updates import is_published, published_identity
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.updates.difference import take_difference

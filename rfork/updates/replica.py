@@ -7,15 +7,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from rfork import threads
 from rfork.errors import ForkError, Reason, printable
-from rfork.log import format_bytes, logger
 from rfork.protocol.groups import EXCHANGE_SECONDS, Membership, Standing, Target
 from rfork.protocol.messages import Ticket
 from rfork.protocol.updates import Order, Progress, is_published
 from rfork.updates.group import GroupView
 from rfork.updates.source import Source, as_fork_error, is_on_offer
 from rfork.updates.updater import Updater
+from rfork.util import threads
+from rfork.util.log import format_bytes, logger
 
 _POLL_SECONDS = 0.02
 _POLL_RANKS_SECONDS = 0.25

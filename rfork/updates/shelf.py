@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
-from rfork import threads
 from rfork.protocol.updates import is_published
 from rfork.updates.source import Source
 from rfork.updates.version import Version
+from rfork.util import threads
 
 
 class _Held(NamedTuple):

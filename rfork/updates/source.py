@@ -12,17 +12,18 @@ from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason, RforkError, SettingsError
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.opening import open_checkpoint
-from rfork.log import logger
 from rfork.protocol.groups import ExactVersion
 from rfork.protocol.updates import Order, Pin, Progress, is_published, published_identity
-from rfork.ranks import Ranks
-from rfork.report import Journal, Report
+from rfork.report import Report
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
 from rfork.updates.compatibility import configuration_at
 from rfork.updates.group import is_gone
 from rfork.updates.version import digest_of_tensors
+from rfork.util.log import logger
+from rfork.util.ranks import Ranks
 from rfork.weights.manifest import TensorManifest
 
 _POLL_SECONDS = 0.2

@@ -12,12 +12,10 @@ import torch
 
 from rfork.errors import ForkError, Reason, RforkError, printable
 from rfork.loading.checkpoint_stream import stream_tensors
-from rfork.log import logger
 from rfork.protocol.groups import ExactVersion, Group, Target
 from rfork.protocol.identity import digest_of
 from rfork.protocol.messages import ReplicaState, Ticket
 from rfork.protocol.updates import MAX_HINTS, Order, Progress
-from rfork.ranks import Ranks
 from rfork.swarm.node import SwarmNode
 from rfork.updates.compatibility import outline_of, settings_in
 from rfork.updates.fit import Fit, NeedsTrial
@@ -27,6 +25,8 @@ from rfork.updates.source import Source, Tally, as_fork_error, on_all_ranks
 from rfork.updates.staging import Check, NoRoom, stage
 from rfork.updates.values import check_finite, checked_finite
 from rfork.updates.version import Loan, NamedTensors, Version, digest_of_tensors
+from rfork.util.log import logger
+from rfork.util.ranks import Ranks
 from rfork.weights.manifest import TensorManifest
 
 UNKNOWN = "unknown"

@@ -12,12 +12,12 @@ import torch
 from rfork.checkpoint.stored.shards import StoredTensor
 from rfork.errors import ForkError, Reason
 from rfork.loading.stored_chunks import views_of
-from rfork.memory import host_view
 from rfork.payload import Integers, OfferedNames, Payload
 from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity, digest_of
 from rfork.swarm.offering.publication import Publication
 from rfork.updates.blocks import Block, MappedBlock, Place, Region, map_blocks, map_privately
+from rfork.util.memory import host_view
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import DTYPE_NAMES, DTYPES, TensorManifest, View

@@ -3,7 +3,7 @@
 import functools
 import logging
 
-from rfork.log import logger
+from rfork.util.log import logger
 
 LOAD_FORMAT = "rfork"
 

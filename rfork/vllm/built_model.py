@@ -12,9 +12,9 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Layout
-from rfork.ranks import Ranks
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
+from rfork.util.ranks import Ranks
 from rfork.vllm import processed_layout, traits
 from rfork.vllm.building import Builder
 from rfork.vllm.inputs import Inputs

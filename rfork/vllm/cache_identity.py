@@ -11,9 +11,9 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 
-from rfork.files.key import CacheKey
-from rfork.files.manifest import files_identity
-from rfork.files.platform import platform_traits
+from rfork.caches.key import CacheKey
+from rfork.caches.manifest import files_identity
+from rfork.caches.platform import platform_traits
 from rfork.protocol.identity import Identity, digest_of
 from rfork.vllm import options, traits
 from rfork.vllm.built_model import BuiltModel

@@ -16,16 +16,16 @@ from vllm.compilation import caching, decorators
 from vllm.compilation.counter import compilation_counter
 from vllm.config import VllmConfig
 
+from rfork.caches.cache import Cache
+from rfork.caches.key import CacheKey
+from rfork.caches.torch_compile import GraphCache, InductorCache, Stamp, pin_inductor_folder
 from rfork.errors import ForkError, Reason, printable
-from rfork.files.cache import Cache
-from rfork.files.key import CacheKey
-from rfork.files.torch_compile import GraphCache, InductorCache, Stamp, pin_inductor_folder
 from rfork.loading.compile_once import CompileOnce
 from rfork.loading.seeding import Seeding
-from rfork.log import format_bytes, logger
-from rfork.ranks import Ranks
 from rfork.report import CacheOutcome
 from rfork.swarm.node import SwarmNode
+from rfork.util.log import format_bytes, logger
+from rfork.util.ranks import Ranks
 from rfork.vllm import cache_identity, patching
 from rfork.vllm.kernel_caches import prepare_kernel_caches
 from rfork.vllm.storage import weights_location

@@ -20,8 +20,8 @@ from rfork.errors import ForkError, Reason
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.checkpoint_stream import stream_tensors
 from rfork.protocol.identity import Identity
-from rfork.ranks import Ranks
 from rfork.swarm.finder import Finder
+from rfork.util.ranks import Ranks
 from rfork.vllm.storage import weights_location
 from rfork.vllm.traits import is_draft
 

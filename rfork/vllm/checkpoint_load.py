@@ -6,8 +6,8 @@ from functools import partial
 
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.kept_weights import KeptWeights
-from rfork.log import logger
 from rfork.protocol.messages import Layout
+from rfork.util.log import logger
 from rfork.vllm import direct_reload, headers
 from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.checkpoint_feed import CheckpointFeed

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from rfork.files.platform import version_text
+from rfork.caches.platform import version_text
 
 
 def device_traits() -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rfork.discovery.draining import drain_workers
 from rfork.errors import SettingsError
-from rfork.log import logger
+from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT, patching, updates, versions
 from rfork.vllm.patches import Feature
 from rfork.vllm.storage import note_front_end_addresses, settings_of

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rfork.log import logger
+from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT, patching, updates
 from rfork.vllm.patches import CONFIGURE, INIT_DEVICE, OFFLINE_PATH, PATCHES, SERVE, Patch, When
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from vllm import envs
 from vllm.config import VllmConfig
 
-from rfork.files.cache import Cache
-from rfork.files.caches import kernel_caches
-from rfork.files.caches.startup_plan import StartupPlans
-from rfork.files.caches.triton import pin_triton_folder
+from rfork.caches.cache import Cache
+from rfork.caches.kernels import kernel_caches
+from rfork.caches.kernels.startup_plan import StartupPlans
+from rfork.caches.kernels.triton import pin_triton_folder
 
 
 def prepare_kernel_caches(vllm_config: VllmConfig) -> list[Cache]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rfork.log import logger
 from rfork.net.addresses import detect_host, is_wildcard, join_host_port
 from rfork.settings import Settings
 from rfork.transfer.hardware import machine_id
+from rfork.util.log import logger
 from rfork.vllm import patching
 from rfork.vllm.patches import LEAVING_METHOD
 

@@ -15,7 +15,7 @@ from rfork.loading.search import Wanted
 from rfork.loading.seeding import Seeding
 from rfork.payload import Manifest
 from rfork.protocol.identity import Identity
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.vllm import versions, worker_hooks

@@ -8,7 +8,7 @@ from vllm import distributed
 from vllm.config import ParallelConfig
 
 from rfork.errors import RforkError, printable
-from rfork.ranks import Ranks
+from rfork.util.ranks import Ranks
 
 _T = TypeVar("_T")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.loading.seeding import Seeding
 from rfork.loading.worker_guard import WorkerGuard
-from rfork.log import logger
+from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT, patching, updates, versions
 from rfork.vllm.engine_hooks import SHUTDOWN_DRAIN_SECONDS
 from rfork.vllm.loader import RforkModelLoader

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import torch
 
-from rfork.collector import collector_paused
 from rfork.errors import ForkError, Reason
+from rfork.util.collector import collector_paused
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import Inventory
 from rfork.weights.manifest import DTYPES, TensorManifest, View

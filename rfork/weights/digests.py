@@ -14,11 +14,11 @@ import numpy.typing as npt
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from rfork import threads
 from rfork.payload import HOST, Chunks, Digests, Integers
 from rfork.payload.manifest import Algorithm
 from rfork.payload.segment import digest_on_host
-from rfork.threads import worker_count
+from rfork.util import threads
+from rfork.util.threads import worker_count
 from rfork.weights.extent import Extent
 from rfork.weights.inspecting import inspecting
 

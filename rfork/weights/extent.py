@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
 from rfork.payload import HOST
+from rfork.util.log import format_bytes
 from rfork.weights.inspecting import inspecting
 
 ALIGNMENT = 64

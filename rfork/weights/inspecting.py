@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 
 from rfork.errors import ForkError, LocalError, Reason
-from rfork.log import logger
-from rfork.ranks import Ranks
+from rfork.util.log import logger
+from rfork.util.ranks import Ranks
 
 _Result = TypeVar("_Result")
 

@@ -9,10 +9,10 @@ from typing import Annotated, Literal, Self, cast
 import torch
 from pydantic import Field, model_validator
 
-from rfork.parsing import PeerInput
 from rfork.payload import Digests, Integers, Manifest, Segments
 from rfork.payload.manifest import Array
 from rfork.protocol.messages import MAX_STORAGES
+from rfork.util.parsing import PeerInput
 from rfork.weights.digests import digest_chunks
 from rfork.weights.extent import Extent, finish_device_work
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from rfork.collector import collector_paused
 from rfork.protocol.identity import Identity
+from rfork.util.collector import collector_paused
 from rfork.weights import attributes
 from rfork.weights.binding import Binding
 from rfork.weights.extent import Extent

@@ -7,8 +7,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rfork.errors import ForkError, Reason
-from rfork.memory import fault_in, prefer_huge_pages
-from rfork.threads import map_parallel, worker_count
+from rfork.util.memory import fault_in, prefer_huge_pages
+from rfork.util.threads import map_parallel, worker_count
 from rfork.weights.digests import digest_in_parallel
 from rfork.weights.extent import Extent, finish_device_work
 from rfork.weights.manifest import TensorManifest

@@ -8,12 +8,12 @@ import socket
 from importlib.util import find_spec
 
 from rfork.errors import SettingsError, printable
-from rfork.flags import DaemonParser, add_settings, add_version, log_to_stderr, resolve_settings
-from rfork.log import logger
 from rfork.net.addresses import clean_host, join_host_port, listen
 from rfork.net.connections import raise_descriptor_limit
 from rfork.net.server import HttpServer
 from rfork.settings import PLANNER_PORT
+from rfork.settings.flags import DaemonParser, add_settings, add_version, log_to_stderr, resolve_settings
+from rfork.util.log import logger
 from seed_server.planner.app import create_app
 from seed_server.planner.memory_store import MemoryStore
 from seed_server.planner.store import Capacity, Store

@@ -12,7 +12,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from rfork.errors import SettingsError, printable
-from rfork.log import logger
+from rfork.util.log import logger
 from seed_server.planner.redis_script import SCRIPT
 from seed_server.planner.store import Capacity, Entry, Store, StoreFull, StoreUnavailable
 

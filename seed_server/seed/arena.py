@@ -7,8 +7,8 @@ from itertools import accumulate
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
-from rfork.memory import prefer_huge_pages
+from rfork.util.log import format_bytes
+from rfork.util.memory import prefer_huge_pages
 from rfork.weights.extent import ALIGNMENT, Extent, PackedExtent
 from seed_server.seed.budget import Budget
 

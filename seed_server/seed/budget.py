@@ -1,8 +1,8 @@
 """How much host memory the daemon may still fill with weights."""
 
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
-from rfork.memory import available_memory
+from rfork.util.log import format_bytes
+from rfork.util.memory import available_memory
 
 MARGIN_BYTES = 400 << 20
 """Left free for the process itself."""

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 from rfork.errors import printable
-from rfork.log import format_bytes, logger
 from rfork.swarm.offering.publication import Publication
+from rfork.util.log import format_bytes, logger
 from seed_server.seed.arena import Arena
 from seed_server.seed.policy import Amount, Held, Key, key_of
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from rfork import threads
 from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.errors import RforkError, SettingsError
-from rfork.log import format_bytes, logger
 from rfork.settings import Settings
 from rfork.swarm.transports import Transports
+from rfork.util import threads
+from rfork.util.log import format_bytes, logger
 from seed_server.seed.budget import Budget
 from seed_server.seed.models import identify, open_checkpoints
 

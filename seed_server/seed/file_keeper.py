@@ -4,22 +4,22 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 
-from rfork import threads
+from rfork.caches.file_set import FileSet
+from rfork.caches.key import CacheKey
+from rfork.caches.manifest import FileManifest, under_key
 from rfork.errors import ForkError, Reason, printable
-from rfork.files.file_set import FileSet
-from rfork.files.key import CacheKey
-from rfork.files.manifest import FileManifest, under_key
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
 from rfork.loading.search import Search, Wanted
-from rfork.log import format_bytes, logger
-from rfork.memory import available_memory
 from rfork.payload.segment import HostBuffer
 from rfork.protocol.messages import Offer
-from rfork.report import CacheJournal
+from rfork.report.journal import CacheJournal
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.seeder import Seeder
+from rfork.util import threads
+from rfork.util.log import format_bytes, logger
+from rfork.util.memory import available_memory
 from seed_server.seed.backoff import Backoff
 from seed_server.seed.budget import MARGIN_BYTES
 from seed_server.seed.kept_files import KeptFiles, size_of

@@ -3,7 +3,6 @@
 import math
 from itertools import pairwise
 
-from rfork import threads
 from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed
@@ -19,12 +18,13 @@ from rfork.payload import Payload
 from rfork.payload.chunks import as_hex
 from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.sharing.pack import MAX_FELLOWS
 from rfork.swarm.sharing.reading import SharedReading
+from rfork.util import threads
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import TensorManifest
 from seed_server.seed.arena import Arena

@@ -4,13 +4,13 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from rfork import threads
+from rfork.caches.manifest import FileManifest, under_key
 from rfork.errors import printable
-from rfork.files.manifest import FileManifest, under_key
-from rfork.log import format_bytes, logger
 from rfork.protocol.identity import Identity
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.offering.seeder import Seeder
+from rfork.util import threads
+from rfork.util.log import format_bytes, logger
 
 # Well within the 1,024 that a status can list.
 MAX_SETS = 512

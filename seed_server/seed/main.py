@@ -11,12 +11,19 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import NoReturn
 
-from rfork import threads
 from rfork.errors import RforkError, SettingsError
-from rfork.flags import DaemonParser, add_settings, add_version, log_to_stderr, resolve_settings, seconds
-from rfork.log import logger
 from rfork.net.connections import raise_descriptor_limit
-from rfork.units import parse_bytes
+from rfork.settings.flags import (
+    DaemonParser,
+    add_settings,
+    add_version,
+    log_to_stderr,
+    resolve_settings,
+    seconds,
+)
+from rfork.util import threads
+from rfork.util.log import logger
+from rfork.util.units import parse_bytes
 from seed_server.seed.daemon import Daemon, Options
 from seed_server.seed.models import explain
 

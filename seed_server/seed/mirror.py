@@ -12,11 +12,11 @@ from rfork.errors import ForkError, Reason, printable
 from rfork.loading.destination import Destination
 from rfork.loading.load import load
 from rfork.loading.search import Wanted
-from rfork.log import format_bytes, logger
 from rfork.protocol.messages import Offer, Status
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.seeder import Seeder
+from rfork.util.log import format_bytes, logger
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import TensorManifest
 from seed_server.seed.arena import Arena

@@ -9,14 +9,14 @@ from typing import Annotated
 from fastapi import Depends, FastAPI, Header, HTTPException, Query
 from pydantic import AfterValidator
 
-from rfork import threads
 from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.errors import ForkError, Reason, RforkError
-from rfork.log import logger
 from rfork.protocol.identity import Identity
 from rfork.protocol.models import MAX_NAME_LENGTH, MODELS_ROUTE, OPENING_SECONDS, Dropped, Model, Models
 from rfork.settings import Settings
 from rfork.swarm.offering.seeder import Seeder
+from rfork.util import threads
+from rfork.util.log import logger
 from seed_server.seed.models import explain, identify, open_checkpoints
 from seed_server.seed.store import Conflict, NotHeld, Store
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.errors import RforkError, printable
-from rfork.log import format_bytes, logger
 from rfork.protocol.identity import Identity, digest_of
 from rfork.protocol.models import MAX_MODELS, MAX_NAME_LENGTH, Dropped, Model, Models, State, same_name
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
+from rfork.util.log import format_bytes, logger
 from seed_server.seed.arena import Arena
 from seed_server.seed.budget import Budget
 from seed_server.seed.in_memory import hold

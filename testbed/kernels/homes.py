@@ -5,9 +5,9 @@ import sys
 from contextlib import ExitStack
 from unittest import mock
 
-from rfork.files.caches import kernel_caches
-from rfork.files.file_set import pack
-from rfork.files.install import install
+from rfork.caches.file_set import pack
+from rfork.caches.install import install
+from rfork.caches.kernels import kernel_caches
 from testbed.peer import Peer
 from testbed.swarm.file_sets import KEY, identity
 

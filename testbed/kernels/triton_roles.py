@@ -4,7 +4,7 @@ import hashlib
 import types
 from unittest import mock
 
-from rfork.files.caches.triton import pin_triton_folder
+from rfork.caches.kernels.triton import pin_triton_folder
 
 LAUNCHER = """
 #include <Python.h>

@@ -5,9 +5,9 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-from rfork.files.file_set import FileSet, pack
-from rfork.files.install import install
-from rfork.files.manifest import FileManifest
+from rfork.caches.file_set import FileSet, pack
+from rfork.caches.install import install
+from rfork.caches.manifest import FileManifest
 from testbed.kernels import flashinfer_roles
 from testbed.swarm.file_sets import KEY, identity
 

@@ -118,8 +118,8 @@ def overwrite_what_is_offered(worker):
 def model_for_updates(worker):
     """The loaded model of a worker that has no engine, as rfork's updates see it."""
     from rfork.loading.seeding import Seeding
-    from rfork.ranks import Ranks
     from rfork.settings import Settings
+    from rfork.util.ranks import Ranks
     from rfork.vllm.updates.model import VllmModel
 
     worker._weight_update_active, worker.synchronize_device = True, lambda: None

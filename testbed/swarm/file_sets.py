@@ -1,11 +1,11 @@
 """Small sets of files, and nodes that offer and fetch them."""
 
-from rfork.files.cache import Cache
-from rfork.files.file_set import pack
-from rfork.files.key import CacheKey
-from rfork.files.manifest import files_identity
+from rfork.caches.cache import Cache
+from rfork.caches.file_set import pack
+from rfork.caches.key import CacheKey
+from rfork.caches.manifest import files_identity
 from rfork.loading.files import FilesDestination, fetch_files
-from rfork.report import CacheJournal
+from rfork.report.journal import CacheJournal
 
 KEY = CacheKey("the cache key of the tests")
 TREE = {

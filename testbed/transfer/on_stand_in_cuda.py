@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from rfork.memory import host_view
 from rfork.swarm.exposure import LEAST_BYTES
 from rfork.swarm.offering.packed_copy import PackedCopy
 from rfork.transfer import (
@@ -24,6 +23,7 @@ from rfork.transfer import (
 )
 from rfork.transfer.ranges import engine_regions
 from rfork.transfer.stream import staging
+from rfork.util.memory import host_view
 from testbed.processes import PATIENCE
 from testbed.transfer import stand_in_cuda
 from testbed.transfer.buffers import MIB, pattern

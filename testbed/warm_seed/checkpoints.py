@@ -14,7 +14,7 @@ from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.stored.folder import Folder
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.checkpoint_stream import stream_tensors
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode

@@ -9,8 +9,8 @@ from importlib.metadata import version
 import pytest
 
 from rfork.errors import SettingsError
-from rfork.flags import add_settings, resolve_settings
 from rfork.settings import Settings
+from rfork.settings.flags import add_settings, resolve_settings
 
 
 def parse(*typed):

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from rfork.errors import ForkError, Reason
-from rfork.report import Journal, Report
-from rfork.timeline import Timeline
+from rfork.report import Report
+from rfork.report.journal import Journal
+from rfork.report.timeline import Timeline
 
 
 def test_phases_that_overlap_on_two_threads_add_up_to_the_whole():

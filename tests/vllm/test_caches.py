@@ -95,7 +95,7 @@ def on_another_cpu():
 
 
 def with_a_full_disk():
-    from rfork.files import install
+    from rfork.caches import install
 
     def fail(*_):
         raise OSError(28, "No space left on device")

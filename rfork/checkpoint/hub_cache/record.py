@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from rfork.checkpoint.hub_cache.revisions import write_whole
 from rfork.checkpoint.locations import HubCommit
+from rfork.util.files import write_atomically
 
 _LISTING = "listing.json"
 
@@ -38,7 +38,7 @@ class Record(BaseModel):
 
     def write(self, hub: HubCommit) -> None:
         """Raises OSError."""
-        write_whole(record_folder(hub) / _LISTING, self.model_dump_json().encode())
+        write_atomically(record_folder(hub) / _LISTING, self.model_dump_json().encode())
 
     def is_at_hand(self, hub: HubCommit) -> bool:
         """Whether that cache has all the small files."""

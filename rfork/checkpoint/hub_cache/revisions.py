@@ -1,7 +1,6 @@
 """Which commit a revision means: the hub's word, and the note of it in the cache."""
 
 import os
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from huggingface_hub.file_download import repo_folder_name
 from rfork.checkpoint.downloads import COMMIT
 from rfork.checkpoint.hub_requests import HubDown, Token, once
 from rfork.checkpoint.locations import HubCommit
+from rfork.util.files import write_atomically
 
 _SECOND_TRY_SECONDS = 0.5
 
@@ -55,7 +55,7 @@ class Revision:
     def note(self, commit: str, confirmed_at: int | None = None) -> None:
         """The file's time, in nanoseconds, is when the hub last said so. Raises OSError."""
         if not self.is_commit:
-            write_whole(path := self.refs / self.name, commit.encode())
+            write_atomically(path := self.refs / self.name, commit.encode())
             os.utime(path, ns=(confirmed_at or time.time_ns(),) * 2)
 
     def ask_hub(self, token: Token, timeout: float) -> HubCommit:
@@ -72,11 +72,3 @@ class Revision:
                 raise
         time.sleep(_SECOND_TRY_SECONDS)
         return once(ask, left)
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one. Raises OSError."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".rfork-", dir=path.parent) as folder:
-        (draft := Path(folder, "draft")).write_bytes(content)
-        draft.replace(path)

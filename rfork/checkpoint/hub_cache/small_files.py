@@ -9,18 +9,18 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from rfork import threads
 from rfork.checkpoint.downloads import SHA256
 from rfork.checkpoint.files import File
 from rfork.checkpoint.hub_cache.record import Listed, Record, header_path
-from rfork.checkpoint.hub_cache.revisions import write_whole
 from rfork.checkpoint.hub_cache.snapshots import cached_tree, has_cached_weights
 from rfork.checkpoint.hub_requests import Token, is_known_down, patiently, why_failed
 from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.side_files import dense_files
-from rfork.log import format_bytes
+from rfork.util import threads
+from rfork.util.files import write_atomically
+from rfork.util.log import format_bytes
 
 MAX_FILE_BYTES = 128 << 20
 MAX_BYTES = 512 << 20
@@ -122,7 +122,7 @@ class _Recorder:
         else:
             file = hub.remote(name, hub.listing[name].open().size, self._timeout, download=None)
         json.loads(header := read_header(file))
-        write_whole(header_path(hub, name), header)
+        write_atomically(header_path(hub, name), header)
 
 
 def _etag(path: Path) -> str | None:

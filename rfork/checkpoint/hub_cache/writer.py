@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rfork.checkpoint.stamps import FINE_TICK_SECONDS
-from rfork.log import logger
+from rfork.util.log import logger
 
 
 class CacheEntry(NamedTuple):

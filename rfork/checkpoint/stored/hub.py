@@ -16,8 +16,8 @@ from rfork.checkpoint.selection import alike_formats, choose_files
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.checkpoint.stored.shards import list_local_tensors
-from rfork.log import logger
 from rfork.settings import Settings
+from rfork.util.log import logger
 
 
 class HubModel(Checkpoint):

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rfork import threads
 from rfork.checkpoint.ranges import DiskFile, StoredFile
 from rfork.checkpoint.safetensors_file import DTYPES, CheckpointError, Entry, parse_header
 from rfork.checkpoint.selection import natural_order
 from rfork.checkpoint.stamps import READERS, Stamp, open_regular
 from rfork.errors import SettingsError
 from rfork.protocol.messages import MAX_STORAGES
+from rfork.util import threads
 
 _FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "instanttensor")
 # What a manifest can describe.

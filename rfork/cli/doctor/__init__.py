@@ -9,9 +9,9 @@ from rfork.cli.doctor import configuration, engines, network, plugin, transfers,
 from rfork.cli.doctor.finding import Finding, Level
 from rfork.cli.terminal import say
 from rfork.errors import SettingsError
-from rfork.flags import add_settings, resolve_settings
 from rfork.net.addresses import clean_url
 from rfork.settings import Settings
+from rfork.settings.flags import add_settings, resolve_settings
 
 SUMMARY = "Check the installation, the settings and the network, and try a transfer on each transport."
 

@@ -9,10 +9,10 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from rfork.cli.doctor.finding import Finding, Level, fails_if
-from rfork.log import format_bytes
 from rfork.settings import Settings
 from rfork.transfer.backends import ENGINES, is_installed
 from rfork.transfer.hardware import gpu_count, has_peer_memory, rdma_device_faults, rdma_devices
+from rfork.util.log import format_bytes
 
 _WHEEL_PREFIXES = {"mooncake": "mooncake-transfer-engine", "nixl": "nixl-cu"}
 _EXTRAS = {

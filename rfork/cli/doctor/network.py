@@ -11,7 +11,7 @@ from rfork.discovery.static import is_not_listening
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.net.addresses import is_loopback, listen, split_url
 from rfork.settings import Settings
-from rfork.threads import within
+from rfork.util.threads import within
 
 
 def check(settings: Settings) -> Iterator[Finding]:

@@ -7,13 +7,13 @@ import torch
 
 from rfork.discovery.static import FixedSeed
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
 from rfork.payload import Payload
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.fetching.fetcher import Fetcher
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.node import SwarmNode
+from rfork.util.log import format_bytes
 from rfork.weights.extent import Extent
 from rfork.weights.manifest import TensorManifest
 

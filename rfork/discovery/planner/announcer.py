@@ -10,15 +10,15 @@ import time
 from concurrent.futures import Future
 from functools import partial
 
-from rfork import threads
 from rfork.discovery.planner.failover import Action, Failover
 from rfork.discovery.planner.routes import Declined, Routes
 from rfork.errors import ForkError
-from rfork.log import logger
 from rfork.protocol.messages import Status
 from rfork.protocol.planner import Claim, KeptReport, Resignation
 from rfork.report import MAX_RECENT_REPORTS
 from rfork.settings import Settings
+from rfork.util import threads
+from rfork.util.log import logger
 
 _COALESCE_SECONDS = 0.03
 _RENEWALS_PER_LEASE = 4

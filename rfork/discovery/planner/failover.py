@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from rfork import threads
 from rfork.discovery.planner.rfork_routes import RforkRoutes
 from rfork.discovery.planner.routes import Declined, OwnRoutes, Routes
 from rfork.errors import ForkError, Reason
-from rfork.log import logger
 from rfork.settings import Settings
+from rfork.util import threads
+from rfork.util.log import logger
 
 _PATIENCE = 0.9  # Of `stall_timeout`: the rest covers the calls that fail at once.
 _LEAST_PROBE_PAUSE = 0.2

@@ -16,15 +16,15 @@ from contextlib import suppress
 from random import SystemRandom
 from typing import NamedTuple
 
-from rfork import threads
 from rfork.discovery.planner.routes import Declined, Routes, accepted
 from rfork.errors import ForkError, Reason
-from rfork.log import logger
 from rfork.net.addresses import clean_host, clean_url, join_host_port, split_url
 from rfork.protocol import planner as wire
 from rfork.protocol.identity import Identity, digest_of
 from rfork.protocol.messages import FILES, Status
 from rfork.settings import Settings
+from rfork.util import threads
+from rfork.util.log import logger
 
 _LEASE_HEADERS = ("SEED_IP", "SEED_PORT", "SEED_RANK", "USER_ID")
 # The dead come first, since it lends the seed whose heartbeat is oldest.

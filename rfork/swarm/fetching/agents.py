@@ -14,7 +14,7 @@ from rfork.errors import ForkError, Reason
 from rfork.payload import HOST, Chunks, Integers, Payload
 from rfork.payload.chunks import Mask
 from rfork.protocol.messages import Placement
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.swarm.engines import RESTARTING, Hold, SharedEngine
 from rfork.swarm.exposure import LEAST_BYTES, exposed_ranges, within
 from rfork.swarm.fetching.source import Source

@@ -13,14 +13,12 @@ from typing import Self
 
 import numpy as np
 
-from rfork import threads
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, LocalError, Reason
-from rfork.log import logger
 from rfork.payload import Integers, Manifest, Payload
 from rfork.payload.verification import Verification
-from rfork.progress import Progress
 from rfork.protocol.messages import Event
+from rfork.report.progress import Progress
 from rfork.swarm.fetching.agents import Delivery, Interrupted, ReaderAgents
 from rfork.swarm.fetching.schedule import Schedule
 from rfork.swarm.fetching.source import Source
@@ -28,7 +26,9 @@ from rfork.swarm.fetching.sources import STARVED, Sources
 from rfork.swarm.finder import Finder
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.transports import MAX_REQUESTS
-from rfork.threads import worker_count
+from rfork.util import threads
+from rfork.util.log import logger
+from rfork.util.threads import worker_count
 
 _TICK_SECONDS = 0.05
 _IDLE_SECONDS = 0.5

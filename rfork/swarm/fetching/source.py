@@ -5,11 +5,11 @@ import time
 import uuid
 from collections.abc import Callable
 
-from rfork import threads
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client, Exchange, parse
 from rfork.net.pacing import Pacer
 from rfork.protocol.messages import MAX_MANIFEST_BYTES, RENEW_ROUTE, WATCH_ROUTE, Event, Placement
+from rfork.util import threads
 
 _HEARTBEAT = b"{}\n"
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pydantic import ValidationError
 
 from rfork.errors import ForkError, Reason, RforkError, first_problem
-from rfork.log import logger
+from rfork.util.log import logger
 
 
 @contextmanager

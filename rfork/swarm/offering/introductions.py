@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from rfork import threads
 from rfork.discovery import Discovery
 from rfork.discovery.static import DnsSeeds, FixedSeed
 from rfork.errors import ForkError
 from rfork.net.client import Client
 from rfork.protocol.messages import INTRODUCE_ROUTE, Status
 from rfork.settings import Settings
+from rfork.util import threads
 
 # Most addresses are replicas, which keep nobody's files.
 _LEAVE_ALONE_SECONDS = 600

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from rfork.errors import Reason, printable
 from rfork.protocol.messages import Offer, Status
 from rfork.report import Report
-from rfork.timeline import Timeline
+from rfork.report.timeline import Timeline
 
 _Samples = Mapping[tuple[str, ...], float]
 _Add = Callable[[str, str, tuple[str, ...], _Samples], None]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
-from rfork.memory import available_memory, host_view
 from rfork.payload import HOST, Segment
 from rfork.payload.segment import HostBuffer
 from rfork.swarm.engines import Hold, SharedEngine
 from rfork.swarm.exposure import exposed_ranges
 from rfork.transfer import MemoryDesc
 from rfork.transfer.stream import staging
+from rfork.util.log import format_bytes
+from rfork.util.memory import available_memory, host_view
 
 _BUFFER_TIMEOUT_SECONDS = 10
 

@@ -5,9 +5,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from rfork import threads
 from rfork.errors import ForkError, Reason, printable
-from rfork.log import logger
 from rfork.payload import Payload, Segment
 from rfork.protocol.messages import FILES, Offer, Placement
 from rfork.swarm.engines import Hold
@@ -16,6 +14,8 @@ from rfork.swarm.offering.readers import Readers
 from rfork.swarm.transports import Transports
 from rfork.transfer import TransferAgent
 from rfork.transfer.devices import descs_by_type
+from rfork.util import threads
+from rfork.util.log import logger
 
 _NOTICE_SECONDS = 1
 

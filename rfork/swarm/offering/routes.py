@@ -8,7 +8,6 @@ from fastapi import FastAPI, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rfork.log import logger
 from rfork.net import connections
 from rfork.net.addresses import split_url
 from rfork.net.server import TokenGuard, client_host
@@ -20,6 +19,7 @@ from rfork.swarm.offering.readers import MAX_READERS_AND_QUEUED, Reader
 from rfork.swarm.offering.rfork_routes import add_rfork_routes
 from rfork.swarm.offering.seeder import Seeder
 from rfork.swarm.offering.watch import Watch
+from rfork.util.log import logger
 
 
 def _json(body: str | bytes) -> Response:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 
 from rfork.discovery import Discovery
 from rfork.errors import ForkError, Reason, printable
-from rfork.log import format_bytes, logger
 from rfork.payload import Payload
 from rfork.protocol.messages import MAX_FAILED_KEYS, MAX_LOADS, MAX_OFFERS, Intent, ReplicaState, Status
-from rfork.report import MAX_RECENT_REPORTS, Journal, Report
+from rfork.report import MAX_RECENT_REPORTS, Report
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.offering.activity import Activity
 from rfork.swarm.offering.failures import seeding_failures_named
@@ -21,6 +21,7 @@ from rfork.swarm.offering.publication import Publication
 from rfork.swarm.offering.readers import Readers
 from rfork.swarm.transports import Transports
 from rfork.transfer.stream import StreamAgent
+from rfork.util.log import format_bytes, logger
 
 # A replica that is still loading has no inference to protect.
 _MIN_READERS_OF_A_RELAY = 32

@@ -4,9 +4,9 @@ import time
 from contextlib import suppress
 from weakref import WeakSet
 
+from rfork.caches.key import CacheKey
+from rfork.caches.manifest import FileManifest
 from rfork.errors import ForkError
-from rfork.files.key import CacheKey
-from rfork.files.manifest import FileManifest
 from rfork.net import rotation
 from rfork.payload import Payload
 from rfork.swarm.offering.publication import Publication

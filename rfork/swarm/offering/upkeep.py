@@ -4,12 +4,12 @@ import threading
 from concurrent.futures import wait
 from contextlib import suppress
 
-from rfork import threads
 from rfork.discovery.local import Record, Registration
 from rfork.errors import ForkError
-from rfork.log import logger
 from rfork.swarm.offering.seeder import Seeder
 from rfork.swarm.offering.signatures import Signatures
+from rfork.util import threads
+from rfork.util.log import logger
 
 _INTERVAL_SECONDS = 1
 _STOP_SECONDS = 5

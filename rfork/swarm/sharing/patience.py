@@ -5,11 +5,11 @@ import time
 
 from rfork.checkpoint.hub_requests import is_retrying
 from rfork.errors import ForkError, Reason
-from rfork.log import logger
 from rfork.settings import Settings
 from rfork.swarm.sharing.pack import Pack
 from rfork.swarm.sharing.peer import Peer
 from rfork.swarm.sharing.transfers import Transfers
+from rfork.util.log import logger
 
 
 class Patience:

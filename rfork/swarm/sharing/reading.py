@@ -9,15 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from rfork import threads
 from rfork.errors import ForkError
-from rfork.log import logger
 from rfork.net.addresses import split_url
 from rfork.payload import Integers
 from rfork.payload.payload import Notice
-from rfork.progress import Progress
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Event, Position, Sharing
+from rfork.report.progress import Progress
 from rfork.swarm.fetching.agents import ReaderAgents
 from rfork.swarm.fetching.source import Source
 from rfork.swarm.finder import Finder
@@ -28,6 +26,8 @@ from rfork.swarm.sharing.peer import Peer, packed
 from rfork.swarm.sharing.transfers import ReadChunks, Transfers
 from rfork.swarm.sharing.turns import Standing, take_turns
 from rfork.swarm.sharing.window import Window
+from rfork.util import threads
+from rfork.util.log import logger
 
 _TICK_SECONDS = 0.03
 _FULL_PACK = MAX_FELLOWS // 2

@@ -9,10 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from rfork import threads
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, LocalError, Reason, RforkError
-from rfork.log import logger
 from rfork.payload import Digests, Integers, Segments
 from rfork.payload.chunks import Mask, as_hex
 from rfork.swarm.fetching.agents import Delivery, Interrupted, ReaderAgents
@@ -21,6 +19,8 @@ from rfork.swarm.sharing.pack import Contradiction, Pack
 from rfork.swarm.sharing.peer import Peer
 from rfork.swarm.sharing.window import Window
 from rfork.swarm.transports import MAX_REQUESTS
+from rfork.util import threads
+from rfork.util.log import logger
 
 ReadChunks = Callable[[Integers, Integers], None]
 """Fills chunks from the origin, given their ids and their addresses. Raises ForkError or CheckpointError."""

@@ -8,11 +8,11 @@ import numpy.typing as npt
 from xxhash import xxh3_64_intdigest
 
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
-from rfork.memory import host_view
 from rfork.payload import HOST, Digests, Integers, Manifest, OfferedNames, Payload, Segment
 from rfork.payload.chunks import Mask, chunk_size_for
 from rfork.protocol.identity import digest_of
+from rfork.util.log import format_bytes
+from rfork.util.memory import host_view
 
 _LEAST_BYTES = 384 << 20
 _MOST_BYTES = 1 << 30

@@ -10,9 +10,7 @@ from typing import Any
 
 import psutil
 
-from rfork import threads
 from rfork.errors import Reason, printable
-from rfork.log import logger
 from rfork.net.addresses import clean_url, is_loopback, join_host_port, split_url
 from rfork.net.resolver import resolve
 from rfork.transfer import foreign_sockets, hardware
@@ -20,6 +18,8 @@ from rfork.transfer.admissions import addresses_of, attach_filter
 from rfork.transfer.gate import Gate
 from rfork.transfer.mooncake.exports import Exports
 from rfork.transfer.types import AgentConfig, MemoryDesc, MemoryType, TransferError, TransferPath
+from rfork.util import threads
+from rfork.util.log import logger
 
 # A peer is sent every region, with two keys for each NIC. Mooncake's own limit is 1 MiB.
 _HANDSHAKE_BYTES = 32 << 20

@@ -9,8 +9,6 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 
-from rfork import threads
-from rfork.memory import host_view, host_views
 from rfork.net.pacing import Pacer
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.channel import Channel, Code, socket_failures_named
@@ -27,6 +25,8 @@ from rfork.transfer.types import (
     TransferRequest,
     TransferState,
 )
+from rfork.util import threads
+from rfork.util.memory import host_view, host_views
 
 _RANGE = struct.Struct("!QQi")
 _MAX_RANGES = 4096

@@ -14,9 +14,9 @@ from operator import attrgetter
 from typing import Self
 
 from rfork.errors import Reason
-from rfork.memory import host_view
 from rfork.transfer import cuda
 from rfork.transfer.types import MemoryDesc, TransferError
+from rfork.util.memory import host_view
 
 # The small ones serve small requests, and everybody while slow or frozen peers hold the large ones.
 _BUFFER_SIZES = [32 << 20] * 4 + [8 << 20] * 12 + [512 << 10] * 64

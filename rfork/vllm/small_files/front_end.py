@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from huggingface_hub import constants
 from vllm.config import ModelConfig
 
+from rfork.caches.install import install
 from rfork.checkpoint.hub_cache.record import Record
 from rfork.checkpoint.hub_cache.revisions import Revision
 from rfork.checkpoint.hub_cache.snapshots import has_cached_weights
 from rfork.checkpoint.hub_cache.stand_in import stand_in_for
 from rfork.checkpoint.locations import HubCommit
 from rfork.errors import ForkError, Reason
-from rfork.files.install import install
 from rfork.loading.model_files import ModelFiles
 from rfork.report import CacheOutcome
 from rfork.vllm.small_files.model_info import model_info_cache, model_info_identity

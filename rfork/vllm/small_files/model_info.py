@@ -5,9 +5,9 @@ from pathlib import Path
 from vllm import envs
 from vllm.platforms import current_platform
 
-from rfork.files.cache import NamedFiles
-from rfork.files.key import CacheKey
-from rfork.files.manifest import files_identity
+from rfork.caches.cache import NamedFiles
+from rfork.caches.key import CacheKey
+from rfork.caches.manifest import files_identity
 from rfork.protocol.identity import Identity
 from rfork.vllm import versions
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rfork.log import logger
+from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT, versions
 from rfork.vllm.patches import Feature
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from rfork.log import logger
+from rfork.util.log import logger
 from rfork.vllm import hooks
 from rfork.vllm.patches import SERVING_METHOD
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rfork.errors import Reason
 from rfork.report import CacheOutcome, Report
-from rfork.timeline import Saving, Timeline
+from rfork.report.timeline import Saving, Timeline
 
 _WORTH_SAYING_SECONDS = 0.5
 _KEEP_A_SEED = "Keep a replica or `rfork-seed` running, so that the next replica finds them ready."

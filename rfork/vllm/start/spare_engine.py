@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 import torch
 
-from rfork.log import logger
+from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT
 
 # vLLM sets these after the fork, and they are read on use or by workers alone. Any other variable may have been

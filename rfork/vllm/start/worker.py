@@ -9,10 +9,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import Any, ClassVar
 
 from rfork.errors import printable
-from rfork.log import logger
-from rfork.report import Journal, Report
-from rfork.stopwatch import Stopwatch
-from rfork.timeline import Saving, Timeline
+from rfork.report import Report
+from rfork.report.journal import Journal
+from rfork.report.stopwatch import Stopwatch
+from rfork.report.timeline import Saving, Timeline
+from rfork.util.log import logger
 from rfork.vllm import versions
 from rfork.vllm.patches import USES, Feature
 from rfork.vllm.start.front_end import stages_so_far

@@ -13,11 +13,11 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from rfork.errors import ForkError, Reason, SettingsError, first_problem
-from rfork.log import logger
 from rfork.protocol.updates import Order
 from rfork.updates.model import Broken
 from rfork.updates.replica import record
 from rfork.updates.updater import Updater
+from rfork.util.log import logger
 
 
 @dataclass

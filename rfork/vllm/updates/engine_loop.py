@@ -21,10 +21,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from rfork import threads
 from rfork.errors import ForkError, Reason
 from rfork.protocol.updates import Order, Progress
 from rfork.updates.replica import Engine
+from rfork.util import threads
 from rfork.vllm import patching
 from rfork.vllm.patches import UPDATE_METHOD
 from rfork.vllm.updates import probe

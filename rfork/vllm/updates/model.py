@@ -12,13 +12,13 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from rfork.checkpoint.locations import Location
 from rfork.errors import ForkError, Reason
 from rfork.loading.seeding import Seeding
-from rfork.ranks import Ranks
 from rfork.settings import Settings
 from rfork.updates.compatibility import Outline
 from rfork.updates.graphs import GraphInputs
 from rfork.updates.model import Model
 from rfork.updates.source import as_fork_error
 from rfork.updates.version import NamedTensors
+from rfork.util.ranks import Ranks
 from rfork.vllm.updates import meaning
 from rfork.vllm.updates.reloading import LostWeight, Reloader, tied_heads
 from rfork.vllm.updates.twin import Twins

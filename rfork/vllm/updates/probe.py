@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rfork.log import logger
+from rfork.util.log import logger
 
 _PROMPT = [1, 2, 3, 4]
 _MOST_STEPS = 64

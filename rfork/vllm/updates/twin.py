@@ -23,11 +23,11 @@ from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from rfork.errors import ForkError, Reason
-from rfork.log import format_bytes
-from rfork.memory import available_memory
 from rfork.updates.compatibility import Outline, some_of
 from rfork.updates.observation import Observation, ZeroedMemory, made_up_tensors, plain_values
 from rfork.updates.version import NamedTensors
+from rfork.util.log import format_bytes
+from rfork.util.memory import available_memory
 from rfork.vllm import patching
 from rfork.vllm.building import Builder
 from rfork.vllm.updates import BACKEND

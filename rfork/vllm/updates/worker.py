@@ -14,11 +14,9 @@ from vllm.model_executor.model_loader import get_model_loader
 from rfork.discovery.crawler import Crawler
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.seeding import Seeding
-from rfork.log import logger
 from rfork.protocol.groups import Target
 from rfork.protocol.identity import digest_of
 from rfork.protocol.updates import Order, Progress
-from rfork.ranks import Ranks
 from rfork.settings import Settings
 from rfork.updates.model import Broken
 from rfork.updates.replica import Replica
@@ -26,6 +24,8 @@ from rfork.updates.routes import add_routes
 from rfork.updates.source import Source, as_fork_error
 from rfork.updates.updater import UNKNOWN, Updater
 from rfork.updates.version import NamedTensors
+from rfork.util.log import logger
+from rfork.util.ranks import Ranks
 from rfork.vllm import LOAD_FORMAT
 from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.inputs import Inputs

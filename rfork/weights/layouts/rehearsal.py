@@ -11,7 +11,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rfork.errors import ForkError, Reason
-from rfork.ranks import Ranks
+from rfork.util.ranks import Ranks
 from rfork.weights import plain
 from rfork.weights.extent import Extent
 from rfork.weights.inspecting import attempt, together

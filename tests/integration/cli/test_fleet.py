@@ -16,7 +16,7 @@ import pytest
 import rfork
 from rfork.protocol.planner import SEEDS_ROUTE
 from rfork.report import CacheOutcome, Report
-from rfork.timeline import Timeline
+from rfork.report.timeline import Timeline
 from testbed.cli import COMMAND, HOSTILE_NAME, MODEL_BYTES, get, lines_with, load, model, run
 from testbed.planner.processes import Server, running_planner, running_redis
 from testbed.processes import eventually

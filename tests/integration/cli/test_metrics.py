@@ -9,10 +9,11 @@ import torch
 import rfork
 from rfork.errors import printable
 from rfork.protocol.messages import ReplicaState
-from rfork.report import CacheOutcome, Journal, Report
+from rfork.report import CacheOutcome, Report
+from rfork.report.journal import Journal
+from rfork.report.timeline import Saving, Timeline
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
-from rfork.timeline import Saving, Timeline
 from testbed import ROOT
 from testbed.cli import HOSTILE_NAME, MODEL_BYTES, TOKEN, get, load, model, run, scrape, value
 from testbed.planner.processes import running_planner

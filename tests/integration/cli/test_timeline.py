@@ -6,7 +6,7 @@ import pytest
 
 from rfork import Reason
 from rfork.report import CacheOutcome, Report
-from rfork.timeline import Saving, Timeline
+from rfork.report.timeline import Saving, Timeline
 from rfork.vllm.start.savings import savings_of
 from testbed.cli import HOSTILE_NAME, lines_with, run
 

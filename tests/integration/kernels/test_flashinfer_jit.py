@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from rfork.files.caches import ninja
+from rfork.caches.kernels import ninja
 from testbed.kernels import flashinfer_roles as roles
 from testbed.kernels.flashinfer_roles import build_and_call, only_generate
 from testbed.kernels.homes import Home, names_in

@@ -18,7 +18,7 @@ import torch
 from torch._inductor import codecache, cpp_builder
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from rfork.files.torch_compile import InductorCache, pin_inductor_folder
+from rfork.caches.torch_compile import InductorCache, pin_inductor_folder
 from rfork.vllm import patching, versions
 from rfork.vllm.patches import PATCHES, USES
 

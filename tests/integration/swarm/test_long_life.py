@@ -13,10 +13,10 @@ import torch
 import trustme
 
 import rfork
-from rfork import threads
 from rfork.discovery.local import local_records
-from rfork.private_folder import private_folder
 from rfork.swarm.offering.seeder import Seeder
+from rfork.util import threads
+from rfork.util.private_folder import private_folder
 from testbed import ROOT
 from testbed.mounted_secret import MountedSecret, certificate
 from testbed.planner.processes import running_planner

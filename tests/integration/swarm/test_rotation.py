@@ -10,20 +10,20 @@ import pytest
 import trustme
 
 import rfork
-from rfork import threads
+from rfork.caches.key import CacheKey
 from rfork.discovery.local import drain_seeds, local_records
-from rfork.files.key import CacheKey
 from rfork.net import rotation
 from rfork.net.addresses import split_url
 from rfork.net.client import Client
 from rfork.net.security import Security
-from rfork.private_folder import private_folder
 from rfork.protocol.messages import STATUS_ROUTE, Drained
 from rfork.protocol.planner import HELLO_ROUTE
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering import upkeep
 from rfork.swarm.offering.signatures import Signatures
+from rfork.util import threads
+from rfork.util.private_folder import private_folder
 from seed_server.seed.file_keeper import FileKeeper
 from testbed.mounted_secret import MountedSecret, certificate
 from testbed.planner.processes import running_planner

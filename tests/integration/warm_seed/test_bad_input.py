@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from rfork.memory import available_memory
+from rfork.util.memory import available_memory
 from testbed.processes import clean_environment
 from testbed.warm_seed import checkpoints
 from testbed.warm_seed.hub import MODEL, running_hub

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from rfork import threads
-from rfork.files.cache import Cache
-from rfork.files.file_set import FileSet, pack
-from rfork.files.install import install
-from rfork.files.key import CacheKey
+from rfork.caches.cache import Cache
+from rfork.caches.file_set import FileSet, pack
+from rfork.caches.install import install
+from rfork.caches.key import CacheKey
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
+from rfork.util import threads
 from seed_server.seed.file_keeper import FileKeeper
 from testbed.planner.processes import running_planner
 from testbed.processes import eventually, free_port

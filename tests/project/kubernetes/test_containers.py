@@ -11,7 +11,7 @@ import pytest
 
 from rfork import Settings
 from rfork.cli import drain
-from rfork.flags import resolve_settings
+from rfork.settings.flags import resolve_settings
 from rfork.swarm.node import PORTS_A_RANK
 from seed_server.planner import main as planner_main
 from seed_server.seed import main as seed_main

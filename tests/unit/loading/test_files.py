@@ -5,19 +5,19 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from rfork.caches.cache import Cache
+from rfork.caches.file_set import pack
+from rfork.caches.install import install
+from rfork.caches.key import CacheKey
+from rfork.caches.manifest import files_identity
 from rfork.errors import Reason
-from rfork.files.cache import Cache
-from rfork.files.file_set import pack
-from rfork.files.install import install
-from rfork.files.key import CacheKey
-from rfork.files.manifest import files_identity
 from rfork.loading.compile_once import CompileOnce
 from rfork.payload import Payload
 from rfork.payload.chunks import as_hex
 from rfork.payload.manifest import Storage
-from rfork.ranks import Ranks
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
+from rfork.util.ranks import Ranks
 from testbed.processes import eventually
 from testbed.swarm.file_sets import KEY, TREE, fetched, identity, packed, read_tree, write_tree
 

@@ -11,7 +11,7 @@ import pytest
 from rfork.errors import ForkError
 from rfork.loading.load import load
 from rfork.payload import Payload
-from rfork.report import Journal
+from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from testbed.processes import PATIENCE, eventually

@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from rfork import threads
 from rfork.errors import ForkError, Reason
 from rfork.net import resolver
 from rfork.net.client import Client, Exchange
 from rfork.net.security import Security
+from rfork.util import threads
 from testbed.swarm.impostor import flood, trickle
 
 OK = b"HTTP/1.1 200 OK\r\n"

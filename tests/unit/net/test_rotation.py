@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
+from rfork.caches.key import CacheKey
 from rfork.errors import ForkError
-from rfork.files.key import CacheKey
 from rfork.net import rotation
 from rfork.net.rotation import SecretFile
 from rfork.settings import Settings

@@ -1,0 +1,271 @@
+"""The journal, which collects a load's report while the load runs."""
+
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from rfork.errors import ForkError, Reason, printable
+from rfork.report import Attempt, Report
+from rfork.report.progress import Loading
+from rfork.report.stopwatch import Stopwatch
+from rfork.report.timeline import Timeline
+from rfork.util.files import write_atomically
+from rfork.util.log import logger
+
+_MAX_ATTEMPTS = 64
+# Being told that there is nothing for us explains less than a transfer that broke.
+_LEAST_TELLING = (Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.DISCOVERY_FAILED, Reason.UNREACHABLE)
+# Seeds stop and sleep, and weights are updated, in a cluster where all is well.
+_ROUTINE = (Reason.WITHDRAWN, Reason.INCOMPLETE)
+_NO_SEED = "no seed offers these weights"
+
+
+class Journal:
+    """Writes one load's report, from all of its threads. No decision reads that back."""
+
+    is_kept = True
+    """Whether the report is stored, and counted as a load."""
+    origin_work = "reads storage"
+
+    def __init__(self, model: str, rank: int = 0) -> None:
+        self.model, self.rank = model, rank
+        self.report = Report(
+            source="peer", model=model, rank=rank, host=socket.gethostname(), started_at=time.time()
+        )
+        self.timeline_of: Callable[[Report], Timeline | None] = lambda _: None
+        """Gives the whole start so far, if this load is a part of one."""
+        self.on_change: Callable[[str, Report], None] = lambda *_: None
+        """Given the load's id and a copy of its report, whenever there is news. It must not block."""
+        self._id = uuid.uuid4().hex
+        self._expected_bytes = 0
+        self._started = time.monotonic()
+        self._lock = threading.RLock()
+        self._stopwatch = Stopwatch()
+        self._path: Path | None = None
+        self._failures: dict[tuple[str, Reason], ForkError] = {}
+        self._finished = False
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """While phases nest, or overlap on several threads, time counts for the one begun last."""
+        return self._stopwatch.timing(name)
+
+    def seeks(self, identity: dict[str, str | None], model_version: str = "") -> None:
+        """Record the fields that a seed must match."""
+        self.report.identity, self.report.model_version = identity, model_version
+
+    def expects(self, nbytes: int) -> None:
+        """Record how much is about to come from peers."""
+        self._expected_bytes = nbytes
+
+    def progress(self) -> Loading:
+        """How far the load has come."""
+        with self._lock:
+            report, total = self.report, self.report.bytes or self._expected_bytes
+            return Loading(
+                model=self.model[:4096],
+                model_version=report.model_version,
+                rank=self.rank,
+                phase=self._stopwatch.current() or "other",
+                seconds=self.elapsed,
+                bytes=min(sum(report.seeds.values()) + report.storage_bytes, total),
+                total_bytes=total,
+            )
+
+    def share_unfinished(self) -> None:
+        """Tell `on_change` what has happened so far."""
+        with self._lock:
+            if not self._finished:
+                phases, now = self._stopwatch.read(), self.progress()
+                so_far = {"phases": phases, "seconds": now.seconds, "unfinished": now.phase}
+                so_far["timeline"] = self.timeline_of(self.report.model_copy(update=so_far))
+                self.on_change(self._id, self.report.model_copy(update=so_far, deep=True))
+
+    def passed_over(self, source: str, error: ForkError, seconds: float = 0) -> None:
+        """Record a source that was of no use, once for each reason."""
+        with self._lock:
+            if self._finished or (source, error.reason) in self._failures:
+                return
+            if len(self._failures) >= _MAX_ATTEMPTS and error.reason in _LEAST_TELLING:
+                return
+            self._failures[source, error.reason] = error.detached()
+            self.report.attempts.append(_attempt(source, error, seconds))
+        expected = logger.info if self.is_kept and error.reason is not Reason.NO_SEED else logger.debug
+        level = expected if error.reason in _LEAST_TELLING + _ROUTINE else logger.warning
+        level("rfork: passed over %s: %s", source, error)
+
+    def received(self, seed: str, transport: str, count: int, path: str = "tcp") -> None:
+        """Record bytes that a seed supplied."""
+        with self._lock:
+            self.report.seeds[seed] = self.report.seeds.get(seed, 0) + count
+            paths = self.report.paths
+            paths.setdefault(transport, {})[path] = paths.get(transport, {}).get(path, 0) + count
+            self.report.transport = most = max(paths, key=lambda name: sum(paths[name].values()))
+            self.report.path = max(paths[most], key=paths[most].__getitem__)
+
+    def loaded(self, layout: str, nbytes: int, *, verified: bool = True) -> None:
+        """Record what was taken from peers."""
+        self.report.layout, self.report.bytes, self.report.verified = layout, nbytes, verified
+
+    def absorb(self, parts: Iterable[Report], layout: str, nbytes: int, model_version: str) -> None:
+        """Record a load that other loads have carried out."""
+        report = self.report
+        report.layout, report.bytes, report.model_version = layout, nbytes, model_version
+        for part in parts:
+            report.seeds |= part.seeds
+            report.storage_bytes += part.storage_bytes
+            report.attempts += part.attempts
+            if part.seeds:
+                report.transport, report.path, report.paths = part.transport, part.path, part.paths
+            if part.source == "storage":
+                report.source, report.reason, report.detail = part.source, part.reason, part.detail
+
+    def refused(self, error: ForkError) -> None:
+        """Record that the bytes which arrived were of no use."""
+        self.passed_over(", ".join(self.report.seeds), error)
+
+    def offered(self, layout: str, nbytes: int, retained_bytes: int) -> None:
+        """Record what is now on offer."""
+        self.report.retained_bytes, self.report.not_seeding = retained_bytes, None
+        if self.report.source == "storage":
+            self.report.layout, self.report.bytes = layout, nbytes
+        self._save()
+
+    def took_from_storage(self, count: int) -> None:
+        """Record bytes that this rank read from storage."""
+        with self._lock:
+            self.report.storage_bytes += count
+
+    def wasted(self, count: int) -> None:
+        """Record bytes that failed or did not verify."""
+        with self._lock:
+            self.report.wasted_bytes += count
+
+    def main_failure(self) -> ForkError:
+        """The failure that best explains why no peer supplied the weights."""
+        with self._lock:
+            failures = [(source, error) for (source, _), error in self._failures.items()]
+        if not failures:
+            return ForkError(Reason.NO_SEED, _NO_SEED)
+        source, error = max(failures, key=lambda failure: _weight(failure[1]))
+        detail = f"{source}: {error.detail}"
+        return error.reworded(f"{_NO_SEED}; {detail}" if error.reason is Reason.NO_SEED else detail)
+
+    def read_storage(self, why: ForkError) -> None:
+        """Record that the origin supplies the payload, and why."""
+        self.report.source, self._expected_bytes = "storage", 0
+        self._give_reason(why)
+        if self.is_kept:
+            logger.info("rfork: %s reads storage: %s", printable(self.report.model), why)
+
+    def failed(self, error: BaseException) -> None:
+        """Record what ended the load."""
+        self.report.failed = True
+        if isinstance(error, ForkError):
+            self._give_reason(error)
+        else:
+            self.report.detail = f"{self.report.detail}; then {error!r}".removeprefix("; ")
+
+    def _give_reason(self, why: ForkError) -> None:
+        self.report.reason, self.report.detail, self.report.remedy = why.reason.value, why.detail, why.remedy
+
+    def not_seeding(self, why: ForkError) -> None:
+        """Record why the payload is not on offer."""
+        self.report.not_seeding = _attempt("this replica", why, 0)
+        was_asked_for = why.reason is Reason.WITHDRAWN or (
+            self._finished and why.reason is Reason.WEIGHTS_CHANGED
+        )
+        level = logger.info if was_asked_for else logger.warning
+        level("rfork: %s is not offered to peers: %s", printable(self.report.model), why)
+        self._save()
+
+    def withdrawn(self, detail: str) -> None:
+        """Record that the payload is no longer on offer. Whoever withdraws it logs that."""
+        self.report.not_seeding = _attempt("this replica", ForkError(Reason.WITHDRAWN, detail), 0)
+        self._save()
+
+    def finish(self, report_dir: Path | None, seconds: float | None = None) -> Report:
+        """Log the report's line and write its file."""
+        with self._lock:
+            self._finished = True
+        phases = self._stopwatch.read()
+        self.report.seconds = max(self.elapsed if seconds is None else seconds, sum(phases.values()))
+        self.report.phases = phases | {"other": self.report.seconds - sum(phases.values())}
+        if not self.is_kept:
+            return self.report
+        expected = self.report.reason in (None, Reason.NO_SEED) and not self.report.failed
+        (logger.info if expected else logger.warning)("rfork: %s", self.report.summary())
+        if report_dir is not None:
+            self._path = self._path or report_dir / _file_name(self.report)
+        self.save_timeline()
+        return self.report
+
+    def save_timeline(self) -> None:
+        """Bring the timeline up to date, and with it the file."""
+        self.report.timeline = self.timeline_of(self.report)
+        self._save()
+
+    def _save(self) -> None:
+        """A load has one file, which is replaced whole."""
+        with self._lock:
+            if self._finished:
+                self.on_change(self._id, self.report.model_copy(deep=True))
+        if self._path is None:
+            return
+        try:
+            with self._lock:
+                write_atomically(self._path, self.report.to_json())
+        except OSError as error:
+            directory = self._path.parent
+            logger.warning(
+                "rfork: cannot write the report into `report_dir` %s: %s", directory, error.strerror
+            )
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds since the load began."""
+        return time.monotonic() - self._started
+
+
+class CacheJournal(Journal):
+    """For a set of files, whose outcome is a part of its model's report."""
+
+    is_kept = False
+    origin_work = "compiles"
+
+    def miss(self) -> ForkError:
+        """Why no peer supplied the set."""
+        failure = self.main_failure()
+        if failure.reason is Reason.IDENTITY_MISMATCH and "cache_key" in failure.differences:
+            return ForkError(Reason.NO_CACHE_KEY, "a peer has them, but signs with another cache key")
+        if failure.reason is Reason.NO_SEED or failure.differences.keys() & {"files", "weights_version"}:
+            return ForkError(Reason.NO_SEED, "no peer has them")
+        return failure
+
+
+def _weight(error: ForkError) -> tuple[int, int]:
+    if error.reason not in _LEAST_TELLING:
+        return len(_LEAST_TELLING) + (error.reason is Reason.WAIT_TIMEOUT), 0
+    if error.reason is Reason.NO_SEED:
+        return 0, bool(error.differences)  # Among seeds of other things, the nearest is recorded first.
+    return _LEAST_TELLING.index(error.reason), -len(error.differences)
+
+
+def _attempt(source: str, error: ForkError, seconds: float) -> Attempt:
+    return Attempt(
+        source=source,
+        reason=error.reason.value,
+        detail=printable(error.detail),
+        seconds=seconds,
+        differences=error.differences,
+        remedy=error.remedy,
+    )
+
+
+def _file_name(report: Report) -> str:
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(report.started_at))
+    return f"{stamp}-{os.getpid()}-rank{report.rank}-{uuid.uuid4().hex[:8]}.json"

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of weights or peers: threads, logging, memory, files and parsing."""
