@@ -16,9 +16,10 @@ from pathlib import Path
 
 from benchmarks.vllm_runs import instances, through_rfork
 from benchmarks.weights import MIB, print_machine, print_table, processes
-from rfork.loading.destination import Destination
 from rfork.loading.load import load
-from rfork.loading.search import Wanted
+from rfork.loading.search import LoadRequest
+from rfork.loading.sink import Sink
+from rfork.loading.sources import LiveSeeds
 from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
@@ -55,27 +56,28 @@ def _memory(sizes):
     return [Extent.allocate(size) for size in sizes]
 
 
-class Sink(Destination):
+class Scratch(Sink):
     kind = TensorManifest
 
     def __init__(self, identity):
         self._identity = identity
 
-    def wanted(self):
-        return Wanted(self._identity)
+    def request(self):
+        return LoadRequest(self._identity)
 
-    def place(self, manifest):
+    def allocate(self, manifest):
         return _memory(tuple(storage.nbytes for storage in manifest.storages))
 
 
 def read_until_stopped(url):
     """Bytes a second."""
-    sink = Sink(offer_at(url).identity)
+    sink = Scratch(offer_at(url).identity)
     started, nbytes = time.perf_counter(), 0
     _stop.clear()
     with SwarmNode(Settings.resolve({"seeds": url}), listen=False) as node:
         while not _stop.is_set():
-            nbytes += load(sink, None, node, Journal("bench")).bytes
+            (loaded := load(sink, [LiveSeeds()], node, Journal("bench"))).finish()
+            nbytes += loaded.journal.report.bytes
     return nbytes / (time.perf_counter() - started)
 
 

@@ -12,8 +12,10 @@ from torch import nn
 from rfork.errors import SettingsError, printable
 from rfork.loading import load as loading
 from rfork.loading.checkpoint_tensors import CheckpointTensors
-from rfork.loading.module import ModuleDestination
+from rfork.loading.module import ModuleSink
 from rfork.loading.opening import open_checkpoint
+from rfork.loading.sources import LiveSeeds, Origin
+from rfork.loading.unverified import UnverifiedSeeds
 from rfork.protocol.identity import Identity
 from rfork.report import Report
 from rfork.report.journal import Journal
@@ -54,7 +56,7 @@ def serve(module: nn.Module | Mapping[str, torch.Tensor], name: str, **settings:
     config, identity = _configure(name, settings)
     with ExitStack() as undo:
         node = undo.enter_context(SwarmNode(config, listen=True))
-        loading.offer(ModuleDestination(module, identity).describe, node, Journal(name))
+        loading.offer(ModuleSink(module, identity).describe, node, Journal(name))
         undo.pop_all()
     return Seed(node, identity.key, None)
 
@@ -76,9 +78,12 @@ def fork(
     config, identity = _configure(name, settings)
     keys = [seed_key] if seed_key else [identity.key, name]
     meta = MetaTensors(_checked(module), _device(device))
-    destination = ModuleDestination(module, identity, meta, unverified_keys=keys if allow_unverified else ())
+    sink = ModuleSink(module, identity, meta)
+    sources = [LiveSeeds(), UnverifiedSeeds(sink, keys)] if allow_unverified else [LiveSeeds()]
     with meta, SwarmNode(config, listen=False) as node:
-        return loading.load(destination, None, node, Journal(name))
+        loaded = loading.load(sink, sources, node, Journal(name))
+        loaded.finish()
+    return loaded.journal.report
 
 
 def load(
@@ -96,15 +101,17 @@ def load(
     """
     config, identity = _configure(name, settings)
     meta = MetaTensors(_checked(module), _device(device))
-    destination = ModuleDestination(module, identity, meta, undoable=True)
+    sink = ModuleSink(module, identity, meta, undoable=True)
     with meta, ExitStack() as undo:
         node = undo.enter_context(SwarmNode(config, listen=config.serve))
-        report = loading.load(destination, lambda _: meta.fill(from_storage), node, Journal(name))
-        if (
-            node.seeder
-        ):  # Even with nothing on offer: replicas that waited for this one must see that it lives.
+        loaded = loading.load(
+            sink, [LiveSeeds(), Origin(lambda _: meta.fill(from_storage))], node, Journal(name)
+        )
+        loaded.publish()
+        # Even with nothing on offer: replicas that waited for this one must see that it lives.
+        if node.seeder:
             undo.pop_all()
-    return Seed(node, identity.key, report, serving=destination.publication is not None)
+    return Seed(node, identity.key, loaded.journal.report, serving=loaded.publication is not None)
 
 
 def read_checkpoint(model: str | os.PathLike[str], **settings: Any) -> CheckpointTensors:

@@ -11,7 +11,7 @@ from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
-from rfork.loading.search import Search, Wanted
+from rfork.loading.search import LoadRequest, Search
 from rfork.report import Report
 from rfork.report.journal import Journal
 from rfork.settings import Settings
@@ -50,8 +50,8 @@ def _read(checkpoint: Checkpoint, settings: Settings, journal: Journal) -> Named
         stack.callback(journal.finish, settings.report_dir)
         try:
             node = stack.enter_context(SwarmNode(settings, listen=settings.serve))
-            wanted = Wanted(identity, checkpoint.content, identity, no_fork)
-            search = Search[TensorManifest](wanted, node, journal, Ranks(), stands=False)
+            request = LoadRequest(identity, checkpoint.content, identity, no_fork)
+            search = Search[TensorManifest](request, node, journal, Ranks(), can_be_elected=False)
             stack.enter_context(search)
             search.run(TensorManifest, lambda _: ())
             with journal.phase("checkpoint"):

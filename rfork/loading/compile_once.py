@@ -12,8 +12,9 @@ from rfork.caches.growth import Growth
 from rfork.caches.install import install
 from rfork.caches.key import CacheKey
 from rfork.errors import ForkError, Reason
-from rfork.loading.files import FilesDestination, fetch_files
-from rfork.loading.load import load, offer
+from rfork.loading.files import FilesSink, fetch_files
+from rfork.loading.load import Load, load, offer
+from rfork.loading.sources import LiveSeeds, Origin
 from rfork.protocol.identity import Identity
 from rfork.report import CacheOutcome
 from rfork.report.journal import CacheJournal
@@ -46,7 +47,7 @@ class CompileOnce:
         self._seeds: dict[str, int] = {}
         self._own: FileSet | None = None
         self._publication: Publication | None = None
-        self._end_election: Callable[[], None] | None = None
+        self._unpublished: Load | None = None
         self._fetching = threads.start("caches", self._prefetch)
 
     @property
@@ -60,20 +61,17 @@ class CompileOnce:
             wait([self._fetching], 0 if is_warm else self._node.settings.wait_timeout)
             if all(self._ranks.gather("caches", is_warm or self.has_exact_set or not waits)):
                 return
-            journal, conclusions = CacheJournal(self._subject, self._ranks.rank), list[Callable[[], None]]()
-            destination = FilesDestination(self._identity, self._key, self._packed, also_ask)
-            load(destination, lambda _: None, self._node, journal, self._ranks, conclusions.append)
-
-            def conclude() -> None:
-                conclusions[0]()
-                self._replace_publication(destination.publication)
-
-            # Ranks differ only if a file failed its signature. Those that conclude do so together.
-            if all(self._ranks.gather("caches forked", destination.files is not None)):
-                conclude()
+            journal = CacheJournal(self._subject, self._ranks.rank)
+            sink = FilesSink(self._identity, self._key, self._packed, also_ask)
+            # The engine compiles once this has returned, and `offer` publishes the result.
+            compile_later = Origin(lambda _: None, reads_storage=False)
+            loaded = load(sink, [LiveSeeds(), compile_later], self._node, journal, self._ranks)
+            # Ranks differ only if a file failed its signature. They must publish together.
+            if all(self._ranks.gather("caches forked", sink.files is not None)):
+                self._replace_publication(loaded.publish())
             else:
-                self._end_election = conclude
-            self._take(destination, journal)
+                self._unpublished = loaded
+            self._take(sink, journal)
 
     def install(self, caches: Iterable[Cache]) -> None:
         """Put the peer's entries of these caches in place."""
@@ -89,8 +87,8 @@ class CompileOnce:
         self._caches, self._labels = caches, labels
         growth = Growth(caches, self.files.manifest if self.files and self.has_exact_set else None)
         with self._holding_up():
-            if self._end_election:
-                self._end_election()
+            if self._unpublished:
+                self._replace_publication(self._unpublished.publish())
             if self._node.seeder is None:
                 return
             if (
@@ -113,21 +111,20 @@ class CompileOnce:
 
     def _prefetch(self) -> None:
         for identity in (self._identity, self._identity.named(None)):
-            destination, journal = (
-                FilesDestination(identity, self._key),
+            sink, journal = (
+                FilesSink(identity, self._key),
                 CacheJournal(self._subject, self._ranks.rank),
             )
-            fetch_files(destination, self._node, journal)
-            self._replace_publication(destination.publication)
-            self._take(destination, journal)
+            self._replace_publication(fetch_files(sink, self._node, journal))
+            self._take(sink, journal)
             if self.files or "content" not in journal.miss().differences:
                 return
 
-    def _take(self, destination: FilesDestination, journal: CacheJournal) -> None:
-        if destination.identity == self._identity and not self.has_exact_set:
-            self.failure = None if destination.files else self._most_telling(journal.miss())
-        if destination.files:
-            self.files, self._seeds = destination.files, journal.report.seeds
+    def _take(self, sink: FilesSink, journal: CacheJournal) -> None:
+        if sink.identity == self._identity and not self.has_exact_set:
+            self.failure = None if sink.files else self._most_telling(journal.miss())
+        if sink.files:
+            self.files, self._seeds = sink.files, journal.report.seeds
             self.install(self._early)
 
     def _most_telling(self, miss: ForkError) -> ForkError:

@@ -9,7 +9,7 @@ from rfork.caches.key import CacheKey
 from rfork.caches.manifest import FileManifest
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
-from rfork.loading.files import FilesDestination, fetch_files
+from rfork.loading.files import FilesSink, fetch_files
 from rfork.protocol.identity import Identity
 from rfork.report.journal import CacheJournal
 from rfork.settings import Settings
@@ -37,13 +37,13 @@ class FileSearch:
         survey = self._finder.survey(identity)
         urls = [candidate.url for candidate in self._await(survey, identity, is_needed)]
         journal = CacheJournal("files")
-        files = fetch_files(FilesDestination(identity, self.key, only_from=urls), self._node, journal)
+        fetch_files(sink := FilesSink(identity, self.key, only_from=urls), self._node, journal)
         for attempt in journal.report.attempts:
             if attempt.reason == Reason.STALLED:
                 self._failed[attempt.source] = ForkError(Reason.STALLED, attempt.detail)
-        if files is None:
+        if sink.files is None:
             raise journal.main_failure()
-        return files, journal.report.seeds
+        return sink.files, journal.report.seeds
 
     def manifests(self, identity: Identity, *, is_needed: bool) -> list[FileManifest]:
         """Of the sets that peers offer, each with its signature checked."""

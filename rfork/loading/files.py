@@ -1,4 +1,4 @@
-"""A signed set of files as the destination of a load. Not having it costs only time."""
+"""A signed set of files as the sink of a load. Not having it costs only time."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -8,18 +8,20 @@ from rfork.caches.file_set import FileSet
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import FileManifest
 from rfork.errors import ForkError, Reason
-from rfork.loading.destination import Destination
 from rfork.loading.load import load
-from rfork.loading.search import Search, Wanted
+from rfork.loading.search import LoadRequest, Search
+from rfork.loading.sink import Sink
+from rfork.loading.sources import LiveSeeds
 from rfork.payload import Payload
 from rfork.payload.segment import HostBuffer
 from rfork.protocol.identity import Identity
 from rfork.report.journal import CacheJournal
 from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.publication import Publication
 
 
 @dataclass
-class FilesDestination(Destination[FileManifest]):
+class FilesSink(Sink[FileManifest]):
     """Host memory for one set. Nothing reaches a disk until the caller installs `files`."""
 
     identity: Identity
@@ -33,18 +35,17 @@ class FilesDestination(Destination[FileManifest]):
     files: FileSet | None = field(default=None, init=False)
     """Once they have been forked, and checked against their signature."""
     kind = FileManifest
-    obeys_fallback = False
 
-    def wanted(self) -> Wanted:
-        return Wanted(
+    def request(self) -> LoadRequest:
+        return LoadRequest(
             self.identity, waits=self.pack is not None, also_ask=self.also_ask, only_from=self.only_from
         )
 
-    def place(self, manifest: FileManifest) -> list[HostBuffer]:
+    def allocate(self, manifest: FileManifest) -> list[HostBuffer]:
         self._arriving = FileSet(manifest, self.key)
         return [self._arriving.buffer]
 
-    def adopt(self, search: Search[FileManifest]) -> None:
+    def commit(self, search: Search[FileManifest]) -> None:
         _ = self._arriving.contents
         self.files = self._arriving
 
@@ -54,8 +55,8 @@ class FilesDestination(Destination[FileManifest]):
         return self.pack().payload()
 
 
-def fetch_files(destination: FilesDestination, node: SwarmNode, journal: CacheJournal) -> FileSet | None:
-    """The set, if a peer has it now. It is then on offer here too. Otherwise the journal says why not."""
+def fetch_files(sink: FilesSink, node: SwarmNode, journal: CacheJournal) -> Publication | None:
+    """Fill `sink.files` if a peer has the set now, and offer it here too. Otherwise the journal says why not."""
     with suppress(ForkError):
-        load(destination, None, node, journal)
-    return destination.files
+        return load(sink, [LiveSeeds()], node, journal).publish()
+    return None

@@ -1,14 +1,21 @@
-"""The one way to load: find, fetch, verify, relay, elect, fall back, offer and report."""
+"""A load, which is a loop over sources that fill a sink.
 
-from collections.abc import Callable, Iterator
+    loaded = load(sink, [LiveSeeds(), Origin(read_storage)], node, journal)
+    loaded.publish()
+
+`sources.py` has the sources that most loads use. This module needs neither torch nor an inference engine.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from rfork.errors import ForkError
-from rfork.loading.destination import Destination, Origin
-from rfork.loading.following import following
-from rfork.loading.search import Kind, Search
+from rfork.errors import ForkError, Reason
+from rfork.loading.progress_log import log_progress
+from rfork.loading.search import Search
+from rfork.loading.sink import Sink
 from rfork.payload import Payload
-from rfork.report import Report
 from rfork.report.journal import Journal
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.failures import seeding_failures_named
@@ -16,81 +23,160 @@ from rfork.swarm.offering.publication import Publication
 from rfork.util.ranks import Ranks
 
 
-def load(
-    destination: Destination[Kind],
-    origin: Origin | None,
-    node: SwarmNode,
-    journal: Journal,
-    ranks: Ranks | None = None,
-    when_ready: Callable[[Callable[[], None]], None] = lambda conclude: conclude(),
-) -> Report:
-    """Fill `destination` from peers, else from `origin`, and offer the result through `node`.
+class SourceFailed(Exception):
+    """A source could not fill the sink, and the next one should be tried. Any other error ends the load."""
 
-    `when_ready` may put off the offer, and so the end of the report. Until then, replicas that wait for this
-    one go on waiting. Raises ForkError if no peer has the payload and the origin may not be used.
+    def __init__(self, error: ForkError | None = None) -> None:
+        """Without an `error`, the source did not apply, and the earlier source's failure stands."""
+        super().__init__(error)
+        self.error = error and error.detached()
+
+
+class Source(ABC):
+    """One way to get a payload, such as live seeds, a checkpoint seed or storage."""
+
+    is_origin = False
+    """Whether it makes the payload without peers. Only a load with such a source can be elected to use it."""
+    reads_storage = False
+    """Whether the setting `fallback` can forbid it."""
+
+    @abstractmethod
+    def fill(self, load: "Load") -> None:
+        """Fill the load's sink. All ranks call this together, and all return or all raise.
+
+        Raises:
+            SourceFailed: The next source should be tried.
+        """
+
+
+class Load:
+    """The state that the sources of one load share. Once `load` has returned it, its sink is full.
+
+    Until the caller ends it with `publish` or `finish`, the replicas that wait for this one go on waiting.
     """
-    ranks, searches = ranks or Ranks(), ExitStack()
+
+    def __init__(
+        self, sink: Sink[Any], node: SwarmNode, journal: Journal, ranks: Ranks, *, has_origin: bool
+    ) -> None:
+        self.sink = sink
+        self.node = node
+        self.journal = journal
+        self.ranks = ranks
+        self.failure = ForkError(Reason.NO_SEED, "no seed offers these weights")
+        """Why the sources so far did not fill the sink."""
+        self.source: Source | None = None
+        """The source that filled it."""
+        self.search: Search[Any]
+        """The latest search for peers. The sources after `LiveSeeds` use what it has found."""
+        self.publication: Publication | None = None
+        """The offer that `publish` has made."""
+        self._has_origin = has_origin
+        self._is_using_origin = False
+        self._open_search = ExitStack()
+        self._filled_after = 0.0
+
+    def begin_search(self) -> Search[Any]:
+        """End the last search, if any, and begin one for what the sink requests now."""
+        self._open_search.close()
+        with self.journal.phase("inventory"):
+            request = self.sink.request()
+        self.search = Search(request, self.node, self.journal, self.ranks, can_be_elected=self._has_origin)
+        return self._open_search.enter_context(self.search)
 
     @contextmanager
-    def reporting_failure() -> Iterator[None]:
+    def using_origin(self) -> Iterator[None]:
+        """Time an origin's work, and report once why no peer supplied the payload."""
+        if not self._is_using_origin:
+            self._is_using_origin = True
+            self.journal.read_storage(self.failure)
+        with self.journal.phase("storage"):
+            yield
+
+    def publish(self, *, required: bool = False) -> Publication | None:
+        """Offer the payload to peers, and end the load. All ranks call this together.
+
+        Returns:
+            The offer, or None if the node does not seed or the payload cannot be offered. The report says which.
+
+        Raises:
+            ForkError: The payload cannot be offered, and that was `required`.
+        """
+        idle_seconds = self.journal.elapsed - self._filled_after
+        with self._ending_on_error():
+            try:
+                with seeding_failures_named():
+                    self.publication = self.search.complete_relay() or offer(
+                        lambda: self.search.payload or self.sink.describe(), self.node, self.journal
+                    )
+            except ForkError as error:
+                if required:
+                    raise
+                self.journal.not_seeding(error)
+            seconds = self.journal.elapsed - idle_seconds
+            self.ranks.gather(
+                "published", None
+            )  # Replicas that wait for this instance need all of its ranks.
+        self.finish(seconds)
+        return self.publication
+
+    def finish(self, seconds: float | None = None) -> None:
+        """End the load without offering anything, and write its report."""
+        self._open_search.close()
+        report = self.journal.finish(self.node.settings.report_dir, seconds)
+        if self.node.seeder and self.journal.is_kept:
+            self.node.seeder.record(report)
+
+    def _fill_from(self, sources: Sequence[Source]) -> None:
+        for index, source in enumerate(sources):
+            if index:
+                self.sink.reset()
+            try:
+                source.fill(self)
+            except SourceFailed as failed:
+                self.failure = failed.error or self.failure
+            else:
+                self.source, self._filled_after = source, self.journal.elapsed
+                return
+        raise self.failure.detached()
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            journal.failed(error)
-            searches.__exit__(type(error), error, error.__traceback__)
-            finish()
+            self.journal.failed(error)
+            self._open_search.__exit__(type(error), error, error.__traceback__)
+            self.finish()
             raise
 
-    def finish(seconds: float | None = None) -> None:
-        searches.close()
-        _finish(journal, node, seconds)
 
-    def conclude() -> None:
-        put_off = journal.elapsed - filled_after
-        with reporting_failure():
-            try:
-                with seeding_failures_named():
-                    destination.publication = search.complete_relay() or offer(
-                        lambda: search.payload or destination.describe(), node, journal
-                    )
-            except ForkError as error:
-                if destination.must_seed:
-                    raise
-                journal.not_seeding(error)
-            seconds = journal.elapsed - put_off
-            ranks.gather("published", None)  # Replicas that wait for this instance need all of its ranks.
-        finish(seconds)
+def load(
+    sink: Sink[Any], sources: Sequence[Source], node: SwarmNode, journal: Journal, ranks: Ranks | None = None
+) -> Load:
+    """Fill the sink from the first source that can.
 
-    with reporting_failure(), following(journal, node):
-        search = _fill(destination, origin, node, journal, ranks, searches)
-    filled_after = journal.elapsed
-    when_ready(conclude)
-    return journal.report
+    Args:
+        sink: The memory to fill.
+        sources: The ways to fill it, best first.
+        node: This process's place in the swarm.
+        journal: Collects the report.
+        ranks: The processes that make this call together. By default this one is alone.
 
+    Returns:
+        The finished load, which the caller publishes when the payload may be read.
 
-def load_instead(fill: Callable[[], bool], node: SwarmNode, journal: Journal) -> bool:
-    """Whether `fill` has put other weights in place of those that a load would seek. If so, the report ends here."""
-    has_ended = True
-    try:
-        with following(journal, node):
-            has_ended = fill()
-    except BaseException as error:
-        journal.failed(error)
-        raise
-    finally:
-        if has_ended:
-            _finish(journal, node)
-    return has_ended
-
-
-def _finish(journal: Journal, node: SwarmNode, seconds: float | None = None) -> None:
-    report = journal.finish(node.settings.report_dir, seconds)
-    if node.seeder and journal.is_kept:
-        node.seeder.record(report)
+    Raises:
+        ForkError: Every source has failed.
+    """
+    allowed = [source for source in sources if node.settings.fallback or not source.reads_storage]
+    state = Load(sink, node, journal, ranks or Ranks(), has_origin=any(each.is_origin for each in allowed))
+    with state._ending_on_error(), log_progress(journal, node):
+        state._fill_from(allowed)
+    return state
 
 
 def offer(describe: Callable[[], Payload], node: SwarmNode, journal: Journal) -> Publication | None:
-    """Publish a whole payload. None if the node is not meant to seed. Raises ForkError if it cannot."""
+    """Publish a whole payload. Returns None if the node is not meant to seed, and raises ForkError if it cannot."""
     if node.cannot_seed:
         raise node.cannot_seed
     if node.seeder is None:
@@ -101,39 +187,3 @@ def offer(describe: Callable[[], Payload], node: SwarmNode, journal: Journal) ->
         node.seeder.flush_announcements()  # The caller may start a replica next.
     node.seeder.report_on(publication, journal)
     return publication
-
-
-def _fill(
-    destination: Destination[Kind],
-    origin: Origin | None,
-    node: SwarmNode,
-    journal: Journal,
-    ranks: Ranks,
-    searches: ExitStack,
-) -> Search[Kind]:
-    """Gives the last search."""
-    origin = origin if node.settings.fallback or not destination.obeys_fallback else None
-    refusal = None
-    while True:
-        with journal.phase("inventory"):
-            wanted = destination.wanted()
-        search = Search[Kind](wanted, node, journal, ranks, stands=origin is not None)
-        searches.enter_context(search)
-        if search.run(destination.kind, destination.place, destination.prefill):
-            try:
-                destination.adopt(search)
-                return search
-            except ForkError as error:
-                refusal = refusal or error.detached()
-                search.release()
-        if not destination.search_again(search):
-            break
-        searches.close()
-    if failure := destination.fill_otherwise(search, refusal or search.failure):
-        if origin is None:
-            raise failure
-        journal.read_storage(failure)
-        destination.reset()
-        with journal.phase("storage"):
-            origin(search.relay)
-    return search

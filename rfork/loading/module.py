@@ -1,24 +1,23 @@
-"""Any nn.Module as a destination."""
+"""Any nn.Module as the sink of a load."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from rfork.errors import ForkError, Reason
-from rfork.loading.destination import Destination
-from rfork.loading.search import Search, Wanted
-from rfork.loading.unverified import fork_unverified
+from rfork.loading.search import LoadRequest, Search
+from rfork.loading.sink import Sink
 from rfork.payload import Payload
 from rfork.protocol.identity import Identity
 from rfork.weights.extent import Extent
+from rfork.weights.inventory import Inventory
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.meta import MetaTensors
 from rfork.weights.module import ModuleWeights
 
 
 @dataclass
-class ModuleDestination(Destination[TensorManifest]):
+class ModuleSink(Sink[TensorManifest]):
     """A module that is filled in place."""
 
     module: nn.Module
@@ -27,33 +26,29 @@ class ModuleDestination(Destination[TensorManifest]):
     """Those of its tensors that need memory first."""
     undoable: bool = False
     """Whether to save what reading storage would not fill again."""
-    unverified_keys: Sequence[str] = ()
-    """Allows seeds that have only RFork's routes, and one of these keys."""
+    inventory: Inventory | None = None
+    """Its tensors, once `request` has found that they can be forked."""
     kind = TensorManifest
     _before_loading: dict[str, str] | None = None
 
-    def wanted(self) -> Wanted:
+    def request(self) -> LoadRequest:
         try:
             self._weights = ModuleWeights(self.module, self.meta)
         except ForkError as error:
-            self.undoable, self.unverified_keys = False, ()
-            return Wanted(self.identity, obstacle=_for_a_module(error))
+            self.undoable = False
+            return LoadRequest(self.identity, unsupported_reason=_for_a_module(error))
+        self.inventory = self._weights.inventory
         # torch counts the writes to each tensor, but for those made in inference mode.
         tensors = self._weights.inventory.tensors.values()
-        return Wanted(
+        return LoadRequest(
             self.identity, milestone=lambda: sum(t._version for t in tensors if not t.is_inference())
         )
 
-    def place(self, manifest: TensorManifest) -> list[Extent]:
+    def allocate(self, manifest: TensorManifest) -> list[Extent]:
         return (self._weights.place_undoably if self.undoable else self._weights.place)(manifest)
 
-    def adopt(self, search: Search[TensorManifest]) -> None:
+    def commit(self, search: Search[TensorManifest]) -> None:
         self._weights.finish()
-
-    def fill_otherwise(self, search: Search[TensorManifest], failure: ForkError) -> ForkError | None:
-        if not self.unverified_keys:
-            return failure
-        return fork_unverified(self._weights.inventory, search.finder, self.unverified_keys, failure)
 
     def reset(self) -> None:
         if self.undoable:

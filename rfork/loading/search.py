@@ -28,15 +28,15 @@ Kind = TypeVar("Kind", bound=Manifest)
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """What a load asks its peers for."""
+class LoadRequest:
+    """A request says which payload a load asks its peers for, and how long it will wait for them."""
 
     identity: Identity
     content: Content | None = None
     """The files that the origin would read, whose other names are as good as the identity's."""
     checkpoint: Identity | None = None
-    """What a checkpoint seed must offer, if the destination can be fed by one."""
-    obstacle: ForkError | None = None
+    """What a checkpoint seed must offer, if the sink can be fed by one."""
+    unsupported_reason: ForkError | None = None
     """Why no seed of `identity` would be of use."""
     has_origin: bool = True
     """If False the origin is still tried, for its own error, but this process is never elected to use it."""
@@ -54,15 +54,15 @@ class Search(Generic[Kind]):
     """Every rank of an instance runs one, and all of them reach the same outcome."""
 
     def __init__(
-        self, wanted: Wanted, node: SwarmNode, journal: Journal, ranks: Ranks, *, stands: bool
+        self, request: LoadRequest, node: SwarmNode, journal: Journal, ranks: Ranks, *, can_be_elected: bool
     ) -> None:
-        """If it `stands`, this instance may be elected to use the origin."""
-        self.wanted = wanted
-        names = wanted.content.names if wanted.content else ContentNames()
-        journal.seeks(wanted.identity.as_dict(), wanted.identity.model_version(names))
-        only = {url: FixedSeed(url) for url in wanted.only_from}
-        self.finder = Finder(node, journal, wanted.content, only or None)
-        self.finder.acquaintances.update(wanted.also_ask)
+        """`can_be_elected` says whether this instance has an origin that it may be elected to use."""
+        self.request = request
+        names = request.content.names if request.content else ContentNames()
+        journal.seeks(request.identity.as_dict(), request.identity.model_version(names))
+        only = {url: FixedSeed(url) for url in request.only_from}
+        self.finder = Finder(node, journal, request.content, only or None)
+        self.finder.acquaintances.update(request.also_ask)
         self.survey: Survey
         self.manifest: Kind
         """Of what was forked."""
@@ -74,11 +74,13 @@ class Search(Generic[Kind]):
         self._settings = node.settings
         self._journal = journal
         self._ranks = ranks
-        self._stands = stands
-        own = None if wanted.obstacle or wanted.identity == wanted.checkpoint else wanted.identity
-        self._sought = list(filter(None, (own, wanted.checkpoint)))
-        standing = node.seeder if stands and wanted.has_origin and ranks.leads else None
-        self._election = Election(wanted.identity, self.finder.discovery, standing, node.settings)
+        self._can_be_elected = can_be_elected
+        own = (
+            None if request.unsupported_reason or request.identity == request.checkpoint else request.identity
+        )
+        self._sought = list(filter(None, (own, request.checkpoint)))
+        standing = node.seeder if can_be_elected and request.has_origin and ranks.leads else None
+        self._election = Election(request.identity, self.finder.discovery, standing, node.settings)
         self._step = Step()
         self._awaited: set[str] = set()
         self._relay: Publication | None = None
@@ -99,18 +101,18 @@ class Search(Generic[Kind]):
                 self._seeder.failed_keys.append(key)
         self.release()
         self._election.end()
-        if self.wanted.checkpoint is not None:
+        if self.request.checkpoint is not None:
             for method in self.finder.discovery.values():
-                method.release(self.wanted.checkpoint)
+                method.release(self.request.checkpoint)
 
     def run(
         self,
         kind: type[Kind],
-        place: Callable[[Kind], Sequence[Segment]],
+        allocate: Callable[[Kind], Sequence[Segment]],
         prefill: Callable[[Payload], None] = lambda _: None,
     ) -> bool:
         """Whether the payload was forked. If not, see `found_checkpoint` and `failure`."""
-        self._kind, self._place, self._prefill, gather = kind, place, prefill, self._ranks.gather
+        self._kind, self._allocate, self._prefill, gather = kind, allocate, prefill, self._ranks.gather
         while True:
             with self._journal.phase("discover"):
                 self._look_around()
@@ -121,7 +123,7 @@ class Search(Generic[Kind]):
                 continue
             with self._journal.phase("discover"):
                 self.survey.wait(thorough=not self._step.at_ease)
-                found = self.finder.can_feed(self.survey, self.wanted.checkpoint)
+                found = self.finder.can_feed(self.survey, self.request.checkpoint)
                 self.found_checkpoint = all(gather("checkpoint seed", found))
                 if self.found_checkpoint:
                     break
@@ -134,7 +136,7 @@ class Search(Generic[Kind]):
         self.release()
         return False
 
-    def relay(self, payload: Payload) -> None:
+    def _relay_while_filling(self, payload: Payload) -> None:
         """Offer the payload's chunks as they arrive."""
         self.payload = payload
         try:
@@ -165,7 +167,7 @@ class Search(Generic[Kind]):
 
     def _look_around(self) -> None:
         """A copy is only recognised once both sides have hashed their files, which they do side by side."""
-        finder, identity, content = self.finder, self.wanted.identity, self.wanted.content
+        finder, identity, content = self.finder, self.request.identity, self.request.content
         polls, self._has_waited = self._has_waited, False
         while True:
             self.survey = finder.survey(*self._sought, at_ease=self._step.at_ease, polls=polls).wait(
@@ -187,9 +189,9 @@ class Search(Generic[Kind]):
                 polls = True
 
     def _candidates(self) -> list[Candidate]:
-        if self.wanted.obstacle or self._failed_rounds >= _MAX_FAILED_ROUNDS:
+        if self.request.unsupported_reason or self._failed_rounds >= _MAX_FAILED_ROUNDS:
             return []
-        found = self.finder.candidates(self.survey, self.wanted.identity)
+        found = self.finder.candidates(self.survey, self.request.identity)
         # Going on with the same bytes keeps the chunks that are here.
         ours = self.payload.manifest.fingerprint if self.payload else None
         usable = (c for c in found if c.offer.complete or self._trusts_relays)
@@ -218,7 +220,7 @@ class Search(Generic[Kind]):
             self._failed_rounds += 1
             if error is not fetcher.last_seed_error:
                 self._journal.passed_over(first.url, error, time.monotonic() - started)
-            self._election.expects_successor |= bool(self.finder.acquaintances - {*self.wanted.also_ask})
+            self._election.expects_successor |= bool(self.finder.acquaintances - {*self.request.also_ask})
             # Replicas that all lack the same chunks would otherwise wait for each other again and again.
             self._trusts_relays = False
             return False
@@ -229,21 +231,21 @@ class Search(Generic[Kind]):
         if self.payload and self.payload.manifest.fingerprint == candidate.offer.fingerprint:
             return self.payload
         with self._journal.phase("manifest"):
-            self.manifest = self.finder.manifest_of(candidate, self.wanted.identity, self._kind)
+            self.manifest = self.finder.manifest_of(candidate, self.request.identity, self._kind)
         self.release()
         self._journal.expects(self.manifest.nbytes)
         with self._journal.phase("prepare"):
-            segments = self._place(self.manifest)
+            segments = self._allocate(self.manifest)
             payload = Payload(self.manifest, segments, self.finder.names_after(candidate), filled=False)
             self._prefill(payload)
-            self.relay(payload)
+            self._relay_while_filling(payload)
         return payload
 
     def _elect(self) -> Step:
-        wanted, survey = self.wanted, self.survey
+        request, survey = self.request, self.survey
         if self.finder.pauses.since(survey.started_at):
             return Step(ask=self._step.ask)
-        if wanted.obstacle or wanted.only_from or not wanted.waits:
+        if request.unsupported_reason or request.only_from or not request.waits:
             return Step(read_storage=True)
         proven = () if self._has_everything else self.finder.proven  # Then it is another rank that fails.
         return self._election.step(survey.statuses, survey.failures, proven)
@@ -269,8 +271,8 @@ class Search(Generic[Kind]):
 
     def _show_progress(self) -> None:
         """On every rank, since the one that was elected may finish first."""
-        if self._stands and (seeder := self._seeder):
-            activity = Activity(lambda: (self.wanted.milestone(), (p := self.payload) and len(p.arrived)))
+        if self._can_be_elected and (seeder := self._seeder):
+            activity = Activity(self.request.milestone)
             for key in self._election.keys:
                 seeder.origins[key] = activity
                 if key in seeder.failed_keys:
@@ -278,10 +280,10 @@ class Search(Generic[Kind]):
 
     def _explain(self) -> None:
         self.finder.note_mismatches(
-            self.survey, self._sought, has_origin=self._stands and self.wanted.has_origin
+            self.survey, self._sought, has_origin=self._can_be_elected and self.request.has_origin
         )
         for url, why in self._ranks.gather("given up", self._election.given_up)[0].items():
             self._journal.passed_over(url, why)
-        own = self.wanted.obstacle or self._journal.main_failure()
+        own = self.request.unsupported_reason or self._journal.main_failure()
         blameless = self._has_everything or bool(self._candidates())
         self.failure = self._ranks.agree_on_failure("failure", None if blameless else own) or own

@@ -30,12 +30,12 @@ class Seeding:
     def __init__(self, unguarded: ForkError | None = None) -> None:
         """`unguarded` says why a change of the weights could go unnoticed. Then nothing is ever offered."""
         self.node: SwarmNode | None = None
-        self.conclusions: list[Callable[[], None]] = []
+        self.pending_publishes: list[Callable[[], object]] = []
         """The ends of the loads so far, which `loading` runs when all models are loaded."""
         self.on_joining: list[Callable[[SwarmNode, Ranks], None]] = []
         """Called on all ranks when the node is open, before the first model is built."""
         self.more_routes: Routes | None = None
-        self.load_instead: Callable[[Any], bool] | None = None
+        self.load_target: Callable[[Any], bool] | None = None
         """Given the target model before it is loaded. True if it has filled that with other weights."""
         self.is_asleep = self.is_frozen = False
         """Whether a sleep, or a checkpoint of the process, has unmapped the weights."""
@@ -70,8 +70,8 @@ class Seeding:
         try:
             yield
             self._withdrawn = False
-            while self.conclusions:
-                self.conclusions.pop(0)()
+            while self.pending_publishes:
+                self.pending_publishes.pop(0)()
         except BaseException:
             self.close()
             raise
@@ -153,7 +153,7 @@ class Seeding:
 
     def close(self, drain_seconds: float = 0) -> None:
         """Leave the swarm."""
-        self._models, self.conclusions = [], []
+        self._models, self.pending_publishes = [], []
         if self.node is not None:
             self.node.close(drain_seconds)
             self.node = None

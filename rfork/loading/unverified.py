@@ -3,10 +3,13 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from rfork.errors import ForkError, Reason
+from rfork.loading.load import Load, Source, SourceFailed
+from rfork.loading.module import ModuleSink
 from rfork.net.client import Client
 from rfork.protocol.messages import MAX_MANIFEST_BYTES, RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
 from rfork.protocol.rfork_seed import EngineInfo, Entry, ShapeInfo
@@ -29,24 +32,29 @@ from rfork.weights.inventory import Inventory
 _TENSORS_AT_A_TIME = 1024
 
 
-def fork_unverified(
-    inventory: Inventory, finder: Finder, keys: Sequence[str], failure: ForkError
-) -> ForkError | None:
-    """Fill the tensors from the first such seed that has one of `keys`. Gives the failure that remains."""
-    journal = finder.journal
-    for url in list(finder.unverified):
-        started = time.monotonic()
-        try:
-            with journal.phase("transfer"):
-                count, path = _read(inventory, url, keys, finder)
-        except ForkError as error:
-            journal.passed_over(url, error, time.monotonic() - started)
-            failure = ForkError(error.reason, f"{url}: {error.detail}")
-        else:
-            journal.received(url, "mooncake", count, path)
-            journal.loaded("module", count, verified=False)
-            return None
-    return failure
+@dataclass
+class UnverifiedSeeds(Source):
+    """Seeds that have only RFork's routes. The first that knows one of the `keys` fills the module."""
+
+    sink: ModuleSink
+    keys: Sequence[str]
+
+    def fill(self, load: Load) -> None:
+        finder, journal, failure = load.search.finder, load.journal, None
+        if (inventory := self.sink.inventory) is None:
+            raise SourceFailed
+        for url in list(finder.unverified):
+            started = time.monotonic()
+            try:
+                with journal.phase("transfer"):
+                    count, path = _read(inventory, url, self.keys, finder)
+            except ForkError as error:
+                journal.passed_over(url, error, time.monotonic() - started)
+                failure = ForkError(error.reason, f"{url}: {error.detail}")
+            else:
+                journal.received(url, "mooncake", count, path)
+                return journal.loaded("module", count, verified=False)
+        raise SourceFailed(failure)
 
 
 def _read(inventory: Inventory, url: str, keys: Sequence[str], finder: Finder) -> tuple[int, str]:

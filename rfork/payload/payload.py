@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rfork.payload.chunks import Digests, as_hex
+from rfork.payload.chunks import Digests
 from rfork.payload.manifest import Manifest
 from rfork.payload.names import OfferedNames
 from rfork.payload.regions import Integers
@@ -99,8 +99,3 @@ class Payload:
         """These chunks are verified, and may be relayed."""
         self.missing[ids] = False
         self.arrived.extend(ids.tolist())
-
-    def vouch_for(self, ids: Integers) -> None:
-        """For an origin that has just filled these chunks: their bytes decide their digests."""
-        self.manifest.digests.learn(ids, as_hex(self.digests_of(ids)))
-        self.accept(ids)

@@ -6,10 +6,11 @@ from contextlib import ExitStack, closing, suppress
 from rfork.errors import ForkError, Reason, RforkError
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
-from rfork.loading.destination import Destination
-from rfork.loading.load import load, offer
+from rfork.loading.load import Load, load, offer
 from rfork.loading.retention import room_for_copy
-from rfork.loading.search import Search, Wanted
+from rfork.loading.search import LoadRequest, Search
+from rfork.loading.sink import Sink
+from rfork.loading.sources import LiveSeeds, Origin
 from rfork.payload import Payload
 from rfork.payload.chunks import chunk_size_for
 from rfork.protocol.updates import Pin
@@ -35,12 +36,11 @@ class NoRoom(RforkError):
 def stage(source: Source, base: Version | None, node: SwarmNode, tally: Tally, check: Check) -> Version:
     """The version, verified and on offer. It shares what has not changed with `base`. Raises RforkError."""
     with closing(_Staging(source, base, node, tally, check)) as staging:
-        has_files = source.content and source.content.has_files
-        load(staging, (lambda _: staging.read()) if has_files else None, node, tally.journal(source.name))
-        return staging.result()
+        storage = [Origin(lambda _: staging.read())] if source.content and source.content.has_files else []
+        return staging.publish(load(staging, [LiveSeeds(), *storage], node, tally.journal(source.name)))
 
 
-class _Staging(Destination[TensorManifest]):
+class _Staging(Sink[TensorManifest]):
     kind = TensorManifest
 
     def __init__(
@@ -55,12 +55,12 @@ class _Staging(Destination[TensorManifest]):
         self._version: Version | None = None
         self._difference: Version | None = None
 
-    def wanted(self) -> Wanted:
+    def request(self) -> LoadRequest:
         source = self._source
         reads = bool(source.content and source.content.has_files)
-        return Wanted(source.pin.identity, source.content, also_ask=source.seeds, waits=reads)
+        return LoadRequest(source.pin.identity, source.content, also_ask=source.seeds, waits=reads)
 
-    def place(self, manifest: TensorManifest) -> list[MappedBlock]:
+    def allocate(self, manifest: TensorManifest) -> list[MappedBlock]:
         _check_form(manifest)
         if self._source.pin.digest not in (None, digest_of_tensors(manifest)):
             raise ForkError(Reason.DIGEST_MISMATCH, "the seed has other tensors under this name")
@@ -82,14 +82,16 @@ class _Staging(Destination[TensorManifest]):
             rebuild(payload, manifest, self._base, self._difference)
             self._tally.ready_bytes = int(manifest.chunks.length[~payload.missing].sum())
 
-    def adopt(self, search: Search[TensorManifest]) -> None:
+    def commit(self, search: Search[TensorManifest]) -> None:
         if self._version and search.payload:
             self._version.names = search.payload.names
 
-    def read(self) -> None:
-        """The origin. Which tensors have changed is not known until they have been read."""
+    def reset(self) -> None:
         self._drop_difference()
         self._drop_version()
+
+    def read(self) -> None:
+        """Read storage. Which tensors have changed is not known until they have been read."""
         content = self._source.content
         reading = self._source.reading(self._node, self._tally)
         self._admit(reading.manifest, reading.manifest.nbytes)
@@ -108,12 +110,15 @@ class _Staging(Destination[TensorManifest]):
     def describe(self) -> Payload:
         return self._version.payload() if self._version else super().describe()
 
-    def result(self) -> Version:
-        """Call once the load has succeeded."""
+    def publish(self, loaded: Load) -> Version:
+        """Offer the version that has been loaded, and hand it over."""
         if (version := self._version) is None:
             raise ForkError(Reason.INCOMPLETE, "nothing was staged")
-        version.publication, version.difference, self._difference = self.publication, self._difference, None
-        self._version = None
+        try:
+            loaded.publish()
+        finally:  # The update may be called off just after the offer, which `close` then withdraws.
+            version.publication = loaded.publication
+        version.difference, self._difference, self._version = self._difference, None, None
         return version
 
     def close(self) -> None:
@@ -126,7 +131,6 @@ class _Staging(Destination[TensorManifest]):
     def _drop_version(self) -> None:
         version, self._version = self._version, None
         if version:
-            version.publication = self.publication  # A load can still fail once it has made its offer.
             version.discard()
 
     def _tensors(self, reading: CheckpointReading) -> NamedTensors:

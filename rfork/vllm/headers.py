@@ -70,8 +70,8 @@ def _borrow_dtypes(search: Search[TensorManifest]) -> dict[str, str]:
     """From any seed of the same checkpoint that the search came across."""
     differences, identity, checkpoint = (
         search.finder.differences,
-        search.wanted.identity,
-        search.wanted.checkpoint,
+        search.request.identity,
+        search.request.checkpoint,
     )
     for url, status in search.survey.statuses.items():
         for offer in status.offers:

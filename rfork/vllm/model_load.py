@@ -1,5 +1,6 @@
 """One call of `load_model`: a vLLM model and vLLM's storage loader, handed to `load`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,11 +9,12 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.errors import ForkError, Reason
-from rfork.loading.destination import Destination
 from rfork.loading.kept_weights import KeptWeights
-from rfork.loading.load import load, load_instead
-from rfork.loading.search import Wanted
+from rfork.loading.load import Load, Source, SourceFailed, load
+from rfork.loading.search import LoadRequest
 from rfork.loading.seeding import Seeding
+from rfork.loading.sink import Sink
+from rfork.loading.sources import LiveSeeds, Origin
 from rfork.payload import Manifest
 from rfork.protocol.identity import Identity
 from rfork.report.journal import Journal
@@ -50,18 +52,16 @@ def load_model(
         models: list[nn.Module] = []
         arguments = {"vllm_config": vllm_config, "model_config": model_config, "prefix": prefix}
         with SwarmNode(settings, listen=False) as node:
+            origin = Origin(lambda _: models.append(storage.load_model(**arguments, **unknown)))
             load(
-                _Unforkable(obstacle),
-                lambda _: models.append(storage.load_model(**arguments, **unknown)),
-                node,
-                WorkerStart.follow(Journal(name)),
-            )
+                _Unforkable(obstacle), [LiveSeeds(), origin], node, WorkerStart.follow(Journal(name))
+            ).finish()
         return models[0]
 
     # Only now is it known that what these import from vLLM exists.
     from rfork.vllm.built_model import BuiltModel
-    from rfork.vllm.destination import ModelDestination
     from rfork.vllm.ranks import VllmRanks
+    from rfork.vllm.sink import ModelSink
     from rfork.vllm.small_files.summary import Summary
     from rfork.vllm.small_files.worker import offer_files
     from rfork.vllm.traits import is_draft
@@ -72,11 +72,14 @@ def load_model(
         node = seeding.join(settings, ranks.port_slot(vllm_config.parallel_config), ranks)
         built = BuiltModel(storage, vllm_config, model_config, prefix, settings, ranks, journal)
         kept = KeptWeights(node, journal, ranks.on_this_host())
-        destination, when_ready = ModelDestination(built, kept), seeding.conclusions.append
-        instead = None if built.is_draft else seeding.load_instead
-        if not (instead and load_instead(partial(instead, built), node, journal)):
-            load(destination, lambda _: destination.read_storage(), node, journal, ranks, when_ready)
-        when_ready(kept.release_registration)
+        sink, load_target = ModelSink(built, kept), None if built.is_draft else seeding.load_target
+        target = [_GroupTarget(partial(load_target, built))] if load_target else []
+        loaded = load(sink, [*target, *sink.sources()], node, journal, ranks)
+        if isinstance(loaded.source, _GroupTarget):
+            loaded.finish()  # The updater offers the version.
+        else:
+            seeding.pending_publishes.append(loaded.publish)
+        seeding.pending_publishes.append(kept.release_registration)
         seeding.own(built.builder.model, kept)
         if not built.is_draft:
             built.inputs.of_loaded[built.builder.model] = built.inputs
@@ -88,9 +91,20 @@ def load_model(
 
 
 @dataclass
-class _Unforkable(Destination[Manifest]):
+class _GroupTarget(Source):
+    """The version that this replica's group has been updated to, which takes the place of its checkpoint."""
+
+    load_if_any: Callable[[], bool]
+
+    def fill(self, load: Load) -> None:
+        if not self.load_if_any():
+            raise SourceFailed
+
+
+@dataclass
+class _Unforkable(Sink[Manifest]):
     obstacle: ForkError
     kind = Manifest
 
-    def wanted(self) -> Wanted:
-        return Wanted(Identity(content=None), obstacle=self.obstacle)
+    def request(self) -> LoadRequest:
+        return LoadRequest(Identity(content=None), unsupported_reason=self.obstacle)

@@ -241,7 +241,7 @@ USES = (
     Row(Feature.FORKING, "torch:Tensor._version"),
     Row(Feature.FORKING, "torch:_C._swap_tensor_impl"),
     Row(Feature.FORKING, "rfork.vllm.building:_Continuation"),
-    Row(Feature.FORKING, "rfork.vllm.destination:ModelDestination"),
+    Row(Feature.FORKING, "rfork.vllm.sink:ModelSink"),
     Row(Feature.FORKING, "rfork.vllm.ranks:VllmRanks"),
     Row(Feature.FORKING, "rfork.vllm.small_files.worker:offer_files"),
 

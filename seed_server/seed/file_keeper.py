@@ -8,9 +8,10 @@ from rfork.caches.file_set import FileSet
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import FileManifest, under_key
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.destination import Destination
 from rfork.loading.load import load
-from rfork.loading.search import Search, Wanted
+from rfork.loading.search import LoadRequest, Search
+from rfork.loading.sink import Sink
+from rfork.loading.sources import LiveSeeds
 from rfork.payload.segment import HostBuffer
 from rfork.protocol.messages import Offer
 from rfork.report.journal import CacheJournal
@@ -119,9 +120,9 @@ class FileKeeper:
             )
         if size > available_memory() - MARGIN_BYTES:
             raise ForkError(Reason.OUT_OF_MEMORY, f"the seed has no room for {format_bytes(size)}")
-        load(copy := _Copy(url, manifest, key), None, self._node, journal)
-        if copy.publication:
-            self._kept.add(manifest, copy.publication, key is not None)
+        loaded = load(_Copy(url, manifest, key), [LiveSeeds()], self._node, journal)
+        if publication := loaded.publish(required=True):
+            self._kept.add(manifest, publication, key is not None)
             logger.info(
                 "rfork: keeping %s rank %d from %s (%s%s)",
                 printable(offer.model),
@@ -139,22 +140,21 @@ class FileKeeper:
 
 
 @dataclass
-class _Copy(Destination[FileManifest]):
+class _Copy(Sink[FileManifest]):
     url: str
     manifest: FileManifest
     key: CacheKey | None
     kind = FileManifest
-    must_seed = True
 
-    def wanted(self) -> Wanted:
-        return Wanted(self.manifest.identity, only_from=[self.url])
+    def request(self) -> LoadRequest:
+        return LoadRequest(self.manifest.identity, only_from=[self.url])
 
-    def place(self, manifest: FileManifest) -> list[HostBuffer]:
+    def allocate(self, manifest: FileManifest) -> list[HostBuffer]:
         if manifest.fingerprint != self.manifest.fingerprint:
             raise ForkError(Reason.WITHDRAWN, "the seed has a later set")
         self._buffer = HostBuffer(manifest.nbytes)
         return [self._buffer]
 
-    def adopt(self, search: Search[FileManifest]) -> None:
+    def commit(self, search: Search[FileManifest]) -> None:
         if self.key:
             _ = FileSet(self.manifest, self.key, self._buffer).contents

@@ -10,9 +10,10 @@ from rfork.checkpoint.stored.checkpoint import Checkpoint
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.checkpoint_reading import CheckpointReading
-from rfork.loading.destination import Destination
-from rfork.loading.load import load
-from rfork.loading.search import Search, Wanted
+from rfork.loading.load import SourceFailed, load
+from rfork.loading.search import LoadRequest
+from rfork.loading.sink import Sink
+from rfork.loading.sources import CheckpointSeeds, LiveSeeds, Origin
 from rfork.loading.stored_chunks import views_of
 from rfork.payload import Payload
 from rfork.payload.chunks import as_hex
@@ -20,6 +21,7 @@ from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity
 from rfork.report.journal import Journal
 from rfork.settings import Settings
+from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.sharing.pack import MAX_FELLOWS
@@ -38,24 +40,25 @@ def hold(checkpoint: Checkpoint, identity: Identity, arena: Arena, node: SwarmNo
     why_not = checkpoint.unreadable or (
         not node.settings.fallback and "`fallback` is off, so storage is not read"
     )
+    storage = [] if why_not else [Origin(lambda load: held.read(load.search.finder, None))]
+    sources, publication = [LiveSeeds(), CheckpointSeeds(held.join), *storage], None
     try:
-        load(held, None if why_not else lambda _: held.read(), node, Journal(printable(checkpoint.name)))
+        publication = load(held, sources, node, Journal(printable(checkpoint.name))).publish(required=True)
     except ForkError as error:
         if not why_not:
             raise
         detail = str(error).rstrip(".")
         raise CheckpointError(f"no peer supplied {checkpoint.name} ({detail}), and {why_not}") from None
     finally:
-        held.leave()
-    if held.publication and "max_readers" not in node.settings.model_fields_set:
+        held.leave(lingers=publication is not None)
+    if publication and "max_readers" not in node.settings.model_fields_set:
         # There is no inference to protect, and readers that take turns draw one copy between them.
-        held.publication.readers.limit = MAX_FELLOWS
-    return held.publication
+        publication.readers.limit = MAX_FELLOWS
+    return publication
 
 
-class _InMemory(Destination[TensorManifest]):
+class _InMemory(Sink[TensorManifest]):
     kind = TensorManifest
-    must_seed = True
 
     def __init__(self, checkpoint: Checkpoint, identity: Identity, arena: Arena, settings: Settings) -> None:
         self._checkpoint = checkpoint
@@ -64,10 +67,10 @@ class _InMemory(Destination[TensorManifest]):
         self._settings = settings
         self._reading: SharedReading | None = None
 
-    def wanted(self) -> Wanted:
-        return Wanted(self._identity, self._checkpoint.content, checkpoint=self._identity)
+    def request(self) -> LoadRequest:
+        return LoadRequest(self._identity, self._checkpoint.content, checkpoint=self._identity)
 
-    def place(self, manifest: TensorManifest) -> list[Extent]:
+    def allocate(self, manifest: TensorManifest) -> list[Extent]:
         ours = self._checkpoint
         if manifest.layout != "checkpoint" or manifest.nbytes > (ours.nbytes or math.inf):
             raise ForkError(Reason.BAD_MANIFEST, f"the manifest is not that of {ours.name}, or is larger")
@@ -78,21 +81,18 @@ class _InMemory(Destination[TensorManifest]):
     def reset(self) -> None:
         self._arena.release()
 
-    def fill_otherwise(self, search: Search[TensorManifest], failure: ForkError) -> ForkError | None:
-        self._finder = search.finder
-        if not search.found_checkpoint:
-            return failure
+    def join(self, finder: Finder, survey: Survey) -> None:
+        """Join the peers that are reading the checkpoint. Raises SourceFailed."""
         try:
-            self.read(search.survey)
+            self.read(finder, survey)
         except ForkError as error:
-            self.leave()
-            return error.detached()
-        return None
+            self.leave(lingers=False)
+            raise SourceFailed(error) from None
 
-    def read(self, survey: Survey | None = None) -> None:
+    def read(self, finder: Finder, survey: Survey | None) -> None:
         """Read storage together with whoever else does, and serve the chunks as they come."""
-        ours, checkpoint = self._checkpoint, CheckpointReading(self._identity, self._finder, survey)
-        extents = self.place(found := checkpoint.manifest)
+        ours, checkpoint = self._checkpoint, CheckpointReading(self._identity, finder, survey)
+        extents = self.allocate(found := checkpoint.manifest)
         self._reading = checkpoint.start(whole=extents)
         self._reading.finish()
         identity, names = found.identity, checkpoint.names
@@ -116,10 +116,10 @@ class _InMemory(Destination[TensorManifest]):
     def describe(self) -> Payload:
         return self._payload
 
-    def leave(self) -> None:
+    def leave(self, *, lingers: bool) -> None:
         """End the shared reading, once the whole checkpoint is on offer or never will be."""
         reading, self._reading = self._reading, None
-        if reading and self.publication:
+        if reading and lingers:
             threads.start("linger", reading.close)
         elif reading:
             reading.close()

@@ -9,9 +9,10 @@ from functools import partial
 
 from rfork.discovery.crawler import Crawler, everyone
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.destination import Destination
 from rfork.loading.load import load
-from rfork.loading.search import Wanted
+from rfork.loading.search import LoadRequest
+from rfork.loading.sink import Sink
+from rfork.loading.sources import LiveSeeds
 from rfork.protocol.messages import Offer, Status
 from rfork.report.journal import Journal
 from rfork.swarm.node import SwarmNode
@@ -139,15 +140,17 @@ class Mirror:
         sources, arena = self._sources[offer.fingerprint], Arena(self._budget, printable(offer.model))
         copy = _Copy(offer, list(sources), arena, partial(self._make_room, victims))
         try:
-            load(copy, None, self._node, Journal(offer.model, offer.rank))
+            loaded = load(copy, [LiveSeeds()], self._node, Journal(offer.model, offer.rank))
+            publication = loaded.publish(required=True)
         except ForkError:
             arena.release()
             for generation in sources.values():
                 self._failing.failed(generation)
             sources.clear()
-        if copy.publication:
-            self._copies.add(copy.publication, arena)
-        return copy.publication is not None
+            return False
+        if publication:
+            self._copies.add(publication, arena)
+        return publication is not None
 
     def _make_room(self, victims: list[Held], nbytes: int) -> None:
         while victims and (nbytes > self._budget.room or len(self._copies) >= _MAX_COPIES):
@@ -155,18 +158,17 @@ class Mirror:
 
 
 @dataclass
-class _Copy(Destination[TensorManifest]):
+class _Copy(Sink[TensorManifest]):
     offer: Offer
     seeds: list[str]
     arena: Arena
     make_room: Callable[[int], None]
     kind = TensorManifest
-    must_seed = True
 
-    def wanted(self) -> Wanted:
-        return Wanted(self.offer.identity, only_from=self.seeds)
+    def request(self) -> LoadRequest:
+        return LoadRequest(self.offer.identity, only_from=self.seeds)
 
-    def place(self, manifest: TensorManifest) -> list[Extent]:
+    def allocate(self, manifest: TensorManifest) -> list[Extent]:
         """Evicts as late as it can: a seed that cannot even give its manifest costs nothing."""
         if manifest.fingerprint != self.offer.fingerprint:
             raise ForkError(Reason.WITHDRAWN, "the seed now offers other bytes than those room was found for")

@@ -4,7 +4,7 @@ from rfork.caches.cache import Cache
 from rfork.caches.file_set import pack
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import files_identity
-from rfork.loading.files import FilesDestination, fetch_files
+from rfork.loading.files import FilesSink, fetch_files
 from rfork.report.journal import CacheJournal
 
 KEY = CacheKey("the cache key of the tests")
@@ -38,4 +38,5 @@ def packed(folder, key=KEY, tree=TREE, **traits):
 def fetched(node, key=KEY, **traits):
     """The set or None, and the journal."""
     journal = CacheJournal("caches")
-    return fetch_files(FilesDestination(identity(key, **traits), key), node, journal), journal
+    fetch_files(sink := FilesSink(identity(key, **traits), key), node, journal)
+    return sink.files, journal

@@ -1,16 +1,15 @@
-"""A kind of payload that needs no torch: one buffer, which its origin offers while it is still filling it."""
+"""A kind of payload that needs no torch: one buffer of bytes."""
 
-import threading
 from dataclasses import dataclass
 
 import numpy as np
 
-from rfork.loading.destination import Destination
-from rfork.loading.search import Wanted
+from rfork.loading.search import LoadRequest
+from rfork.loading.sink import Sink
 from rfork.payload import HOST, Manifest, Payload
+from rfork.payload.chunks import as_hex
 from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity
-from testbed.processes import PATIENCE
 
 CHUNK, CHUNKS = 1 << 16, 8
 IDENTITY = Identity(content="plain bytes")
@@ -47,27 +46,34 @@ def manifest_without_digests(chunk_size=CHUNK):
     )
 
 
-class PlainBytes(Destination):
-    """Its origin, `fill`, fills half of the buffer, and the rest once `go_on` is set."""
+def describe(buffer):
+    """A payload of the buffer, with no chunk verified yet."""
+    return Payload(manifest_without_digests(), [buffer], filled=False)
+
+
+def verify(payload, ids):
+    """As a reader of storage does: the bytes that it has read decide their digests."""
+    payload.manifest.digests.learn(ids, as_hex(payload.digests_of(ids)))
+    payload.accept(ids)
+    return payload
+
+
+class PlainBytes(Sink):
+    """The smallest sink. `read_storage` is its origin."""
 
     kind = Manifest
 
     def __init__(self):
         self.buffer = Buffer(np.zeros(CHUNK * CHUNKS, np.uint8))
-        self.half_read, self.go_on = threading.Event(), threading.Event()
 
-    def wanted(self):
-        return Wanted(IDENTITY)
+    def request(self):
+        return LoadRequest(IDENTITY)
 
-    def place(self, manifest):
+    def allocate(self, manifest):
         return [self.buffer]
 
-    def fill(self, relay):
-        payload = Payload(manifest_without_digests(), [self.buffer], filled=False)
-        relay(payload)
-        for ids in np.split(np.arange(CHUNKS), 2):
-            part = slice(ids[0] * CHUNK, (ids[-1] + 1) * CHUNK)
-            self.buffer.values[part] = noise(1)[part]
-            payload.vouch_for(ids)
-            self.half_read.set()
-            assert self.go_on.wait(PATIENCE)
+    def read_storage(self, load):
+        self.buffer.values[:] = noise(1)
+
+    def describe(self):
+        return verify(describe(self.buffer), np.arange(CHUNKS))

@@ -88,7 +88,7 @@ class WorkerUpdates:
         self._model, self._ranks = VllmModel(self._worker, self._seeding, self._settings), EngineRanks()
         self._updater = None
         if takes_orders(self._config):
-            self._seeding.load_instead = self._load_target
+            self._seeding.load_target = self._load_target
         yield
         model = self._worker.get_model()
         inputs = Inputs.of_loaded.get(model)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rfork
-from rfork.loading import following
+from rfork.loading import progress_log
 from rfork.report import Report
 from testbed.cli import lines_with, load, model, run
 from testbed.planner.processes import running_planner
@@ -92,7 +92,7 @@ def test_an_origin_that_is_silent_does_not_make_the_log_so(caplog, warnings, mon
     def from_storage(_):
         eventually(lambda: caplog.text.count("m rank 0 is loading: phase=storage seconds=") >= 2)
 
-    monkeypatch.setattr(following, "FIRST_NEWS_SECONDS", 0.05)
+    monkeypatch.setattr(progress_log, "FIRST_NEWS_SECONDS", 0.05)
     rfork.load(model(), "m", from_storage).close()
     eventually(lambda: "rfork-progress" not in [thread.name for thread in threading.enumerate()])
     assert warnings() == []

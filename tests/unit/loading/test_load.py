@@ -8,14 +8,22 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from rfork.errors import ForkError
-from rfork.loading.load import load
-from rfork.payload import Payload
+from rfork.errors import ForkError, Reason
+from rfork.loading.load import Source, SourceFailed, load
+from rfork.loading.sources import LiveSeeds, Origin
 from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from testbed.processes import PATIENCE, eventually
-from testbed.swarm.plain_bytes import CHUNK, CHUNKS, Buffer, PlainBytes, manifest_without_digests, noise
+from testbed.swarm.plain_bytes import (
+    CHUNK,
+    CHUNKS,
+    Buffer,
+    PlainBytes,
+    describe,
+    noise,
+    verify,
+)
 
 HALF = CHUNK * CHUNKS // 2
 
@@ -28,28 +36,53 @@ def node():
 
 def relay_of(node, values, ids):
     """A seed that has read these chunks, and gets no further."""
-    payload = Payload(manifest_without_digests(), [Buffer(values)], filled=False)
-    payload.vouch_for(np.array(ids))
-    return node.seeder.publish(payload, "bytes", complete=False)
+    return node.seeder.publish(verify(describe(Buffer(values)), np.array(ids)), "bytes", complete=False)
 
 
-def test_a_payload_is_relayed_while_its_origin_fills_it(node):
-    first, second, third = PlainBytes(), PlainBytes(), PlainBytes()
-    nodes = [node() for _ in range(3)]
+def fork(sink, node):
+    return load(sink, [LiveSeeds()], node, Journal("bytes"))
+
+
+def test_chunks_are_taken_as_their_digests_follow_and_are_passed_on(node):
+    second, third, nodes = PlainBytes(), PlainBytes(), [node() for _ in range(3)]
+    first_half, second_half = np.split(np.arange(CHUNKS), 2)
+    payload = verify(describe(Buffer(noise(1))), first_half)
+    nodes[0].seeder.publish(payload, "bytes", complete=False)
     with ThreadPoolExecutor() as pool:
-        reading = pool.submit(load, first, first.fill, nodes[0], Journal("bytes"))
-        assert first.half_read.wait(PATIENCE)
-        forking = pool.submit(load, second, None, nodes[1], Journal("bytes"))
+        forking = pool.submit(fork, second, nodes[1])
         try:
             eventually(lambda: (second.buffer.values[:HALF] == noise(1)[:HALF]).all())
             assert not second.buffer.values[HALF:].any() and not forking.done()
         finally:
-            first.go_on.set()
-        assert (reading.result(PATIENCE).source, forking.result(PATIENCE).source) == ("storage", "peer")
+            verify(payload, second_half)
+        forking.result(PATIENCE).publish()
     nodes[0].close()
-    # The second has learnt every digest, and passes them on.
-    assert load(third, None, nodes[2], Journal("bytes")).seeds == {nodes[1].seeder.url: 2 * HALF}
+    assert fork(third, nodes[2]).journal.report.seeds == {nodes[1].seeder.url: 2 * HALF}
     assert (third.buffer.values == noise(1)).all()
+
+
+class Failing(Source):
+    def __init__(self, error):
+        self.error = error
+
+    def fill(self, load):
+        load.sink.buffer.values[:] = 7
+        raise SourceFailed(self.error)
+
+
+def test_each_source_begins_on_a_sink_that_was_reset_and_the_last_failure_is_the_reason(node):
+    class Resetting(PlainBytes):
+        def reset(self):
+            self.buffer.values[:] = 0
+
+    sink, failures = Resetting(), [Failing(ForkError(Reason.STALLED, "silent")), Failing(None)]
+    origin = Origin(lambda _: None)
+    loaded = load(sink, [LiveSeeds(), *failures, origin], node(), Journal("bytes"))
+    assert loaded.source is origin and not sink.buffer.values.any()
+    assert (loaded.journal.report.source, loaded.journal.report.reason) == ("storage", "stalled")
+    loaded.finish()
+    with pytest.raises(ForkError, match="silent"):
+        load(sink, [LiveSeeds(), *failures, origin], node(fallback=False), Journal("bytes"))
 
 
 def test_a_chunk_that_changed_after_its_digest_is_refused(node):
@@ -57,34 +90,23 @@ def test_a_chunk_that_changed_after_its_digest_is_refused(node):
     relay_of(node(), values, range(CHUNKS))
     values[HALF] ^= 1
     with pytest.raises(ForkError, match=r"digest_mismatch.*segment 0"):
-        load(PlainBytes(), None, node(), Journal("bytes"))
+        fork(PlainBytes(), node())
 
 
 def test_origins_that_disagree_on_a_chunk_are_not_mixed(node):
     relay_of(node(), noise(1), range(5))
     relay_of(node(), noise(2), range(4, CHUNKS))
     with pytest.raises(ForkError, match="contradict"):
-        load(PlainBytes(), None, node(stall_timeout=1), Journal("bytes"))
+        fork(PlainBytes(), node(stall_timeout=1))
 
 
-def test_an_origin_that_leaves_chunks_unfilled_does_not_seed(node):
-    class Lazy(PlainBytes):
-        def fill(self, relay):
-            relay(Payload(manifest_without_digests(), [self.buffer], filled=False))
-
-    lazy, ours = Lazy(), node()
-    assert load(lazy, lazy.fill, ours, Journal("bytes")).not_seeding.reason == "incomplete"
-    assert ours.seeder.status().offers == []
-
-
-def test_the_offer_can_be_put_off_and_others_wait_until_then(node):
-    ours, ends, bytes_ = node(), [], PlainBytes()
-    bytes_.go_on.set()
-    load(bytes_, bytes_.fill, ours, Journal("bytes"), when_ready=ends.append)
+def test_others_wait_until_the_caller_publishes(node):
+    ours, sink = node(), PlainBytes()
+    loaded = load(sink, [LiveSeeds(), Origin(sink.read_storage)], ours, Journal("bytes"))
     status = ours.seeder.status()
-    assert ([offer.complete for offer in status.offers], [*status.intents.values()]) == ([False], ["reading"])
+    assert (status.offers, [*status.intents.values()]) == ([], ["reading"])
     assert not ours.seeder.reports
-    ends.pop()()
+    loaded.publish()
     status = ours.seeder.status()
     assert ([offer.complete for offer in status.offers], status.intents) == ([True], {})
     assert [report.source for report in ours.seeder.reports] == ["storage"]
@@ -93,7 +115,7 @@ def test_the_offer_can_be_put_off_and_others_wait_until_then(node):
 def test_an_origin_that_fails_ends_the_claim_and_the_report(node):
     ours = node()
     with pytest.raises(ZeroDivisionError):
-        load(PlainBytes(), lambda _: 1 / 0, ours, Journal("bytes"))
+        load(PlainBytes(), [LiveSeeds(), Origin(lambda _: 1 / 0)], ours, Journal("bytes"))
     assert ours.seeder.status().intents == {} and ours.seeder.reports[0].failed
 
 
@@ -101,13 +123,14 @@ WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = None
 from rfork.loading.load import Journal, SwarmNode, load
+from rfork.loading.sources import LiveSeeds, Origin
 from rfork.settings import Settings
 from testbed.swarm.plain_bytes import PlainBytes, noise
 first, second = PlainBytes(), PlainBytes()
-first.go_on.set()
 with SwarmNode(Settings(), listen=True) as seed, SwarmNode(Settings(), listen=False) as replica:
-    load(first, first.fill, seed, Journal("bytes"))
-    print(load(second, None, replica, Journal("bytes")).source, (second.buffer.values == noise(1)).all())
+    load(first, [LiveSeeds(), Origin(first.read_storage)], seed, Journal("bytes")).publish()
+    report = load(second, [LiveSeeds()], replica, Journal("bytes")).journal.report
+    print(report.source, (second.buffer.values == noise(1)).all())
 """
 
 

@@ -15,7 +15,7 @@ _LONGEST_SILENCE_SECONDS = 30
 
 
 @contextmanager
-def following(journal: Journal, node: SwarmNode) -> Iterator[None]:
+def log_progress(journal: Journal, node: SwarmNode) -> Iterator[None]:
     """Show the load in the node's status, and now and then in the log and at the planner.
 
     So a pod that is killed for being slow has still said where its time went.

@@ -1,17 +1,20 @@
-"""A vLLM model as the destination of a load: forked in either layout, or fed by a checkpoint seed."""
+"""A vLLM model as the sink of a load, and the sources that can fill it."""
 
 from collections.abc import Sequence
 from typing import cast
 
 from rfork.discovery.crawler import Survey
 from rfork.errors import ForkError, Reason
-from rfork.loading.destination import Destination
 from rfork.loading.kept_weights import KeptWeights
+from rfork.loading.load import Load, Source, SourceFailed
 from rfork.loading.retention import seeds_need_no_copy
-from rfork.loading.search import Search, Wanted
+from rfork.loading.search import LoadRequest, Search
+from rfork.loading.sink import Sink
+from rfork.loading.sources import CheckpointSeeds, LiveSeeds, Origin
 from rfork.payload import Payload
 from rfork.protocol.configs import SMALL_FILES
 from rfork.protocol.identity import Identity
+from rfork.swarm.finder import Finder
 from rfork.vllm import direct_reload, headers
 from rfork.vllm.built_model import BuiltModel
 from rfork.vllm.checkpoint_feed import CheckpointFeed, FeedRefused
@@ -27,7 +30,7 @@ from rfork.weights.snapshot import CHANGED
 _RELAY_LINGER_SECONDS = 2
 
 
-class ModelDestination(Destination[TensorManifest]):
+class ModelSink(Sink[TensorManifest]):
     """One rank's model. Every method is called on all ranks, in step."""
 
     kind = TensorManifest
@@ -36,19 +39,28 @@ class ModelDestination(Destination[TensorManifest]):
         self._built = built
         self._kept = kept
         self._searches = 0
-        self._forked = self._fed = False
+        self._forked = self._fed = self._is_half_fed = False
 
-    def wanted(self) -> Wanted:
+    def sources(self) -> list[Source]:
+        """Return the ways to fill the model, best first."""
+        return [
+            LiveSeeds(self._adapt),
+            CheckpointSeeds(self._feed),
+            Origin(self._share_storage),
+            Origin(lambda _: load_checkpoint(self._built, self._kept)),
+        ]
+
+    def request(self) -> LoadRequest:
         built = self._built
         if not built.is_built:
             built.build()
         self._searches += 1
         inputs = built.inputs
-        return Wanted(
+        return LoadRequest(
             built.identity, inputs.content, inputs.checkpoint, built.obstacle, not inputs.has_no_files
         )
 
-    def place(self, manifest: TensorManifest) -> Sequence[Extent]:
+    def allocate(self, manifest: TensorManifest) -> Sequence[Extent]:
         if (layouts := self._built.layouts) is None:
             return ()
         with inspecting("making room for the seed's tensors"):
@@ -56,7 +68,7 @@ class ModelDestination(Destination[TensorManifest]):
                 direct_reload.record_layouts(self._built.builder.model)
             return layouts.place(manifest)
 
-    def adopt(self, search: Search[TensorManifest]) -> None:
+    def commit(self, search: Search[TensorManifest]) -> None:
         built, manifest, self._forked = self._built, search.manifest, True
         # Post-processing may use collectives, in one layout and not in the other.
         if len(set(built.ranks.gather("forked layout", manifest.layout))) > 1 or not built.layouts:
@@ -74,37 +86,8 @@ class ModelDestination(Destination[TensorManifest]):
         # The seed may have small files that this replica lacks, and its graphs are filed under those.
         built.traits_of[built.builder.model][SMALL_FILES] = manifest.identity.traits[SMALL_FILES]
 
-    def search_again(self, search: Search[TensorManifest]) -> bool:
-        built = self._built
-        if self._searches == 1 and not self._forked and headers.learn_from_seeds(built, search):
-            return True
-        refused = self._forked or bool(built.layouts and built.layouts.refused)
-        if search.found_checkpoint or built.loaded_only or not any(built.ranks.gather("retry", refused)):
-            return False
-        built.loaded_only = True
-        self._rebuild()
-        return True
-
-    def fill_otherwise(self, search: Search[TensorManifest], failure: ForkError) -> ForkError | None:
-        self._finder = search.finder
-        if not search.found_checkpoint:
-            return failure
-        self.reset()
-        return self._feed(search.survey)
-
-    def read_storage(self) -> None:
-        """The origin: a reading that others can join where that pays, and otherwise vLLM's own loader."""
-        built, inputs = self._built, self._built.inputs
-        can_share = not self._fed and all(built.ranks.gather("can share", inputs.can_share_reading()))
-        if can_share and any(built.ranks.gather("share", inputs.gains_by_sharing())):
-            if (failure := self._feed(None)) is None:
-                return
-            built.journal.passed_over("shared reading", failure)
-            self.reset()
-        load_checkpoint(built, self._kept)
-
     def reset(self) -> None:
-        written = self._fed or bool(self._built.layouts and self._built.layouts.placed)
+        written = self._is_half_fed or bool(self._built.layouts and self._built.layouts.placed)
         if any(self._built.ranks.gather("rebuild", written)):
             self._rebuild()
 
@@ -115,19 +98,42 @@ class ModelDestination(Destination[TensorManifest]):
             self._kept.snapshot = error.detached()  # And so free its copies.
             raise
 
-    def _feed(self, survey: Survey | None) -> ForkError | None:
-        """Gives the failure, if any."""
-        built, self._fed = self._built, True
+    def _adapt(self, search: Search[TensorManifest]) -> bool:
+        """Build the model anew if a seed's headers, or the other layout, could make a second search succeed."""
+        built = self._built
+        if self._searches == 1 and not self._forked and headers.learn_from_seeds(built, search):
+            return True
+        refused = self._forked or bool(built.layouts and built.layouts.refused)
+        if search.found_checkpoint or built.loaded_only or not any(built.ranks.gather("retry", refused)):
+            return False
+        built.loaded_only = True
+        self._rebuild()
+        return True
+
+    def _feed(self, finder: Finder, survey: Survey | None) -> None:
+        """Run the model's `load_weights` on the tensors of peers. Without a survey, begin with storage."""
+        built, self._fed, self._is_half_fed = self._built, True, True
         identity = cast(Identity, built.inputs.checkpoint)
         try:
-            feed = CheckpointFeed(built.storage, built.vllm_config, identity, self._finder, survey)
+            feed = CheckpointFeed(built.storage, built.vllm_config, identity, finder, survey)
             load_checkpoint(built, self._kept, feed)
         except FeedRefused as refusal:
-            return refusal.detached()
-        return None
+            raise SourceFailed(refusal) from None
+
+    def _share_storage(self, load: Load) -> None:
+        """Read storage in a way that other replicas can join, where that pays."""
+        gather, inputs = load.ranks.gather, self._built.inputs
+        can_share = not self._fed and all(gather("can share", inputs.can_share_reading()))
+        if not (can_share and any(gather("share", inputs.gains_by_sharing()))):
+            raise SourceFailed
+        try:
+            self._feed(load.search.finder, None)
+        except SourceFailed as failed:
+            load.journal.passed_over("shared reading", cast(ForkError, failed.error))
+            raise
 
     def _rebuild(self) -> None:
-        self._kept.snapshot = CHANGED
+        self._is_half_fed, self._kept.snapshot = False, CHANGED
         self._kept.release_registration()
         self._built.rebuild()
 
