@@ -23,7 +23,7 @@ from rfork.updates import source
 from rfork.updates.model import Broken, Model
 from rfork.updates.replica import Engine, Replica
 from rfork.updates.routes import add_routes
-from rfork.updates.source import Source
+from rfork.updates.source import VersionSource
 from rfork.updates.updater import Updater
 from rfork.util.ranks import Ranks
 
@@ -123,7 +123,9 @@ def be_replica(folder, scribbles=True, served_name="toy", **given):
     toy = Toy({name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()})
     toy.scribbles = scribbles
     order = Order(ticket=(0, "0" * 32), model=str(folder), label=settings.weights_version)
-    toy.updater = Updater(node, Ranks(), toy, Source.ordered(order, settings, from_storage=True), served_name)
+    toy.updater = Updater(
+        node, Ranks(), toy, VersionSource.ordered(order, settings, from_storage=True), served_name
+    )
     _state.update(toy=toy, replica=(replica := Replica(toy.updater)))
     if target := replica.find_target():
         toy.updater.begin_on(target, toy.load)

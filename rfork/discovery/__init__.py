@@ -1,12 +1,12 @@
 """Discovery methods: how a process finds seeds."""
 
-from rfork.discovery.base import Discovery, Verdict
+from rfork.discovery.base import Discovery, LeaseHolder
 from rfork.discovery.local import SameHost
 from rfork.discovery.planner import Planner
 from rfork.discovery.static import DnsSeeds, FixedSeed
 from rfork.settings import Settings
 
-__all__ = ["Discovery", "Planner", "Verdict", "open_discovery"]
+__all__ = ["Discovery", "LeaseHolder", "Planner", "open_discovery"]
 
 
 def open_discovery(settings: Settings) -> dict[str, Discovery]:

@@ -10,7 +10,7 @@ from rfork.report import Report
 
 
 @dataclass(frozen=True)
-class Verdict:
+class LeaseHolder:
     """The outcome of one round of the election of a storage reader."""
 
     holder: str | None
@@ -51,7 +51,7 @@ class Discovery(ABC):
     def flush(self) -> None:  # noqa: B027
         """Wait until what was announced has been sent, or has failed."""
 
-    def elect(self, identity: Identity, candidate: str | None) -> Verdict | None:
+    def elect(self, identity: Identity, candidate: str | None) -> LeaseHolder | None:
         """Say who reads storage, making it `candidate` if nobody does and keeping that claim alive.
 
         None means that there is no arbiter, and the peers settle it among themselves.

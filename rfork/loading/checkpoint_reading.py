@@ -68,7 +68,7 @@ class CheckpointReading:
         origin = partial(self._read_storage, self._storage, manifest) if self._storage else None
         reading = SharedReading(window, self._identity, self.finder, origin, progress)
         if self.begun_with and self._expects_seeds:
-            reading.pack.known_seeds.add(self.begun_with.offer.fingerprint)
+            reading.group.known_seeds.add(self.begun_with.offer.fingerprint)
         reading.start()
         return reading
 

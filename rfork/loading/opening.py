@@ -51,6 +51,6 @@ def _is_offered(checkpoint: Checkpoint, settings: Settings, also_ask: Collection
     identity = checkpoint_identity(checkpoint.content.name, checkpoint.location, settings)
     with SwarmNode(settings, listen=False) as node:
         finder = Finder(node, Journal(checkpoint.name), checkpoint.content)
-        finder.acquaintances.update(also_ask)
+        finder.gossiped_peers.update(also_ask)
         survey = finder.survey(identity).wait(lambda survey: bool(finder.candidates(survey, identity)))
         return bool(finder.candidates(survey, identity))

@@ -62,7 +62,7 @@ class Search(Generic[Kind]):
         journal.seeks(request.identity.as_dict(), request.identity.model_version(names))
         only = {url: FixedSeed(url) for url in request.only_from}
         self.finder = Finder(node, journal, request.content, only or None)
-        self.finder.acquaintances.update(request.also_ask)
+        self.finder.gossiped_peers.update(request.also_ask)
         self.survey: Survey
         self.manifest: Kind
         """Of what was forked."""
@@ -122,7 +122,7 @@ class Search(Generic[Kind]):
                     return True
                 continue
             with self._journal.phase("discover"):
-                self.survey.wait(thorough=not self._step.at_ease)
+                self.survey.wait(thorough=not self._step.sample_peers)
                 found = self.finder.can_feed(self.survey, self.request.checkpoint)
                 self.found_checkpoint = all(gather("checkpoint seed", found))
                 if self.found_checkpoint:
@@ -170,9 +170,11 @@ class Search(Generic[Kind]):
         finder, identity, content = self.finder, self.request.identity, self.request.content
         polls, self._has_waited = self._has_waited, False
         while True:
-            self.survey = finder.survey(*self._sought, at_ease=self._step.at_ease, polls=polls).wait(
+            self.survey = finder.survey(
+                *self._sought, sample_peers=self._step.sample_peers, polls=polls
+            ).wait(
                 lambda survey: any(c.offer.complete for c in finder.candidates(survey, identity)),
-                thorough=not self._step.at_ease,
+                thorough=not self._step.sample_peers,
             )
             if content is None or not finder.hash_could_help(self.survey, self._sought):
                 return
@@ -220,7 +222,7 @@ class Search(Generic[Kind]):
             self._failed_rounds += 1
             if error is not fetcher.last_seed_error:
                 self._journal.passed_over(first.url, error, time.monotonic() - started)
-            self._election.expects_successor |= bool(self.finder.acquaintances - {*self.request.also_ask})
+            self._election.expects_successor |= bool(self.finder.gossiped_peers - {*self.request.also_ask})
             # Replicas that all lack the same chunks would otherwise wait for each other again and again.
             self._trusts_relays = False
             return False

@@ -62,7 +62,7 @@ class Target(Message):
     previous: ExactVersion | None = None
 
 
-class Standing(Message):
+class GroupState(Message):
     """One replica's group, and its target as far as that replica knows. The planner stores these."""
 
     version: Literal[1] = 1
@@ -74,7 +74,7 @@ class Membership(Message):
     """What a replica tells a peer or a command."""
 
     url: Url
-    standing: Standing
+    standing: GroupState
     applied: Ticket | None = None
     """Of the last update that it took."""
     running: ExactVersion | None = None
@@ -90,9 +90,9 @@ class Members(Message):
 
 
 class KeptTargets(Message):
-    """The planner's answer to a `Standing`: the targets of the groups that have its served name."""
+    """The planner's answer to a `GroupState`: the targets of the groups that have its served name."""
 
-    standings: Annotated[list[Standing], Field(max_length=MAX_GROUPS_A_NAME)]
+    standings: Annotated[list[GroupState], Field(max_length=MAX_GROUPS_A_NAME)]
     epoch: Key
     age: Annotated[float, Field(ge=0, allow_inf_nan=False)]
     """Seconds since the planner started, or lost its state."""

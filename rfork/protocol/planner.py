@@ -157,7 +157,7 @@ class Page(Message):
     """Seconds since the planner started, or lost its state."""
 
 
-class Ruling(Message):
+class ClaimResponse(Message):
     """The answer to a claim: who reads storage."""
 
     holder: Url | None
@@ -173,7 +173,7 @@ class Claim(Message):
     keys: Keys
     candidate: Url | None = None
     lifetime: _Lifetime
-    previous: Ruling | None = None
+    previous: ClaimResponse | None = None
     """The last answer that this replica had, from which a restarted planner learns the holder."""
 
 

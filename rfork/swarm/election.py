@@ -4,14 +4,14 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from rfork.discovery import Discovery, Verdict
+from rfork.discovery import Discovery, LeaseHolder
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Intent, Status
 from rfork.protocol.planner import keys_of
 from rfork.settings import Settings
+from rfork.swarm.candidates import LONGEST_READ, CandidateTracker
 from rfork.swarm.offering.seeder import Seeder
-from rfork.swarm.rivals import LONGEST_READ, Rivals
 
 PLANNER = "the planner"
 SUCCESSOR = "a successor"
@@ -34,7 +34,7 @@ class Step:
     """A URL, PLANNER or SUCCESSOR. With neither this nor `read_storage`: survey again at once."""
     ask: frozenset[str] = field(default=frozenset(), compare=False)
     """Peers that the next survey must include."""
-    at_ease: bool = field(default=False, compare=False)
+    sample_peers: bool = field(default=False, compare=False)
     """A reader is at work, so the next survey need not reach everybody else."""
     unseen: bool = field(default=False, compare=False)
     """Only a planner has heard from `wait_for`, so the next survey should not wait for it."""
@@ -65,11 +65,11 @@ class Election:
         self._seeder = seeder
         self._settings = settings
         self._url = seeder.url if seeder else None
-        self._rivals = Rivals(self.keys[0], settings)
+        self._tracker = CandidateTracker(self.keys[0], settings)
         self._standing = self._disappointed = False
         self._waiting_since: float | None = None
         self._vacant_since: float | None = None
-        self._unseen: Verdict | None = None
+        self._unseen: LeaseHolder | None = None
         self._renewed_unseen = 0.0
         self._succeeded_unseen_at: float | None = None
 
@@ -80,9 +80,9 @@ class Election:
         proven: Collection[str] = (),
     ) -> Step:
         """From a survey that began after the previous step. `proven` are the seeds whose bytes have got here."""
-        self._rivals.look(statuses, unanswered or {})
+        self._tracker.look(statuses, unanswered or {})
         step = self._decide(proven)
-        for url, why in self._rivals.stalled.items():
+        for url, why in self._tracker.stalled.items():
             self.given_up[url] = ForkError(Reason.WAIT_TIMEOUT, why)
         return step
 
@@ -101,20 +101,20 @@ class Election:
             return self._read()
         # If a second look finds nothing of use either, a successor would fare no better, and N replicas would
         # read storage one after another.
-        was_disappointed, self._disappointed = self._disappointed, self._rivals.finished_in_vain(proven)
+        was_disappointed, self._disappointed = self._disappointed, self._tracker.finished_in_vain(proven)
         if self._disappointed:
             return self._read() if was_disappointed else self._look_again()
-        if readers := [url for url, intent in self._rivals.intents.items() if intent == "reading"]:
+        if readers := [url for url, intent in self._tracker.intents.items() if intent == "reading"]:
             self._unseen, self._renewed_unseen, self._succeeded_unseen_at = None, 0, None
-            return self._stand_down(min(readers), at_ease=True)
+            return self._stand_down(min(readers), sample_peers=True)
         if any(method.is_settling for method in self._discovery.values()):
             return self._stand_down(PLANNER)
         verdict = self._verdict()
         if verdict and verdict.holder and verdict.holder != self._url:
             if self._is_out_of_reach(verdict.holder, verdict):
                 return self._read()
-            return self._stand_down(verdict.holder, unseen=not self._rivals.answers(verdict.holder))
-        rival = None if verdict else min(self._rivals.intents, default=None)
+            return self._stand_down(verdict.holder, unseen=not self._tracker.answers(verdict.holder))
+        rival = None if verdict else min(self._tracker.intents, default=None)
         if rival and (self._url is None or rival < self._url):
             return self._stand_down(rival)
         if self._url is None:
@@ -124,7 +124,7 @@ class Election:
             return self._look_again()
         return self._wait(rival) if rival else self._read()
 
-    def _verdict(self) -> Verdict | None:
+    def _verdict(self) -> LeaseHolder | None:
         """A holder that has stalled still renews its claim, and a dead one's outlasts it. So it is taken away."""
         for method in self._discovery.values():
             if (verdict := method.elect(self._identity, self._url)) is None:
@@ -132,26 +132,26 @@ class Election:
             holder = verdict.holder
             if not holder or holder == self._url:
                 return verdict
-            if not (self._rivals.has_stalled(holder) or self._rivals.has_gone(holder)):
+            if not (self._tracker.has_stalled(holder) or self._tracker.has_gone(holder)):
                 return verdict
             if self._url is None:
-                return Verdict(None)
+                return LeaseHolder(None)
             method.unseat(self._identity, holder)
             return method.elect(self._identity, self._url)
         return None
 
-    def _is_out_of_reach(self, holder: str, verdict: Verdict) -> bool:
+    def _is_out_of_reach(self, holder: str, verdict: LeaseHolder) -> bool:
         """Whether holders go on renewing their claims without ever answering. Then none can supply us."""
         last, self._unseen, now = self._unseen, verdict, time.monotonic()
         stall = self._settings.stall_timeout
-        if self._rivals.answers(holder):
+        if self._tracker.answers(holder):
             self._unseen, self._renewed_unseen, self._succeeded_unseen_at = None, 0, None
         elif last and last.holder == holder:
             self._renewed_unseen += max(verdict.renewed_at - last.renewed_at, 0)
         elif last and self._succeeded_unseen_at is None:
             self._succeeded_unseen_at = now
         # Silence may be overload. A refusal is not, and two silent holders in a row are unlikely to be.
-        is_shut_out = self._rivals.refuses(holder) and self._renewed_unseen > _RENEWING_REFUSED_SECONDS
+        is_shut_out = self._tracker.refuses(holder) and self._renewed_unseen > _RENEWING_REFUSED_SECONDS
         is_second = now - (self._succeeded_unseen_at or now) > _SECOND_HOLDERS_SECONDS
         if not (is_shut_out or is_second or self._renewed_unseen >= _RENEWING_UNSEEN * stall):
             return False
@@ -170,19 +170,21 @@ class Election:
         return Step(read_storage=True)
 
     def _look_again(self) -> Step:
-        return Step(ask=frozenset(self._rivals.to_ask))
+        return Step(ask=frozenset(self._tracker.to_ask))
 
-    def _stand_down(self, winner: str, *, at_ease: bool = False, unseen: bool = False) -> Step:
+    def _stand_down(self, winner: str, *, sample_peers: bool = False, unseen: bool = False) -> Step:
         if self._standing:
             self.end()
         if winner != PLANNER:
             self.expects_successor, self._vacant_since = True, None
-            self._rivals.to_ask.add(winner)
-        return self._wait(winner, at_ease=at_ease, unseen=unseen)
+            self._tracker.to_ask.add(winner)
+        return self._wait(winner, sample_peers=sample_peers, unseen=unseen)
 
-    def _wait(self, awaited: str, *, at_ease: bool = False, unseen: bool = False) -> Step:
+    def _wait(self, awaited: str, *, sample_peers: bool = False, unseen: bool = False) -> Step:
         self._waiting_since = self._waiting_since or time.monotonic()
-        return Step(wait_for=awaited, ask=frozenset(self._rivals.to_ask), at_ease=at_ease, unseen=unseen)
+        return Step(
+            wait_for=awaited, ask=frozenset(self._tracker.to_ask), sample_peers=sample_peers, unseen=unseen
+        )
 
     def _show(self, intent: Intent | None) -> None:
         self._standing = intent is not None

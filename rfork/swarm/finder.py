@@ -58,7 +58,7 @@ class Finder:
         self.own_url = node.seeder.url if node.seeder else None
         self._crawler = Crawler(node.settings, self.own_url, journal.rank, self._note_silence)
         self.client, self.pauses = self._crawler.client, self._crawler.pauses
-        self.acquaintances: set[str] = set()
+        self.gossiped_peers: set[str] = set()
         """Replicas that seeds have introduced."""
         self.watched: frozenset[str] = frozenset()
         """Peers that every survey asks."""
@@ -70,15 +70,15 @@ class Finder:
         self._from_dns: set[str] = set()
         self._named: dict[tuple[Discovery, str], list[str]] = {}
 
-    def survey(self, *identities: Identity, at_ease: bool = False, polls: bool = False) -> Survey:
+    def survey(self, *identities: Identity, sample_peers: bool = False, polls: bool = False) -> Survey:
         """Start asking around for these identities.
 
         Args:
-            at_ease: Begin with fewer seeds.
+            sample_peers: Begin with fewer seeds.
             polls: The last survey sought the same, so a planner's last answer will do for a second or so.
         """
-        at_first = _ASKED_AT_EASE if at_ease else _ASKED_AT_FIRST
-        look_ups = [LookUp("acquaintances", partial(list, list(self.acquaintances)), at_first=at_first)]
+        at_first = _ASKED_AT_EASE if sample_peers else _ASKED_AT_FIRST
+        look_ups = [LookUp("gossiped peers", partial(list, list(self.gossiped_peers)), at_first=at_first)]
         for label, method in self.discovery.items():
             names = self.content.names.for_look_ups() if self.content and method.is_keyed else ()
             others = [ours.named(name) for ours in identities for name in names if name != ours.content]

@@ -13,7 +13,7 @@ from rfork.swarm.node import SwarmNode
 from rfork.updates import compatibility
 from rfork.updates.compatibility import SMALL_FILES, Outline, outline_of
 from rfork.updates.model import Model
-from rfork.updates.source import Source, Tally, as_fork_error, on_all_ranks
+from rfork.updates.source import ByteCounter, VersionSource, as_fork_error, on_all_ranks
 from rfork.util.ranks import Ranks
 from rfork.weights.manifest import DTYPES, TensorManifest
 
@@ -27,7 +27,7 @@ class NeedsTrial(RforkError):
 class Fit:
     """The checks of one rank. Those that build a model run on all ranks together, and are remembered."""
 
-    def __init__(self, node: SwarmNode, ranks: Ranks, model: Model, start: Source) -> None:
+    def __init__(self, node: SwarmNode, ranks: Ranks, model: Model, start: VersionSource) -> None:
         self.outline: Outline | None = None
         """Of a checkpoint that the model has been loaded from."""
         self.is_rehearsed = False
@@ -39,13 +39,13 @@ class Fit:
         self._awaited: dict[str, Outline] = {}
         self._verdicts: dict[str, ForkError | None] = {}
 
-    def describe_files(self, source: Source) -> None:
+    def describe_files(self, source: VersionSource) -> None:
         """Add the meaning of its small files to the source's pin, if they are at hand and it lacks that."""
         if source.location and SMALL_FILES not in source.pin.configuration:
             described = {SMALL_FILES: json.dumps(self._model.describe_files(source.location))}
             source.pin = source.pin.model_copy(update={"configuration": source.pin.configuration | described})
 
-    def check_files(self, source: Source, *, weights_only: bool) -> None:
+    def check_files(self, source: VersionSource, *, weights_only: bool) -> None:
         """Raises ForkError if a fresh start on the source would differ in more than its weights."""
         if self.failed_rehearsal:
             raise self.failed_rehearsal.detached()
@@ -84,7 +84,9 @@ class Fit:
         if self.outline is None:
             try:
                 with as_fork_error(Reason.CANNOT_UPDATE):
-                    self.outline = outline_of(self._start.reading(self._node, Tally(), asks=False).manifest)
+                    self.outline = outline_of(
+                        self._start.reading(self._node, ByteCounter(), asks=False).manifest
+                    )
             except ForkError as error:
                 what = f"the tensors of {self._start.name}, which a version must match"
                 raise ForkError(Reason.CANNOT_UPDATE, f"{what}, cannot be listed: {error.detail}") from None
@@ -116,9 +118,11 @@ class Fit:
                 if key not in self._verdicts:
                     self._judge(key, ours, theirs)
 
-    def read_tensors(self, source: Source, names: set[str]) -> dict[str, torch.Tensor]:
+    def read_tensors(self, source: VersionSource, names: set[str]) -> dict[str, torch.Tensor]:
         """A few of the source's tensors. Raises RforkError."""
-        with closing(stream_tensors(source.reading(self._node, Tally()), names.__contains__, 0)) as tensors:
+        with closing(
+            stream_tensors(source.reading(self._node, ByteCounter()), names.__contains__, 0)
+        ) as tensors:
             return dict(tensors)
 
     def _judge(self, key: str, ours: Outline, theirs: Outline) -> None:

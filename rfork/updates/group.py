@@ -17,9 +17,9 @@ from rfork.protocol.groups import (
     MAX_MEMBERS,
     RELEARNING_SECONDS,
     Group,
+    GroupState,
     Members,
     Membership,
-    Standing,
     Target,
 )
 from rfork.swarm.node import SwarmNode
@@ -35,7 +35,7 @@ class GroupView:
     """Replicas exchange targets with the planner and with each other, and the greatest ticket wins."""
 
     def __init__(
-        self, node: SwarmNode, group: Group, content: Content | None, tell: Callable[[Standing], Membership]
+        self, node: SwarmNode, group: Group, content: Content | None, tell: Callable[[GroupState], Membership]
     ) -> None:
         """`content` is the checkpoint that the replica was started on. `tell` adds what the replica runs."""
         self.target: Target | None = None
@@ -49,12 +49,12 @@ class GroupView:
         """Those that this replica has asked, or that have asked it, which its discovery may not name."""
 
     @property
-    def standing(self) -> Standing:
+    def standing(self) -> GroupState:
         """With the names that the checkpoint has by now."""
         group = (
             self._group.model_copy(update={"names": self._content.names}) if self._content else self._group
         )
-        return Standing(group=group, target=self.target)
+        return GroupState(group=group, target=self.target)
 
     @property
     def membership(self) -> Membership:
@@ -133,7 +133,7 @@ class GroupView:
                 self.hear(answer)
                 self._consider([answer.standing])
 
-    def _consider(self, standings: Iterable[Standing]) -> None:
+    def _consider(self, standings: Iterable[GroupState]) -> None:
         for theirs in filter(lambda each: each.target, standings):
             # Only a hash tells a copy under another path from a sparse fine-tune.
             if self._content and theirs.group.names.sha256 and self.standing.group.may_be(theirs.group):  # noqa: SIM102

@@ -8,11 +8,11 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 from rfork.errors import ForkError, Reason, printable
-from rfork.protocol.groups import EXCHANGE_SECONDS, Membership, Standing, Target
+from rfork.protocol.groups import EXCHANGE_SECONDS, GroupState, Membership, Target
 from rfork.protocol.messages import Ticket
 from rfork.protocol.updates import Order, Progress, is_published
 from rfork.updates.group import GroupView
-from rfork.updates.source import Source, as_fork_error, is_on_offer
+from rfork.updates.source import VersionSource, as_fork_error, is_on_offer
 from rfork.updates.updater import Updater
 from rfork.util import threads
 from rfork.util.log import format_bytes, logger
@@ -62,7 +62,7 @@ class Replica:
     def __init__(self, updater: Updater) -> None:
         """Call on the first rank of a replica that listens."""
         self.updater = updater
-        content = updater.start.content if isinstance(updater.start, Source) else None
+        content = updater.start.content if isinstance(updater.start, VersionSource) else None
         self.group = GroupView(updater.node, updater.group, content, self._membership)
         self.obstacle: str | None = None
         """Why it never will have an engine."""
@@ -104,7 +104,7 @@ class Replica:
                 job.step, job.heard_at = order.step, time.monotonic()
             return job.progress
 
-    def _membership(self, standing: Standing) -> Membership:
+    def _membership(self, standing: GroupState) -> Membership:
         updater, seeder = self.updater, self.updater.node.seeder
         if target := standing.target:
             with self._lock:
@@ -152,7 +152,9 @@ class Replica:
                 self._catch_up()
 
     def _is_behind(self) -> bool:
-        return isinstance(self.updater.start, Source) and not self.obstacle and bool(self._unmet_target())
+        return (
+            isinstance(self.updater.start, VersionSource) and not self.obstacle and bool(self._unmet_target())
+        )
 
     def _catch_up(self) -> ForkError | None:
         with self._lock:

@@ -6,13 +6,13 @@ from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 from rfork.protocol.updates import is_published
-from rfork.updates.source import Source
+from rfork.updates.source import VersionSource
 from rfork.updates.version import Version
 from rfork.util import threads
 
 
 class _Held(NamedTuple):
-    source: Source
+    source: VersionSource
     version: Version
 
 
@@ -32,19 +32,19 @@ class Shelf:
         return held.version if (held := self._latest or self._earlier) else None
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[VersionSource]:
         """Of all that is held."""
         return [held.source for held in self._all()]
 
-    def version_of(self, source: Source | None) -> Version | None:
+    def version_of(self, source: VersionSource | None) -> Version | None:
         """The version that was kept for this very source."""
         return next((held.version for held in self._all() if held.source is source), None)
 
-    def find(self, source: Source) -> Version | None:
+    def find(self, source: VersionSource) -> Version | None:
         """A version that has the source's tensors, and is on offer under its name."""
         return next((held.version for held in self._all() if _is_that(held.version, source)), None)
 
-    def keep(self, source: Source, version: Version | None, *, is_a_change: bool) -> None:
+    def keep(self, source: VersionSource, version: Version | None, *, is_a_change: bool) -> None:
         """The replica now runs `source`. If it ran other tensors before, it `is_a_change`."""
         with self._lock:
             before = self._all()
@@ -93,7 +93,7 @@ class Shelf:
         return list(filter(None, (self._latest, self._earlier)))
 
 
-def _is_that(version: Version, source: Source) -> bool:
+def _is_that(version: Version, source: VersionSource) -> bool:
     ours, theirs = version.manifest.identity, source.pin.identity
     if source.content is None:
         return ours == theirs and version.digest == source.pin.digest

@@ -29,8 +29,8 @@ from rfork.weights.manifest import TensorManifest
 _POLL_SECONDS = 0.2
 
 
-class Halt(RforkError):
-    """Carries a failure that no other seed would mend past a search, which tries on after a ForkError."""
+class UpdateCancelled(RforkError):
+    """Ends an update from inside a load. After a plain ForkError, the load would try the next seed."""
 
     def __init__(self, error: ForkError) -> None:
         super().__init__(error)
@@ -44,8 +44,8 @@ def as_fork_error(reason: Reason) -> Iterator[None]:
         yield
     except ForkError:
         raise
-    except Halt as halt:
-        raise halt.error from None
+    except UpdateCancelled as cancelled:
+        raise cancelled.error from None
     except (CheckpointError, SettingsError) as error:
         raise ForkError(Reason.STORAGE_FAILED, str(error)) from None
     except Exception as error:  # noqa: BLE001 - a model's own code runs here
@@ -53,8 +53,8 @@ def as_fork_error(reason: Reason) -> Iterator[None]:
         raise ForkError(reason, repr(error)) from None
 
 
-class Tally:
-    """The bytes of one update on one rank. Cancelling it stops the loads that it counts."""
+class ByteCounter:
+    """Counts the bytes of one update on one rank. Cancelling it stops the loads that it counts."""
 
     def __init__(self) -> None:
         self.total_bytes = self.ready_bytes = 0
@@ -72,9 +72,9 @@ class Tally:
         return journal
 
     def check(self) -> None:
-        """Raises Halt once it has been cancelled."""
+        """Raises UpdateCancelled once it has been cancelled."""
         if self.cancelled:
-            raise Halt(ForkError(Reason.SUPERSEDED, "the update was called off"))
+            raise UpdateCancelled(ForkError(Reason.SUPERSEDED, "the update was called off"))
 
     def added_to(self, progress: Progress) -> Progress:
         """With the counts so far."""
@@ -92,17 +92,17 @@ class Tally:
 class _Journal(Journal):
     is_kept = False
 
-    def __init__(self, name: str, tally: Tally) -> None:
+    def __init__(self, name: str, counter: ByteCounter) -> None:
         super().__init__(name)
-        self._tally = tally
+        self._counter = counter
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        self._tally.check()
+        self._counter.check()
         return super().phase(name)
 
     def received(self, seed: str, transport: str, count: int, path: str = "tcp") -> None:
         super().received(seed, transport, count, path)
-        self._tally.check()
+        self._counter.check()
 
 
 def on_all_ranks(
@@ -126,8 +126,8 @@ def is_on_offer(
     version: ExactVersion, node: SwarmNode, seeds: Sequence[str] = (), *, or_maybe: bool = False
 ) -> bool:
     """Whether a peer has all of it. With `or_maybe`, a peer that is silent may have it too."""
-    finder = Finder(node, Tally().journal(version.model))
-    finder.acquaintances.update(seeds)
+    finder = Finder(node, ByteCounter().journal(version.model))
+    finder.gossiped_peers.update(seeds)
 
     def has_it(survey: Survey) -> bool:
         return any(found.offer.complete for found in finder.candidates(survey, version.identity))
@@ -137,8 +137,8 @@ def is_on_offer(
 
 
 @dataclass(eq=False)
-class Source:
-    """One exact version, by name."""
+class VersionSource:
+    """Names one exact version, and says where its tensors can be read."""
 
     name: str
     pin: Pin
@@ -149,7 +149,7 @@ class Source:
     """Of its small files, if they are at hand and have yet to be checked."""
 
     @classmethod
-    def stored(cls, name: str, content: Content, location: Location, settings: Settings) -> "Source":
+    def stored(cls, name: str, content: Content, location: Location, settings: Settings) -> "VersionSource":
         """A checkpoint in storage. Raises CheckpointError."""
         identity = checkpoint_identity(content.name, location, settings)
         pin = Pin(identity=identity, names=content.names, configuration=configuration_at(location))
@@ -157,13 +157,13 @@ class Source:
 
     @classmethod
     def find(
-        cls, order: Order, node: SwarmNode, tally: Tally, held: Callable[[], list["Source"]]
-    ) -> "Source":
+        cls, order: Order, node: SwarmNode, counter: ByteCounter, held: Callable[[], list["VersionSource"]]
+    ) -> "VersionSource":
         """The version that an order means. `held` gives those in this process's memory. Raises RforkError."""
         if order.pin is None and is_published(order.model):
-            return cls._published(order, node, tally, held)
+            return cls._published(order, node, counter, held)
         pinned = order.pin and order.pin.digest and cls(order.model, order.pin, None, order.seeds)
-        is_at_hand = isinstance(pinned, Source) and (
+        is_at_hand = isinstance(pinned, VersionSource) and (
             is_published(order.model)
             or any(each.pin.identity == pinned.pin.identity for each in held())
             or is_on_offer(pinned.exact(), node, order.seeds)
@@ -171,7 +171,7 @@ class Source:
         return cls.ordered(order, node.settings, from_storage=not is_at_hand)
 
     @classmethod
-    def ordered(cls, order: Order, settings: Settings, *, from_storage: bool) -> "Source":
+    def ordered(cls, order: Order, settings: Settings, *, from_storage: bool) -> "VersionSource":
         """The version that an order pins, or else the checkpoint that it names. Raises RforkError."""
         pin = order.pin
         if pin and (is_published(order.model) or (pin.digest and not from_storage)):
@@ -194,14 +194,14 @@ class Source:
 
     @classmethod
     def _published(
-        cls, order: Order, node: SwarmNode, tally: Tally, held: Callable[[], list["Source"]]
-    ) -> "Source":
+        cls, order: Order, node: SwarmNode, counter: ByteCounter, held: Callable[[], list["VersionSource"]]
+    ) -> "VersionSource":
         """Wait until somebody offers NAME@VERSION, or it is held here."""
         finder, wanted = (
-            Finder(node, tally.journal(order.model)),
+            Finder(node, counter.journal(order.model)),
             published_identity(order.model, order.digest),
         )
-        finder.acquaintances.update(order.seeds)
+        finder.gossiped_peers.update(order.seeds)
         deadline = time.monotonic() + order.wait_seconds
         polls = False
         while True:
@@ -225,7 +225,7 @@ class Source:
                 raise ForkError(
                     Reason.NO_VERSION, f"nobody offered {order.model} in {order.wait_seconds:g} s"
                 )
-            tally.check()
+            counter.check()
             time.sleep(_POLL_SECONDS)
 
     def exact(self) -> ExactVersion:
@@ -242,7 +242,7 @@ class Source:
                 )
             self.pin = self.pin.model_copy(update={"identity": manifest.identity, "digest": digest})
 
-    def in_storage(self, settings: Settings) -> "Source":
+    def in_storage(self, settings: Settings) -> "VersionSource":
         """The same version with files that this replica can read now. Raises RforkError if there are none."""
         if is_published(self.name) or not settings.fallback:
             raise ForkError(
@@ -258,10 +258,10 @@ class Source:
         source.content.check_unchanged()
         return source
 
-    def reading(self, node: SwarmNode, tally: Tally, *, asks: bool = True) -> CheckpointReading:
+    def reading(self, node: SwarmNode, counter: ByteCounter, *, asks: bool = True) -> CheckpointReading:
         """To take its tensors one by one, in bounded memory. Unless it `asks`, files go before peers."""
-        finder = Finder(node, tally.journal(self.name), self.content)
-        finder.acquaintances.update(self.seeds)
+        finder = Finder(node, counter.journal(self.name), self.content)
+        finder.gossiped_peers.update(self.seeds)
         has_files = self.content and self.content.has_files and node.settings.fallback
         survey = None if has_files and not asks else finder.survey(self.pin.identity).wait()
         return CheckpointReading(self.pin.identity, finder, survey)

@@ -17,7 +17,7 @@ from rfork.protocol.updates import Pin
 from rfork.swarm.node import SwarmNode
 from rfork.updates.blocks import MappedBlock, Region, map_blocks
 from rfork.updates.difference import difference_identity, rebuild, take_difference
-from rfork.updates.source import Halt, Source, Tally
+from rfork.updates.source import ByteCounter, UpdateCancelled, VersionSource
 from rfork.updates.version import Version, capture, digest_of_tensors
 from rfork.weights.manifest import TensorManifest, is_contiguous
 
@@ -33,23 +33,25 @@ class NoRoom(RforkError):
         self.manifest = manifest
 
 
-def stage(source: Source, base: Version | None, node: SwarmNode, tally: Tally, check: Check) -> Version:
+def stage(
+    source: VersionSource, base: Version | None, node: SwarmNode, counter: ByteCounter, check: Check
+) -> Version:
     """The version, verified and on offer. It shares what has not changed with `base`. Raises RforkError."""
-    with closing(_Staging(source, base, node, tally, check)) as staging:
+    with closing(_Staging(source, base, node, counter, check)) as staging:
         storage = [Origin(lambda _: staging.read())] if source.content and source.content.has_files else []
-        return staging.publish(load(staging, [LiveSeeds(), *storage], node, tally.journal(source.name)))
+        return staging.publish(load(staging, [LiveSeeds(), *storage], node, counter.journal(source.name)))
 
 
 class _Staging(Sink[TensorManifest]):
     kind = TensorManifest
 
     def __init__(
-        self, source: Source, base: Version | None, node: SwarmNode, tally: Tally, check: Check
+        self, source: VersionSource, base: Version | None, node: SwarmNode, counter: ByteCounter, check: Check
     ) -> None:
         self._source = source
         self._base = base
         self._node = node
-        self._tally = tally
+        self._counter = counter
         self._check = check
         self._room = ExitStack()
         self._version: Version | None = None
@@ -80,7 +82,7 @@ class _Staging(Sink[TensorManifest]):
             manifest = self._version.manifest
             self._fetch_difference(self._base, manifest)
             rebuild(payload, manifest, self._base, self._difference)
-            self._tally.ready_bytes = int(manifest.chunks.length[~payload.missing].sum())
+            self._counter.ready_bytes = int(manifest.chunks.length[~payload.missing].sum())
 
     def commit(self, search: Search[TensorManifest]) -> None:
         if self._version and search.payload:
@@ -93,7 +95,7 @@ class _Staging(Sink[TensorManifest]):
     def read(self) -> None:
         """Read storage. Which tensors have changed is not known until they have been read."""
         content = self._source.content
-        reading = self._source.reading(self._node, self._tally)
+        reading = self._source.reading(self._node, self._counter)
         self._admit(reading.manifest, reading.manifest.nbytes)
         with closing(self._tensors(reading)) as tensors:
             version = capture(tensors, lambda _: reading.manifest.identity, self._base, reading.names)
@@ -104,7 +106,7 @@ class _Staging(Sink[TensorManifest]):
         if self._base and (difference := take_difference(self._base, version)):
             name = f"changes to {self._source.name}"
             with suppress(ForkError):  # Peers then take whole chunks.
-                difference.publication = offer(difference.payload, self._node, self._tally.journal(name))
+                difference.publication = offer(difference.payload, self._node, self._counter.journal(name))
             self._difference = difference
 
     def describe(self) -> Payload:
@@ -136,15 +138,15 @@ class _Staging(Sink[TensorManifest]):
     def _tensors(self, reading: CheckpointReading) -> NamedTensors:
         with closing(stream_tensors(reading)) as tensors:
             for named in tensors:
-                self._tally.check()
+                self._counter.check()
                 yield named
 
     def _admit(self, manifest: TensorManifest, nbytes: int) -> None:
         try:
             self._check(manifest)
         except ForkError as error:
-            raise Halt(error) from None
-        self._tally.total_bytes = max(self._tally.total_bytes, manifest.nbytes)
+            raise UpdateCancelled(error) from None
+        self._counter.total_bytes = max(self._counter.total_bytes, manifest.nbytes)
         self._room.close()
         if no_room := self._room.enter_context(room_for_copy(nbytes, 1, self._node.settings)):
             raise NoRoom(no_room.detail.replace("seeding", "staging"), manifest)
@@ -157,10 +159,10 @@ class _Staging(Sink[TensorManifest]):
         self._drop_difference()
         if None in base.unchanged_blocks(manifest):
             pin = Pin(identity=difference_identity(base, manifest))
-            source = Source(f"changes to {self._source.name}", pin, None, self._source.seeds)
+            source = VersionSource(f"changes to {self._source.name}", pin, None, self._source.seeds)
             with suppress(RforkError):  # Whole chunks will do.
-                self._difference = stage(source, None, self._node, self._tally, check)
-        self._tally.check()
+                self._difference = stage(source, None, self._node, self._counter, check)
+        self._counter.check()
 
     def _drop_difference(self) -> None:
         difference, self._difference = self._difference, None

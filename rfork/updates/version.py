@@ -30,7 +30,7 @@ _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
-class Loan(NamedTuple):
+class SharedMemoryHandle(NamedTuple):
     """A version as any rank on its host can map it, for as long as its holder keeps it."""
 
     views: list[View]
@@ -64,9 +64,9 @@ class Version:
         """To offer."""
         return Payload(self.manifest, self.extents, self.names, retained_bytes=self.manifest.nbytes)
 
-    def lend(self) -> Loan:
+    def share(self) -> SharedMemoryHandle:
         """To this rank, or to another."""
-        return Loan(self.manifest.views, [extent.block.place for extent in self.extents])
+        return SharedMemoryHandle(self.manifest.views, [extent.block.place for extent in self.extents])
 
     def tensor(self, view: View) -> torch.Tensor:
         """One of its tensors, which must not be written to."""

@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from rfork.protocol.planner import PROMPT_SECONDS, Claim, Resignation, Ruling
+from rfork.protocol.planner import PROMPT_SECONDS, Claim, ClaimResponse, Resignation
 from seed_server.planner.store import Store
 
 _EPOCH_SECONDS = 365 * 86400
@@ -40,7 +40,7 @@ class Election:
         await self.epoch()
         return time.monotonic() - self._epoch_began
 
-    async def elect(self, claim: Claim) -> Ruling:
+    async def elect(self, claim: Claim) -> ClaimResponse:
         """Say who holds the claim, granting or renewing it for its candidate if no other does."""
         name, *wider = _claim_names(claim.keys)
         epoch = await self.epoch()
@@ -49,13 +49,13 @@ class Election:
             await self._store.claim(name, claim.previous.holder, claim.lifetime, renew=False)
         if claim.candidate is None:
             holder = (await self._store.holders([name]))[0]
-            return Ruling(holder=holder, epoch=epoch, expires_at=await self._store.expiry(name))
+            return ClaimResponse(holder=holder, epoch=epoch, expires_at=await self._store.expiry(name))
         holder = await self._store.claim(name, claim.candidate, claim.lifetime)
         if holder == claim.candidate:
             # A replica with no files asks by the wider key, and waits for a reader of any content.
             for other in wider:
                 await self._store.claim(other, holder, claim.lifetime)
-        return Ruling(holder=holder, epoch=epoch, expires_at=await self._store.expiry(name))
+        return ClaimResponse(holder=holder, epoch=epoch, expires_at=await self._store.expiry(name))
 
     async def resign(self, resignation: Resignation) -> None:
         """Free the claims that the resigning candidate holds."""

@@ -63,7 +63,7 @@ def own_routes(
 
     @router.post(groups.TARGETS_ROUTE)
     async def exchange_target(request: Request) -> Response:
-        kept = await targets.exchange(await _read(request, groups.Standing, groups.MAX_GROUP_MESSAGE_BYTES))
+        kept = await targets.exchange(await _read(request, groups.GroupState, groups.MAX_GROUP_MESSAGE_BYTES))
         return _answer(
             groups.KeptTargets(standings=kept, epoch=await election.epoch(), age=await election.age())
         )

@@ -2,13 +2,13 @@
 
 from pydantic import RootModel
 
-from rfork.protocol.groups import MAX_GROUPS_A_NAME, Standing
+from rfork.protocol.groups import MAX_GROUPS_A_NAME, GroupState
 from rfork.protocol.identity import digest_of
 from seed_server.planner.store import Store
 
 KEPT_SECONDS = 30 * 86400
 
-_Record = RootModel[list[Standing]]
+_Record = RootModel[list[GroupState]]
 
 
 class Targets:
@@ -17,7 +17,7 @@ class Targets:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    async def exchange(self, told: Standing) -> list[Standing]:
+    async def exchange(self, told: GroupState) -> list[GroupState]:
         """Keep the target if it is its group's latest, and give those of that served name."""
         name = f"target:{digest_of(told.group.served_name)}"
         [record] = await self._store.holders([name])

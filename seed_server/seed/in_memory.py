@@ -24,7 +24,7 @@ from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
-from rfork.swarm.sharing.pack import MAX_FELLOWS
+from rfork.swarm.sharing.reader_group import MAX_FELLOWS
 from rfork.swarm.sharing.reading import SharedReading
 from rfork.util import threads
 from rfork.weights.extent import Extent

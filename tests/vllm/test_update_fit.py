@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import pytest
@@ -197,6 +198,26 @@ def test_a_monokernel_is_refused(checkpoint, updatable):
 
     instance = updatable(checkpoint("llama"), prepare=with_a_monokernel)
     assert "--monokernel" in update(instance, checkpoint("llama", seed=1))
+
+
+def test_a_kernel_that_vllm_cannot_reload_is_found_at_the_start(checkpoint, forks):
+    def with_such_a_kernel():
+        """As FlashInfer's MoE-EP back end does, it objects only if a weight transfer is configured."""
+        from vllm.config import get_current_vllm_config
+        from vllm.model_executor.models.llama import LlamaMLP
+
+        def build(*args, original=LlamaMLP.__init__, **kwargs):
+            if get_current_vllm_config().weight_transfer_config:
+                raise ValueError("this kernel keeps its own copy")
+            original(*args, **kwargs)
+
+        LlamaMLP.__init__ = build
+
+    replica = forks(
+        checkpoint("llama"), {"updates": True}, env={"RFORK_TOKEN": "t"}, prepare=with_such_a_kernel
+    )
+    assert replica.answers()
+    assert re.search("cannot be updated.*this kernel keeps its own copy", replica.output)
 
 
 def test_a_reload_after_a_deep_sleep_gives_the_updated_version(checkpoint, updatable, expected):

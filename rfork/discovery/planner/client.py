@@ -5,22 +5,22 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from rfork.discovery.base import Discovery, Verdict
+from rfork.discovery.base import Discovery, LeaseHolder
 from rfork.discovery.planner.announcer import Announcer
 from rfork.discovery.planner.failover import Action, Failover
 from rfork.errors import ForkError, Reason
-from rfork.protocol.groups import KeptTargets, Standing
+from rfork.protocol.groups import GroupState, KeptTargets
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
 from rfork.protocol.planner import (
     MAX_REPORTS_A_PAGE,
     Claim,
+    ClaimResponse,
     KeptReport,
     Page,
     ReportPage,
     ReportQuery,
     Resignation,
-    Ruling,
     keys_of,
 )
 from rfork.report import Report
@@ -40,10 +40,10 @@ class Planner(Discovery):
         self._lease_seconds = settings.stall_timeout
         self._failover = Failover(settings, on_change=lambda: self._announcer.repeat())
         self._announcer: Announcer = Announcer(settings, self._failover)
-        self._rulings: dict[tuple[str, ...], Ruling] = {}
+        self._rulings: dict[tuple[str, ...], ClaimResponse] = {}
         self._epoch: str | None = None
         self._found_at: dict[str, float] = {}
-        self._lost: dict[tuple[str, ...], tuple[float, Verdict]] = {}
+        self._lost: dict[tuple[str, ...], tuple[float, LeaseHolder]] = {}
         """When another replica was last named the holder."""
         self._unsettled_since: float | None = None
 
@@ -94,7 +94,7 @@ class Planner(Discovery):
         """Whether it is down in a way that may soon end."""
         return self._failover.is_down and self._failover.may_be_starting
 
-    def exchange_target(self, standing: Standing) -> KeptTargets | None:
+    def exchange_target(self, standing: GroupState) -> KeptTargets | None:
         """Leave a group's target with the planner, and get those of its served name. None if it keeps none."""
         kept = self._failover.call(lambda routes, deadline: routes.exchange_target(standing, deadline))
         if kept and kept.epoch != self._epoch:
@@ -124,7 +124,7 @@ class Planner(Discovery):
             self._announcer.flush(deadline)
         self._failover.await_leases(deadline)
 
-    def elect(self, identity: Identity, candidate: str | None) -> Verdict | None:
+    def elect(self, identity: Identity, candidate: str | None) -> LeaseHolder | None:
         keys = keys_of(identity)
         if (lost := self._lost.get(keys)) and time.monotonic() - lost[0] < _WAITERS_PAUSE_SECONDS:
             return lost[1]
@@ -140,7 +140,7 @@ class Planner(Discovery):
         if ruling is None:
             return None
         self._rulings[keys], now = ruling, time.monotonic()
-        verdict = Verdict(ruling.holder, ruling.expires_at or 0)
+        verdict = LeaseHolder(ruling.holder, ruling.expires_at or 0)
         if ruling.holder not in (None, candidate):
             self._lost[keys] = now, verdict
         return verdict
@@ -169,7 +169,7 @@ class Planner(Discovery):
         self._unsettled_since = since = (self._unsettled_since or started) if settling else None
         self.is_settling = since is not None and time.monotonic() - since < self._lease_seconds
 
-    def _follow_up(self, claim: Claim, ruling: Ruling | None) -> None:
+    def _follow_up(self, claim: Claim, ruling: ClaimResponse | None) -> None:
         latest = ruling or claim.previous
         won = latest is not None and latest.holder == claim.candidate
         if won or ruling is None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from rfork.errors import ForkError, Reason, printable
 from rfork.net.client import Client, Response
 from rfork.protocol import planner as wire
-from rfork.protocol.groups import TARGETS_ROUTE, KeptTargets, Standing
+from rfork.protocol.groups import TARGETS_ROUTE, GroupState, KeptTargets
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Status
 from rfork.settings import Settings
@@ -59,7 +59,7 @@ class Routes(ABC):
         """Take this process off the planner's list."""
 
     @abstractmethod
-    def elect(self, claim: wire.Claim, deadline: float) -> wire.Ruling | None:
+    def elect(self, claim: wire.Claim, deadline: float) -> wire.ClaimResponse | None:
         """Make or renew a claim to read storage. None means that this planner holds no elections."""
 
     @abstractmethod
@@ -69,7 +69,7 @@ class Routes(ABC):
     def keep_report(self, kept: wire.KeptReport, deadline: float) -> None:  # noqa: B027
         """Leave a report with the planner, if it keeps any."""
 
-    def exchange_target(self, standing: Standing, deadline: float) -> KeptTargets | None:
+    def exchange_target(self, standing: GroupState, deadline: float) -> KeptTargets | None:
         """Leave a group's target with the planner, and get those of its served name. None if it keeps none."""
         return None
 
@@ -131,8 +131,8 @@ class OwnRoutes(Routes):
     def withdraw(self, status: Status, deadline: float) -> None:
         self._post(wire.WITHDRAW_ROUTE, wire.Withdrawal(url=status.url), deadline)
 
-    def elect(self, claim: wire.Claim, deadline: float) -> wire.Ruling:
-        return self._post(wire.ELECT_ROUTE, claim, deadline).parsed(wire.Ruling)
+    def elect(self, claim: wire.Claim, deadline: float) -> wire.ClaimResponse:
+        return self._post(wire.ELECT_ROUTE, claim, deadline).parsed(wire.ClaimResponse)
 
     def resign(self, resignation: wire.Resignation, deadline: float) -> None:
         self._post(wire.RESIGN_ROUTE, resignation, deadline)
@@ -145,7 +145,7 @@ class OwnRoutes(Routes):
         response = self._client(deadline).request("GET", self._url, wire.REPORTS_ROUTE, query=asked)
         return accepted(response).parsed(wire.ReportPage)
 
-    def exchange_target(self, standing: Standing, deadline: float) -> KeptTargets:
+    def exchange_target(self, standing: GroupState, deadline: float) -> KeptTargets:
         return self._post(TARGETS_ROUTE, standing, deadline).parsed(KeptTargets)
 
     def _post(self, route: str, message: BaseModel, deadline: float) -> Response:

@@ -17,7 +17,7 @@ from rfork.protocol.messages import Placement
 from rfork.report.journal import Journal
 from rfork.swarm.engines import RESTARTING, Hold, SharedEngine
 from rfork.swarm.exposure import LEAST_BYTES, exposed_ranges, within
-from rfork.swarm.fetching.source import Source
+from rfork.swarm.fetching.connection import SeedConnection
 from rfork.swarm.transports import Transports
 from rfork.transfer import (
     AgentDesc,
@@ -47,7 +47,7 @@ class Interrupted(Exception):
 class _Link:
     """One seed over one transport."""
 
-    source: Source
+    source: SeedConnection
     engine: SharedEngine
     loading: threading.Lock = field(default_factory=threading.Lock)
     loaded: tuple[TransferAgent, str] | None = None
@@ -62,7 +62,7 @@ class _Link:
 class Delivery:
     """The chunks of one read, by the transport that carried them."""
 
-    source: Source
+    source: SeedConnection
     chunks: Chunks
     ids: dict[str, Integers]
 
@@ -102,7 +102,7 @@ class ReaderAgents:
             while self._holds:
                 self._holds.popitem()[1].release()
 
-    def choose(self, source: Source, placement: Placement) -> str:
+    def choose(self, source: SeedConnection, placement: Placement) -> str:
         """The transport to read a seed over. Raises ForkError if it serves none that the setting allows."""
         ours = self._payload.ranges if self._payload else ()
         on_gpus = max(placement.devices, default=HOST) != HOST and any(device != HOST for *_, device in ours)
@@ -110,7 +110,7 @@ class ReaderAgents:
 
     def read(
         self,
-        source: Source,
+        source: SeedConnection,
         transport: str,
         payload: Payload,
         ids: Integers,
@@ -130,7 +130,9 @@ class ReaderAgents:
             self._read(source, name, payload, part, on_filled if len(routes) == 1 else None)
         return Delivery(source, payload.manifest.chunks, routes)
 
-    def _exposed_on_both_sides(self, source: Source, transport: str, payload: Payload, ids: Integers) -> Mask:
+    def _exposed_on_both_sides(
+        self, source: SeedConnection, transport: str, payload: Payload, ids: Integers
+    ) -> Mask:
         chunks = payload.manifest.chunks
         with self._lock:
             if (here := self._exposed_here) is None:
@@ -149,7 +151,7 @@ class ReaderAgents:
 
     def _read(
         self,
-        source: Source,
+        source: SeedConnection,
         transport: str,
         payload: Payload,
         ids: Integers,
@@ -182,7 +184,7 @@ class ReaderAgents:
             self._in_flight.remove(reading)
         self._note_success(source, transport)
 
-    def recall(self, source: Source) -> None:
+    def recall(self, source: SeedConnection) -> None:
         """Cancel a seed's reads. Repeat it until they have ended: one may be only just beginning."""
         repeated, source.recalled, now = source.recalled, True, time.monotonic()
         with self._lock:
@@ -198,7 +200,7 @@ class ReaderAgents:
                     if all(other is link for other, used in reads if used is agent):
                         link.engine.restart(agent)
 
-    def forget(self, source: Source) -> None:
+    def forget(self, source: SeedConnection) -> None:
         """Drop what is known of a seed that is no longer read."""
         with self._lock:
             self._remote.pop(source.name, None)
@@ -229,13 +231,13 @@ class ReaderAgents:
         link.was_excused = any(used is agent and other is not link for other, used in list(self._in_flight))
         return link.was_excused
 
-    def _pause(self, source: Source, seconds: float) -> None:
+    def _pause(self, source: SeedConnection, seconds: float) -> None:
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
             if self._closed.wait(min(left, _RECALL_SECONDS)) or source.recalled:
                 raise Interrupted
 
-    def _descriptor(self, source: Source, transport: str) -> str:
+    def _descriptor(self, source: SeedConnection, transport: str) -> str:
         deadline = time.monotonic() + self._transports.restart_timeout
         while (descriptor := source.agents.get(transport)) == RESTARTING and time.monotonic() < deadline:
             if source.dropped:
@@ -245,7 +247,9 @@ class ReaderAgents:
             raise TransferError(f"the seed does not serve over {transport} now", Reason.TRANSPORT_UNAVAILABLE)
         return descriptor
 
-    def _begin(self, source: Source, transport: str, storages: Integers) -> tuple[_Link, TransferAgent]:
+    def _begin(
+        self, source: SeedConnection, transport: str, storages: Integers
+    ) -> tuple[_Link, TransferAgent]:
         with self._lock:
             if self._payload is None:
                 raise Interrupted
@@ -263,7 +267,7 @@ class ReaderAgents:
                 raise
             return reading
 
-    def _engine(self, source: Source, transport: str) -> SharedEngine:
+    def _engine(self, source: SeedConnection, transport: str) -> SharedEngine:
         if transport != "stream":
             return self._transports.engine_to_read(transport, source.url)
         if self._stream is None:
@@ -291,7 +295,7 @@ class ReaderAgents:
         if link.loaded:
             link.engine.forget(link.loaded[0], link.source.name, may_read_us=not link.source.complete)
 
-    def _note_success(self, source: Source, transport: str) -> None:
+    def _note_success(self, source: SeedConnection, transport: str) -> None:
         self._proven.add(transport)
         if transport == "stream" == source.transport:
             self._streamed.add(source.name)
@@ -305,12 +309,12 @@ class ReaderAgents:
         if self._transports.can_replace(transport):
             self._given_up[transport] = TransferError(detail, reason)
 
-    def _locations_at(self, source: Source, chunks: Chunks) -> tuple[Integers, Integers]:
+    def _locations_at(self, source: SeedConnection, chunks: Chunks) -> tuple[Integers, Integers]:
         if (found := self._remote.get(source.name)) is None:
             found = self._remote[source.name] = _locations(cast(Placement, source.placement), chunks)
         return found
 
-    def _requests(self, source: Source, payload: Payload, ids: Integers) -> list[TransferRequest]:
+    def _requests(self, source: SeedConnection, payload: Payload, ids: Integers) -> list[TransferRequest]:
         """One for each pair of memory types."""
         chunks = payload.manifest.chunks
         sides = [payload.locations, self._locations_at(source, chunks)]

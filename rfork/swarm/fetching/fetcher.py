@@ -20,9 +20,9 @@ from rfork.payload.verification import Verification
 from rfork.protocol.messages import Event
 from rfork.report.progress import Progress
 from rfork.swarm.fetching.agents import Delivery, Interrupted, ReaderAgents
+from rfork.swarm.fetching.connection import SeedConnection
+from rfork.swarm.fetching.connections import STARVED, SeedConnections
 from rfork.swarm.fetching.schedule import Schedule
-from rfork.swarm.fetching.source import Source
-from rfork.swarm.fetching.sources import STARVED, Sources
 from rfork.swarm.finder import Finder
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.transports import MAX_REQUESTS
@@ -36,7 +36,7 @@ _IDLE_SECONDS = 0.5
 
 @dataclass(eq=False)
 class _Request:
-    source: Source
+    source: SeedConnection
     transport: str
     ids: Integers
     started: float
@@ -60,7 +60,9 @@ class Fetcher:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._schedule = Schedule(manifest.chunks, worker_count() + 1, np.random.default_rng())
         self._agents = ReaderAgents(finder.node.transports)
-        self._sources = Sources(manifest, finder, survey, self._schedule, self._agents, relay_url, self._tell)
+        self._sources = SeedConnections(
+            manifest, finder, survey, self._schedule, self._agents, relay_url, self._tell
+        )
         self._readers = threads.pool("read", MAX_REQUESTS)
         self._requests: set[_Request] = set()
         self._progress = Progress(f"forking {self._journal.model}", total_bytes)
@@ -141,16 +143,16 @@ class Fetcher:
         elif idle > settings.stall_timeout or (starved and sources.live):
             raise ForkError(Reason.INCOMPLETE, "the replicas that are left do not have all chunks among them")
 
-    def _time_out(self, culprits: list[Source], detail: str) -> None:
+    def _time_out(self, culprits: list[SeedConnection], detail: str) -> None:
         error = ForkError(Reason.WAIT_TIMEOUT, detail)
         for source in culprits:
             self._sources.fail(source, error)
         raise error
 
-    def _tell(self, source: Source, news: Event | ForkError) -> None:
+    def _tell(self, source: SeedConnection, news: Event | ForkError) -> None:
         self._inbox.put(partial(self._on_news, source, news))
 
-    def _on_news(self, source: Source, news: Event | ForkError) -> None:
+    def _on_news(self, source: SeedConnection, news: Event | ForkError) -> None:
         if isinstance(news, ForkError):
             self._sources.fail(source, news)
         elif not source.dropped:
@@ -159,7 +161,7 @@ class Fetcher:
             except ForkError as error:
                 self._sources.fail(source, error)
 
-    def _request(self, source: Source, payload: Payload, ids: Integers) -> None:
+    def _request(self, source: SeedConnection, payload: Payload, ids: Integers) -> None:
         source.requests += 1
         self._requests.add(request := _Request(source, source.transport, ids, time.monotonic()))
         future = self._readers.submit(self._read, request, payload)
@@ -208,7 +210,7 @@ class Fetcher:
             self._sources.release(source)
 
     def _unless_stream_can_take_over(
-        self, source: Source, transport: str, error: ForkError
+        self, source: SeedConnection, transport: str, error: ForkError
     ) -> ForkError | None:
         if not self._transports.can_replace(transport) or self._finder.pauses.since(source.connected_at):
             return error

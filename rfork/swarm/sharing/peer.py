@@ -9,8 +9,8 @@ from rfork.errors import ForkError, Reason
 from rfork.payload import Integers
 from rfork.payload.chunks import Mask
 from rfork.protocol.messages import Event, Position
-from rfork.swarm.fetching.source import Source
-from rfork.swarm.sharing.turns import Standing
+from rfork.swarm.fetching.connection import SeedConnection
+from rfork.swarm.sharing.turns import ReaderState
 from rfork.swarm.sharing.window import Window
 
 _REQUEST_SECONDS = 0.05
@@ -25,7 +25,7 @@ def packed(needs: Mask) -> str:
 class Peer:
     """What a peer has told us, and how long it has kept us waiting."""
 
-    def __init__(self, source: Source, name: str, host: str, window: Window) -> None:
+    def __init__(self, source: SeedConnection, name: str, host: str, window: Window) -> None:
         self.source, self.name, self.host = source, name, host
         self.is_seed = source.complete
         self.heard = False
@@ -105,16 +105,16 @@ class Peer:
         """The time that we have waited for it was not its fault."""
         self.delay, self.stalled, self.too_slow = 0, False, False
 
-    def standing(self, ids: Integers) -> Standing:
+    def standing(self, ids: Integers) -> ReaderState:
         """Its part in the turns for these chunks."""
         nothing = np.zeros(len(ids), bool)
         if not (self.counts and self.position):
-            return Standing(self.name, self.host, self.has(ids), nothing, nothing, nothing)
+            return ReaderState(self.name, self.host, self.has(ids), nothing, nothing, nothing)
         # Readers of one pack are within a window of each other.
         ahead = self._offsets[ids] - self._offsets[self.position.chunk]
         wants = self._needs[ids] & ~self._had[ids] & (ahead >= 0) & (ahead < 2 * self._window.span)
         reads = ~self._refused[ids] & self.position.reads
-        return Standing(self.name, self.host, self.has(ids), self._claims[ids], wants, reads)
+        return ReaderState(self.name, self.host, self.has(ids), self._claims[ids], wants, reads)
 
     def first_needed(self) -> int:
         """The next chunk that it needs of those that we do."""

@@ -17,14 +17,14 @@ from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Event, Position, Sharing
 from rfork.report.progress import Progress
 from rfork.swarm.fetching.agents import ReaderAgents
-from rfork.swarm.fetching.source import Source
+from rfork.swarm.fetching.connection import SeedConnection
 from rfork.swarm.finder import Finder
 from rfork.swarm.offering.publication import Publication
-from rfork.swarm.sharing.pack import MAX_FELLOWS, Pack
-from rfork.swarm.sharing.patience import Patience
 from rfork.swarm.sharing.peer import Peer, packed
+from rfork.swarm.sharing.reader_group import MAX_FELLOWS, ReaderGroup
+from rfork.swarm.sharing.stalls import StallDetector
 from rfork.swarm.sharing.transfers import ReadChunks, Transfers
-from rfork.swarm.sharing.turns import Standing, take_turns
+from rfork.swarm.sharing.turns import ReaderState, take_turns
 from rfork.swarm.sharing.window import Window
 from rfork.util import threads
 from rfork.util.log import logger
@@ -56,11 +56,11 @@ class SharedReading:
         self._progress = progress
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._agents = ReaderAgents(finder.node.transports)
-        self.pack = Pack(window, identity, finder, self._agents, self._tell)
+        self.group = ReaderGroup(window, identity, finder, self._agents, self._tell)
         self._transfers = Transfers(
-            window, self.pack, finder, self._agents, self._inbox.put, self._on_arrival
+            window, self.group, finder, self._agents, self._inbox.put, self._on_arrival
         )
-        self._patience = Patience(finder.node.settings, self.pack, self._transfers)
+        self._stalls = StallDetector(finder.node.settings, self.group, self._transfers)
         self._arrived = threading.Condition()
         self._stopped = False
         self._publication: Publication | None = None
@@ -109,14 +109,14 @@ class SharedReading:
             self._agents.aim_at(self.window)
             if seeder := self._publication and self._finder.node.seeder:
                 seeder.flush_announcements()
-            self.pack.begin(self._publication)
+            self.group.begin(self._publication)
             while self.window.missing.any() and not self._stopped:
-                self.pack.recruit()
+                self.group.recruit()
                 self._transfers.recall()
                 self._plan()
                 self._notice.sharing, self._notice.position = self._announcement()
                 self._notice.fellows = [
-                    peer.name for peer in self.pack.fellows if peer.position and not peer.is_done
+                    peer.name for peer in self.group.fellows if peer.position and not peer.is_done
                 ]
                 self._read_inbox()
         finally:
@@ -134,18 +134,18 @@ class SharedReading:
         floor, holder = self._floor(cursor)
         reach = window.reach(floor)
         ids = cursor + np.flatnonzero(window.missing[cursor:reach] & ~transfers.under_way[cursor:reach])
-        awaited = self._take_turns(ids) if len(ids) and self.pack.is_settled else set()
+        awaited = self._take_turns(ids) if len(ids) and self.group.is_settled else set()
         if holder and first_missing >= reach:
             awaited.add(holder)
         starved = window.offsets[first_missing] == window.offsets[cursor]
-        self._patience.check(awaited, starved=bool(starved), could_read=self._reads)
+        self._stalls.check(awaited, starved=bool(starved), could_read=self._reads)
         self._leave_those_who_are_done()
 
     def _floor(self, cursor: int) -> tuple[int, Peer | None]:
         """The first chunk that must stay in the window, and the peer for whom, if not for our own consumer."""
         window, floor, holder = self.window, cursor, None
         is_early = window.offsets[cursor] <= _WAITS_UNTIL * window.nbytes
-        for peer in () if window.keeps_everything else self.pack.fellows:
+        for peer in () if window.keeps_everything else self.group.fellows:
             if peer.counts and peer.position and (needed := peer.first_needed()) < floor:  # noqa: SIM102
                 if needed >= window.kept_from or (is_early and peer.position.reads):
                     floor, holder = max(needed, window.kept_from), peer
@@ -153,12 +153,12 @@ class SharedReading:
 
     def _take_turns(self, ids: Integers) -> set[Peer]:
         """Start the requests that are ours to make. Gives the peers whose turns we wait for."""
-        transfers, seeds = self._transfers, self.pack.seeds
-        fellows = {peer.name: peer for peer in self.pack.fellows}
+        transfers, seeds = self._transfers, self.group.seeds
+        fellows = {peer.name: peer for peer in self.group.fellows}
         nothing, is_seen = np.zeros(len(ids), bool), self._publication is not None
         refused = transfers.refused[ids] & (not seeds)
         name = self._publication.generation if self._publication else ""
-        ours = Standing(name, self._host, nothing, nothing, nothing | is_seen, ~refused & self._reads)
+        ours = ReaderState(name, self._host, nothing, nothing, nothing | is_seen, ~refused & self._reads)
         turns = take_turns(self.window.blocks[ids], ours, [peer.standing(ids) for peer in fellows.values()])
         # The rarest first, so that they spread. Each reader begins with another peer, as the order is its own.
         rarest = np.argsort(sum(turns.ask.values(), nothing.astype(int)), kind="stable")
@@ -169,7 +169,7 @@ class SharedReading:
             transfers.ask({seed: unread[seed.has(unread)] for seed in seeds})
         elif self._origin is None:
             if len(unread) and not transfers.requests and unread[0] == self.window.missing.argmax():
-                self._patience.has_no_source()
+                self._stalls.has_no_source()
         elif transfers.origin_error and (refused & turns.read).any():
             raise transfers.origin_error
         else:
@@ -179,7 +179,7 @@ class SharedReading:
     @property
     def _reads(self) -> bool:
         """Whether we take turns. Storage is not read while there is a seed, even one that we queue at."""
-        seeds = self.pack.seeds
+        seeds = self.group.seeds
         return any(seed.source.placement or not seed.heard for seed in seeds) if seeds else bool(self._origin)
 
     def _announcement(self) -> tuple[Sharing, Position]:
@@ -191,23 +191,23 @@ class SharedReading:
         position = Position.model_construct(
             chunk=cursor,
             kept_from=window.kept_from,
-            reads=self._reads or not self.pack.is_settled,
+            reads=self._reads or not self.group.is_settled,
             claims=sorted(chunk for ids in claims for chunk in ids.tolist()),
             refused=np.flatnonzero(transfers.refused & window.missing).tolist()
             if transfers.origin_error
             else [],
         )
-        is_open = bool(in_reach) and len(self.pack.fellows) < _FULL_PACK
-        return Sharing.model_construct(outline=self.pack.outline, open=is_open), position
+        is_open = bool(in_reach) and len(self.group.fellows) < _FULL_PACK
+        return Sharing.model_construct(outline=self.group.outline, open=is_open), position
 
     def _leave_those_who_are_done(self) -> None:
         """They wait for their readers to go."""
         window = self.window
-        for peer in self.pack.fellows:
+        for peer in self.group.fellows:
             if peer.is_done and not peer.source.requests:
                 soon = np.flatnonzero(window.missing[: window.reach(window.reach(self.cursor))])
                 if not peer.has(soon).any():
-                    self.pack.release(peer)
+                    self.group.release(peer)
 
     def _read_inbox(self) -> None:
         try:
@@ -217,11 +217,11 @@ class SharedReading:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _tell(self, source: Source, news: Event | ForkError) -> None:
-        self._inbox.put(partial(self.pack.hear, source, news))
+    def _tell(self, source: SeedConnection, news: Event | ForkError) -> None:
+        self._inbox.put(partial(self.group.hear, source, news))
 
     def _on_arrival(self, count: int) -> None:
         self._progress.add(count)
-        self._patience.progressed()
+        self._stalls.progressed()
         with self._arrived:
             self._arrived.notify_all()

@@ -15,8 +15,8 @@ from rfork.payload import Digests, Integers, Segments
 from rfork.payload.chunks import Mask, as_hex
 from rfork.swarm.fetching.agents import Delivery, Interrupted, ReaderAgents
 from rfork.swarm.finder import Finder
-from rfork.swarm.sharing.pack import Contradiction, Pack
 from rfork.swarm.sharing.peer import Peer
+from rfork.swarm.sharing.reader_group import Contradiction, ReaderGroup
 from rfork.swarm.sharing.window import Window
 from rfork.swarm.transports import MAX_REQUESTS
 from rfork.util import threads
@@ -48,7 +48,7 @@ class Transfers:
     def __init__(
         self,
         window: Window,
-        pack: Pack,
+        group: ReaderGroup,
         finder: Finder,
         agents: ReaderAgents,
         post: Callable[[Callable[[], None]], None],
@@ -61,7 +61,7 @@ class Transfers:
         self.origin_error: RforkError | None = None
         self._longest_read = 0.0
         self._window = window
-        self._pack = pack
+        self._group = group
         self._agents = agents
         self._post = post
         self._on_arrival = on_arrival
@@ -108,7 +108,7 @@ class Transfers:
         """Afterwards no peer writes to the window."""
         self._agents.close()
         self._threads.shutdown()
-        for peer in {*self._pack.peers.values(), *filter(None, (request.peer for request in self.requests))}:
+        for peer in {*self._group.peers.values(), *filter(None, (request.peer for request in self.requests))}:
             peer.source.hang_up()
 
     def _begin(self, peer: Peer | None, ids: Integers) -> Request:
@@ -154,7 +154,7 @@ class Transfers:
             if len(failed) and peer.is_seed:
                 name = self._window.manifest.name_of(self._window.manifest.chunks.storage[failed[0]])
                 detail = f"the bytes of {name} do not match their digest"
-                self._pack.fail(peer, ForkError(Reason.DIGEST_MISMATCH, detail))
+                self._group.fail(peer, ForkError(Reason.DIGEST_MISMATCH, detail))
             peer.lost(failed)
         except Interrupted:
             pass
@@ -162,12 +162,12 @@ class Transfers:
             raise
         except ForkError as error:
             if source.dropped or not self._transports.can_replace(transport):
-                self._pack.fail(peer, error)
+                self._group.fail(peer, error)
             else:
                 logger.warning("rfork: %s failed, so stream reads %s: %s", transport, source.url, error)
                 source.transport = "stream"
         if source.dropped:
-            self._pack.release(peer)
+            self._group.release(peer)
         self._journal.wasted(int(self._window.manifest.chunks.length[failed].sum()))
         if len(verified := np.setdiff1d(request.ids, failed) if len(failed) else request.ids):
             self._longest_read = max(self._longest_read, seconds if peer.is_seed else 0)

@@ -12,8 +12,8 @@ NOBODY = -1
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One reader, as to each of the chunks in question."""
+class ReaderState:
+    """What one reader has, is fetching, needs and could read, with one flag for each chunk."""
 
     name: str
     host: str
@@ -38,7 +38,7 @@ class Turns:
     """The readers whose turn it is for any of the rest."""
 
 
-def take_turns(blocks: Integers, ours: Standing, others: Sequence[Standing]) -> Turns:
+def take_turns(blocks: Integers, ours: ReaderState, others: Sequence[ReaderState]) -> Turns:
     """Hosts take turns at the origin, block by block, and so do the readers of a host at its link."""
     readers = sorted([ours, *others], key=lambda reader: (reader.host, reader.name))
     own = next(row for row, reader in enumerate(readers) if reader is ours)

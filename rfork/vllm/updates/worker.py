@@ -21,7 +21,7 @@ from rfork.settings import Settings
 from rfork.updates.model import Broken
 from rfork.updates.replica import Replica
 from rfork.updates.routes import add_routes
-from rfork.updates.source import Source, as_fork_error
+from rfork.updates.source import VersionSource, as_fork_error
 from rfork.updates.updater import UNKNOWN, Updater
 from rfork.updates.version import NamedTensors
 from rfork.util.log import logger
@@ -99,7 +99,7 @@ class WorkerUpdates:
         else:
             # Files that were downloaded meanwhile are known better now.
             if inputs and isinstance(
-                known := self._source_of(self._config.model_config, inputs, model), Source
+                known := self._source_of(self._config.model_config, inputs, model), VersionSource
             ):
                 start.pin = known.pin
             self._rehearse(updater)
@@ -136,7 +136,7 @@ class WorkerUpdates:
         source = self._source_of(config, None, model, labelled=False) if weights_iterator is None else None
         self._forget()
         yield None
-        if isinstance(source, Source):
+        if isinstance(source, VersionSource):
             updater.replaced(source)
 
     @contextmanager
@@ -264,12 +264,12 @@ class WorkerUpdates:
 
         try:
             with journal.phase("checkpoint"):
-                tally = updater.begin_on(target, fill)
+                counter = updater.begin_on(target, fill)
         except ForkError as error:
             raise error.reworded(f"its group's target, {name}, cannot be loaded: {error.detail}").with_remedy(
                 _NEW_GROUP
             ) from None
-        journal.absorb(tally.reports, "checkpoint", tally.total_bytes, name)
+        journal.absorb(counter.reports, "checkpoint", counter.total_bytes, name)
         return True
 
     def _rehearse(self, updater: Updater) -> None:
@@ -307,7 +307,7 @@ class WorkerUpdates:
 
     def _source_of(
         self, config: ModelConfig, inputs: Inputs | None, model: nn.Module, *, labelled: bool = True
-    ) -> Source | ForkError:
+    ) -> VersionSource | ForkError:
         """`labelled`: whether `weights_version` names these weights, as it does only those of the start."""
         settings = self._settings if labelled else self._settings.model_copy(update={"weights_version": None})
         load_config = self._config.load_config
@@ -327,6 +327,8 @@ class WorkerUpdates:
                     raise ForkError(
                         Reason.UNSUPPORTED_MODEL, "its weights come from more than one checkpoint's tensors"
                     )
-                return Source.stored(weights_location(config), inputs.content, inputs.location, settings)
+                return VersionSource.stored(
+                    weights_location(config), inputs.content, inputs.location, settings
+                )
         except ForkError as error:
             return error.detached()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rfork.discovery import Verdict
+from rfork.discovery import LeaseHolder
 from rfork.discovery.planner.routes import OwnRoutes
 from rfork.protocol.planner import HEARTBEAT_ROUTE
 from testbed.planner.samples import metrics_of, new_identity, new_url, status_of, versioned
@@ -69,10 +69,10 @@ def test_seeds_of_one_version_are_kept_apart_by_content(planner, connect):
 def test_nobody_waits_for_a_reader_of_other_content(planner, connect):
     ours, other, no_files = versioned("ours", "other", None)
     first, second = new_url(), new_url()
-    assert connect(planner).elect(no_files, None) == Verdict(None)
-    assert connect(planner).elect(other, first) == Verdict(first)
-    assert connect(planner).elect(ours, second) == Verdict(second)
-    assert connect(planner).elect(no_files, None) == Verdict(first)
+    assert connect(planner).elect(no_files, None) == LeaseHolder(None)
+    assert connect(planner).elect(other, first) == LeaseHolder(first)
+    assert connect(planner).elect(ours, second) == LeaseHolder(second)
+    assert connect(planner).elect(no_files, None) == LeaseHolder(first)
 
 
 def test_one_of_eight_is_elected_and_its_offer_is_there_when_its_claim_goes(planner, connect, monkeypatch):
@@ -92,7 +92,7 @@ def test_one_of_eight_is_elected_and_its_offer_is_there_when_its_claim_goes(plan
 
         holder.announce(status_of(identity, verdict.holder))
         pool.submit(holder.release, identity)
-        eventually(lambda: watcher.elect(identity, None) == Verdict(None), seconds=5)
+        eventually(lambda: watcher.elect(identity, None) == LeaseHolder(None), seconds=5)
         assert watcher.find(identity) == [verdict.holder]
 
 
@@ -100,7 +100,7 @@ def test_closing_gives_up_a_claim(planner, connect):
     identity, holder = new_identity(), connect(planner)
     holder.elect(identity, new_url())
     holder.close()
-    assert connect(planner).elect(identity, None) == Verdict(None)
+    assert connect(planner).elect(identity, None) == LeaseHolder(None)
 
 
 @pytest.mark.slow
@@ -110,10 +110,10 @@ def test_a_holder_keeps_its_claim_until_it_is_killed_or_frozen(planner, connect,
     command = [sys.executable, "-c", HOLDER, planner.url, identity.content]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as holder:
         try:
-            elected = Verdict(holder.stdout.readline().strip())
+            elected = LeaseHolder(holder.stdout.readline().strip())
             time.sleep(1.3)
             assert waiter.elect(identity, url) == elected
             holder.send_signal(fate)
-            eventually(lambda: waiter.elect(identity, url) == Verdict(url), seconds=5)
+            eventually(lambda: waiter.elect(identity, url) == LeaseHolder(url), seconds=5)
         finally:
             holder.kill()

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from rfork.discovery import Verdict
+from rfork.discovery import LeaseHolder
 from rfork.errors import ForkError, Reason
 from rfork.protocol import planner as wire
 from rfork.protocol.messages import Status
@@ -82,8 +82,8 @@ def test_a_restarted_planner_relearns_seeds_and_claims(connect):
 
         planner.start()
         eventually(lambda: found(replica, offered) == [status.url], seconds=4)
-        eventually(lambda: replica.elect(claimed, None) == Verdict(reader), seconds=4)
-        eventually(lambda: replica.elect(settled, None) == Verdict(peers_choice), seconds=4)
+        eventually(lambda: replica.elect(claimed, None) == LeaseHolder(reader), seconds=4)
+        eventually(lambda: replica.elect(settled, None) == LeaseHolder(peers_choice), seconds=4)
 
 
 def test_a_waiter_that_asks_first_after_a_restart_does_not_unseat_the_holder(connect):
@@ -92,10 +92,10 @@ def test_a_waiter_that_asks_first_after_a_restart_does_not_unseat_the_holder(con
         # A holder that never renews: only the waiter can tell the new planner of it.
         http.post(wire.ELECT_ROUTE, json={"keys": [identity.key], "candidate": reader, "lifetime": 60})
         waiter = connect(planner, stall_timeout=1)
-        assert waiter.elect(identity, url) == Verdict(reader)
+        assert waiter.elect(identity, url) == LeaseHolder(reader)
         planner.restart()
-        assert eventually(lambda: waiter.elect(identity, url)) == Verdict(reader)
-        eventually(lambda: waiter.elect(identity, url) == Verdict(url), seconds=5)
+        assert eventually(lambda: waiter.elect(identity, url)) == LeaseHolder(reader)
+        eventually(lambda: waiter.elect(identity, url) == LeaseHolder(url), seconds=5)
 
 
 def test_either_of_two_planners_on_one_redis_can_go(connect):
@@ -113,7 +113,7 @@ def test_either_of_two_planners_on_one_redis_can_go(connect):
         with first.frozen():
             assert replica.find(identity) == [status.url]
             time.sleep(1.5)  # With the look-up's wait, longer than the claim's lease.
-            assert replica.elect(identity, new_url()) == Verdict(reader)
+            assert replica.elect(identity, new_url()) == LeaseHolder(reader)
         second.kill()
         assert eventually(lambda: found(replica, identity)) == [status.url]
 

@@ -5,7 +5,7 @@ import pytest
 import rfork
 from rfork.protocol.updates import Order
 from rfork.settings import Settings
-from rfork.updates.source import Source
+from rfork.updates.source import VersionSource
 from testbed.warm_seed.hub import COMMIT, MODEL, hub_for_this_process, running_hub
 from testbed.warm_seed.readers import digests, stored_digests
 
@@ -55,7 +55,7 @@ def test_a_peer_spares_the_wait(hub, folder, seed, tmp_path, monkeypatch):
 
 def test_an_update_waits(hub):
     hub.fail(504, times=4)
-    assert Source.ordered(
+    assert VersionSource.ordered(
         Order(ticket=(1, "a" * 32), model=f"{MODEL}@{COMMIT}"), Settings.resolve({})
     ).content.has_files
 

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from rfork.discovery.base import Verdict
+from rfork.discovery.base import LeaseHolder
 from rfork.protocol.identity import CONTENT_RULE, Identity
 from rfork.protocol.messages import Status
 from rfork.protocol.planner import keys_of
 from rfork.settings import Settings
+from rfork.swarm import candidates
 from rfork.swarm import election as electing
-from rfork.swarm import rivals
 from rfork.swarm.election import PLANNER, SUCCESSOR, Step
 
 IDENTITY = Identity(content="weights")
@@ -59,7 +59,7 @@ class StandInDiscovery:
         return self.verdict
 
     def unseat(self, identity, holder):
-        self.verdict = Verdict(ME)
+        self.verdict = LeaseHolder(ME)
 
     def release(self, identity):
         self.released.append(identity)
@@ -103,24 +103,28 @@ AMONG_PEERS = {
     ],
 }
 
-ELECTED = ({}, Verdict(ME), LOOK_AGAIN, "claiming")
-TOLD_TO_AWAIT_HIGH = ({HIGH: "reading"}, Verdict(HIGH), wait(HIGH), None)
+ELECTED = ({}, LeaseHolder(ME), LOOK_AGAIN, "claiming")
+TOLD_TO_AWAIT_HIGH = ({HIGH: "reading"}, LeaseHolder(HIGH), wait(HIGH), None)
 WITH_A_PLANNER = {
-    "the elected one looks once more, then reads": [ELECTED, ({}, Verdict(ME), READ, "reading")],
+    "the elected one looks once more, then reads": [ELECTED, ({}, LeaseHolder(ME), READ, "reading")],
     "the verdict beats the peers' claims": [
-        ({LOW: "claiming"}, Verdict(ME), LOOK_AGAIN, "claiming"),
-        ({LOW: "claiming"}, Verdict(ME), READ, "reading"),
+        ({LOW: "claiming"}, LeaseHolder(ME), LOOK_AGAIN, "claiming"),
+        ({LOW: "claiming"}, LeaseHolder(ME), READ, "reading"),
     ],
-    "but not a reader": [ELECTED, ({LOW: "reading"}, Verdict(ME), wait(LOW), None)],
-    "a holder that it has not seen is awaited": [({}, Verdict(HIGH), wait(HIGH), None)],
+    "but not a reader": [ELECTED, ({LOW: "reading"}, LeaseHolder(ME), wait(LOW), None)],
+    "a holder that it has not seen is awaited": [({}, LeaseHolder(HIGH), wait(HIGH), None)],
     "a claim yields to a new verdict": [ELECTED, TOLD_TO_AWAIT_HIGH],
-    "a holder that shows nothing yet has not finished": [({HIGH: None}, Verdict(HIGH), wait(HIGH), None)] * 3,
+    "a holder that shows nothing yet has not finished": [({HIGH: None}, LeaseHolder(HIGH), wait(HIGH), None)]
+    * 3,
     "a holder that died is succeeded by this one": [TOLD_TO_AWAIT_HIGH, ELECTED],
-    "a holder that died is succeeded by another": [TOLD_TO_AWAIT_HIGH, ({}, Verdict(LOW), wait(LOW), None)],
+    "a holder that died is succeeded by another": [
+        TOLD_TO_AWAIT_HIGH,
+        ({}, LeaseHolder(LOW), wait(LOW), None),
+    ],
     "after a holder that finished in vain, nobody is awaited": [
         TOLD_TO_AWAIT_HIGH,
-        ({HIGH: None}, Verdict(LOW), LOOK_AGAIN, None),
-        ({HIGH: None, LOW: "reading"}, Verdict(LOW), READ, "reading"),
+        ({HIGH: None}, LeaseHolder(LOW), LOOK_AGAIN, None),
+        ({HIGH: None, LOW: "reading"}, LeaseHolder(LOW), READ, "reading"),
     ],
     "the peers take over when it goes down": [ELECTED, ({LOW: "claiming"}, NO_PLANNER, wait(LOW), None)],
     "its holder outlasts it": [TOLD_TO_AWAIT_HIGH, ({HIGH: "reading"}, NO_PLANNER, wait(HIGH), None)],
@@ -143,9 +147,9 @@ def test_a_replica_that_can_stand(case):
         ({LOW: None}, NO_PLANNER, READ),
         ({HIGH: "claiming"}, NO_PLANNER, wait(HIGH)),
         ({LOW: "claiming", HIGH: "reading"}, NO_PLANNER, wait(HIGH)),
-        ({}, Verdict(None), READ),
-        ({LOW: "claiming"}, Verdict(None), READ),
-        ({}, Verdict(HIGH), wait(HIGH)),
+        ({}, LeaseHolder(None), READ),
+        ({LOW: "claiming"}, LeaseHolder(None), READ),
+        ({}, LeaseHolder(HIGH), wait(HIGH)),
     ],
 )
 def test_a_replica_that_cannot_stand(intents, verdict, step):
@@ -175,7 +179,10 @@ def test_fine_tunes_of_one_version_do_not_wait_for_each_other_but_a_replica_with
 )
 def test_ending_withdraws_every_intent_and_releases_every_method(traits, count):
     identity = Identity(content="a", weights_version="v1", traits=traits)
-    seeder, ways = StandInSeeder(), {"local": StandInDiscovery(), "planner": StandInDiscovery(Verdict(ME))}
+    seeder, ways = (
+        StandInSeeder(),
+        {"local": StandInDiscovery(), "planner": StandInDiscovery(LeaseHolder(ME))},
+    )
     election = election_of(identity, ways, seeder)
     election.step({})
     assert seeder.intents == dict.fromkeys(keys_of(identity)[-count:], "claiming")
@@ -188,7 +195,7 @@ def test_ending_withdraws_every_intent_and_releases_every_method(traits, count):
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(electing, "time", clock)
-    monkeypatch.setattr(rivals, "time", clock)
+    monkeypatch.setattr(candidates, "time", clock)
     return clock
 
 
@@ -197,7 +204,7 @@ def reading(url, idle=None, **fields):
     return {url: Status(url=url, intents={IDENTITY.key: "reading"}, idle_seconds=idle_seconds, **fields)}
 
 
-@pytest.mark.parametrize("verdict", [NO_PLANNER, Verdict(LOW)])
+@pytest.mark.parametrize("verdict", [NO_PLANNER, LeaseHolder(LOW)])
 @pytest.mark.parametrize(
     ("idle", "seconds", "step"),
     [
@@ -250,7 +257,7 @@ def test_one_that_cannot_stand_gives_a_successor_time_to_appear(clock):
 
 
 def test_nothing_is_claimed_of_a_planner_that_is_settling():
-    planner = StandInDiscovery(Verdict(ME))
+    planner = StandInDiscovery(LeaseHolder(ME))
     planner.is_settling = True
     assert election_of(IDENTITY, {"planner": planner}, StandInSeeder()).step({}) == wait(PLANNER)
     assert planner.candidates == []

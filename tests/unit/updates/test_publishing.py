@@ -44,7 +44,7 @@ def test_awkward_tensors_come_back_as_they_were():
         "trained": torch.nn.Parameter(torch.ones(3)),
     }
     version = version_of(tensors)
-    torch.testing.assert_close(dict(version.lend().tensors()), tensors)
+    torch.testing.assert_close(dict(version.share().tensors()), tensors)
     assert version_of(dict(reversed(tensors.items()))).digest == version.digest
 
 
@@ -58,7 +58,7 @@ def test_a_version_outlives_its_base_and_a_forked_child():
         del later
         os._exit(0)
     os.waitpid(child, 0)
-    torch.testing.assert_close(dict(later.lend().tensors()), tensors)
+    torch.testing.assert_close(dict(later.share().tensors()), tensors)
 
 
 def test_a_tied_head_may_be_left_out_or_repeated_but_not_trained():

@@ -32,7 +32,7 @@ def published(folder):
     version = capture(
         load_file(folder / "model.safetensors").items(), lambda digest: Identity(content=digest)
     )
-    return {name: tensor.clone() for name, tensor in version.lend().tensors()}
+    return {name: tensor.clone() for name, tensor in version.share().tensors()}
 
 
 def update(worker, old, new, checks):

@@ -8,14 +8,16 @@ import pytest
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client, Exchange
 from rfork.net.security import Security
-from rfork.swarm.fetching.source import Source
+from rfork.swarm.fetching.connection import SeedConnection
 from testbed.processes import PATIENCE
 
 
 def listening_to(monkeypatch, lines):
     monkeypatch.setattr(Exchange, "lines", lambda *_: lines)
     heard, client = queue.SimpleQueue(), Client(Security(), PATIENCE)
-    source = Source("http://127.0.0.1:1", None, True, "f", None, client, lambda _, news: heard.put(news))
+    source = SeedConnection(
+        "http://127.0.0.1:1", None, True, "f", None, client, lambda _, news: heard.put(news)
+    )
     return source, heard
 
 

@@ -13,7 +13,7 @@ from rfork.payload.chunks import as_hex
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Event
 from rfork.swarm.fetching.agents import ReaderAgents
-from rfork.swarm.fetching.source import Source
+from rfork.swarm.fetching.connection import SeedConnection
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.offering.publication import Publication
 from rfork.swarm.sharing.peer import Peer
@@ -22,7 +22,7 @@ from rfork.swarm.sharing.window import Window, outline_of
 MAX_FELLOWS = 128
 _MAX_SEEDS = 4
 _MAX_RETRIES = 3
-_MAX_ACQUAINTANCES = 1024
+_MAX_GOSSIPED_PEERS = 1024
 _FIRST_SURVEY_PAUSE = 1
 _LONGEST_SURVEY_PAUSE = 5
 _SETTLING_SECONDS = 3
@@ -32,8 +32,8 @@ class Contradiction(ForkError):
     """Two sources that were shown to hold the same bytes do not. What was read so far may be of either."""
 
 
-class Pack:
-    """Only the thread of the reading uses it."""
+class ReaderGroup:
+    """The processes that read one checkpoint together, and the seeds that supply them. It is not thread-safe."""
 
     def __init__(
         self,
@@ -41,9 +41,9 @@ class Pack:
         identity: Identity,
         finder: Finder,
         agents: ReaderAgents,
-        tell: Callable[[Source, Event | ForkError], None],
+        tell: Callable[[SeedConnection, Event | ForkError], None],
     ) -> None:
-        self.peers: dict[Source, Peer] = {}
+        self.peers: dict[SeedConnection, Peer] = {}
         self.last_error: ForkError | None = None
         self.outline = outline_of(window.manifest)
         self.known_seeds: set[str] = set()
@@ -107,7 +107,7 @@ class Pack:
             for candidate in (*self._finder.candidates(survey, self._identity), *fellows):
                 self._consider(candidate, split_url(survey.statuses[candidate.url].url)[0])
 
-    def hear(self, source: Source, news: Event | ForkError) -> None:
+    def hear(self, source: SeedConnection, news: Event | ForkError) -> None:
         """Take in what a peer says. Raises Contradiction."""
         if peer := self.peers.get(source):
             try:
@@ -136,7 +136,7 @@ class Pack:
             self.release(peer)
             if peer.is_seed:
                 self.last_error = error.detached()
-                self._finder.acquaintances.add(source.url)  # So that the report has its silence.
+                self._finder.gossiped_peers.add(source.url)  # So that the report has its silence.
             return self._look_again()
         if peer.is_seed or error.reason is not Reason.WITHDRAWN:
             self._finder.give_up_on(source.url, peer.name, error, time.monotonic() - source.useful_at)
@@ -170,10 +170,10 @@ class Pack:
         self._pause = min(2 * self._pause, _LONGEST_SURVEY_PAUSE)
 
     def _ask(self, urls: Iterable[str]) -> None:
-        acquaintances = self._finder.acquaintances
+        gossiped_peers = self._finder.gossiped_peers
         strangers = set(urls) - {self._finder.own_url, *(source.url for source in self.peers)}
-        if strangers and len(acquaintances) < _MAX_ACQUAINTANCES:
-            acquaintances |= strangers
+        if strangers and len(gossiped_peers) < _MAX_GOSSIPED_PEERS:
+            gossiped_peers |= strangers
             self._surveys.append(self._finder.ask(strangers))
 
     def _consider(self, candidate: Candidate, host: str) -> None:
@@ -196,7 +196,7 @@ class Pack:
                 raise
             return
         relay_url = finder.own_url if self._publication else None
-        source = Source(
+        source = SeedConnection(
             candidate.url,
             offer.generation,
             offer.complete,
@@ -229,7 +229,7 @@ class Pack:
         source, manifest = peer.source, self._window.manifest
         if event.withdrawn or event.generation not in (None, peer.name):
             raise ForkError(Reason.WITHDRAWN, "the seed withdrew these weights")
-        self._ask(url for url in event.peers if url not in self._finder.acquaintances)
+        self._ask(url for url in event.peers if url not in self._finder.gossiped_peers)
         source.pacer.rate = event.rate or source.pacer.rate
         if (placement := event.placement) and source.placement is None:
             expected = len(manifest.chunks if placement.by_chunk else manifest.storages)

@@ -18,8 +18,8 @@ class PlaceLost(ForkError):
     """The seed has ended our lease. That is what it does to a reader that was away, and need not be its end."""
 
 
-class Source:
-    """A seed that is being read, or queued at."""
+class SeedConnection:
+    """A connection to one seed that this process is reading from, or is queued at."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Source:
         fingerprint: str,
         relay_url: str | None,
         client: Client,
-        tell: Callable[["Source", Event | ForkError], None],
+        tell: Callable[["SeedConnection", Event | ForkError], None],
     ) -> None:
         """`tell` is called from the source's thread with each event, and last with what ended the stream."""
         self.url = url

@@ -6,18 +6,21 @@ import time
 from rfork.checkpoint.hub_requests import is_retrying
 from rfork.errors import ForkError, Reason
 from rfork.settings import Settings
-from rfork.swarm.sharing.pack import Pack
 from rfork.swarm.sharing.peer import Peer
+from rfork.swarm.sharing.reader_group import ReaderGroup
 from rfork.swarm.sharing.transfers import Transfers
 from rfork.util.log import logger
 
 
-class Patience:
-    """All readers lose it with a peer at about the same time, so each of its turns passes to one of them."""
+class StallDetector:
+    """Decides when a peer has stalled, so that its chunks can be given to other readers.
 
-    def __init__(self, settings: Settings, pack: Pack, transfers: Transfers) -> None:
+    All readers use the same timeout. So they agree on the moment, and each chunk goes to one of them.
+    """
+
+    def __init__(self, settings: Settings, group: ReaderGroup, transfers: Transfers) -> None:
         self._stall, self._wait = settings.stall_timeout, settings.wait_timeout
-        self._pack = pack
+        self._group = group
         self._transfers = transfers
         self._checked_at = self._progressed_at = time.monotonic()
         self._seconds_busy = 0.0
@@ -35,7 +38,7 @@ class Patience:
         self._checked_at = now
         is_idle = starved and could_read and not self._transfers.requests
         self._seconds_busy += 0 if is_idle else step
-        for peer in self._pack.fellows:
+        for peer in self._group.fellows:
             peer.awaited_since = (peer.awaited_since or now) if peer in awaited else None
             peer.delay += step if is_idle and peer in awaited else 0
         for peer in awaited:
@@ -49,8 +52,8 @@ class Patience:
 
     def has_no_source(self) -> None:
         """Nobody has the next chunk, or will read it. Raises ForkError, unless a fellow may yet find a seed."""
-        if not self._pack.fellows or time.monotonic() - self._progressed_at > self._stall:
-            raise self._pack.last_error or ForkError(
+        if not self._group.fellows or time.monotonic() - self._progressed_at > self._stall:
+            raise self._group.last_error or ForkError(
                 Reason.INCOMPLETE, "the readers that are left do not have all chunks among them"
             )
 
@@ -68,29 +71,29 @@ class Patience:
             peer.too_slow = True
         else:
             return
-        for other in self._pack.fellows:
+        for other in self._group.fellows:
             other.awaited_since = None
 
     def _seconds_a_turn(self, peer: Peer) -> float:
         """How long its request may take at a source as slow as ours, or at its share of a seed's `max_rate`."""
-        shares = [rate for seed in self._pack.seeds if (rate := seed.source.pacer.rate)]
+        shares = [rate for seed in self._group.seeds if (rate := seed.source.pacer.rate)]
         return max(self._transfers.longest_read, peer.claimed_bytes / min(shares, default=math.inf))
 
     def _drop_a_trickle(self, now: float) -> None:
         """It is progress to the socket, and would hold the whole window up."""
         for request in list(self._transfers.requests):
             peer = request.peer
-            if not peer or peer.source.dropped or self._pack.seeds == [peer]:
+            if not peer or peer.source.dropped or self._group.seeds == [peer]:
                 continue
             if now - max(request.started, self._progressed_at) > self._stall:
-                self._pack.fail(peer, ForkError(Reason.STALLED, f"no chunk within {self._stall:g} s"))
+                self._group.fail(peer, ForkError(Reason.STALLED, f"no chunk within {self._stall:g} s"))
                 self._progressed_at = now
 
     def _give_up(self, idle: float) -> None:
-        if seeds := self._pack.seeds:
+        if seeds := self._group.seeds:
             error = ForkError(Reason.WAIT_TIMEOUT, f"the seed gave not one chunk in {idle:.0f} s")
             for seed in seeds:
-                self._pack.fail(seed, error)
+                self._group.fail(seed, error)
             self.progressed()
         else:
             detail = f"reading storage made no progress in {idle:.0f} s"

@@ -12,8 +12,8 @@ from rfork.errors import ForkError, Reason
 from rfork.payload import Manifest
 from rfork.protocol.messages import FILES, Event
 from rfork.swarm.fetching.agents import ReaderAgents
+from rfork.swarm.fetching.connection import SeedConnection
 from rfork.swarm.fetching.schedule import Schedule
-from rfork.swarm.fetching.source import Source
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.offering.readers import MAX_READERS_AND_QUEUED
 from rfork.swarm.rings import MAX_MESH, Rings
@@ -22,13 +22,13 @@ _MAX_COMPLETE_SOURCES = 8
 _RECRUIT_SECONDS = 0.05
 _SURVEY_SECONDS = 5
 _SURVEY_SECONDS_WHEN_IDLE = 0.5
-_MAX_ACQUAINTANCES = 1024
+_MAX_GOSSIPED_PEERS = 1024
 _MAX_PLACES_LOST = 3
 STARVED = 6
 """So many hops stand for no supply at all: relays that only hear from each other count up to it."""
 
 
-class Sources:
+class SeedConnections:
     """The seeds of one fetch. Only the fetching thread uses it."""
 
     def __init__(
@@ -39,9 +39,9 @@ class Sources:
         schedule: Schedule,
         agents: ReaderAgents,
         relay_url: str | None,
-        tell: Callable[[Source, Event | ForkError], None],
+        tell: Callable[[SeedConnection, Event | ForkError], None],
     ) -> None:
-        self.live: dict[str, Source] = {}
+        self.live: dict[str, SeedConnection] = {}
         self.last_error: ForkError | None = None
         self._manifest = manifest
         self._finder = finder
@@ -90,7 +90,7 @@ class Sources:
         ):
             self._survey, self._surveyed_at = self._finder.survey(self._manifest.identity, polls=True), now
 
-    def hear(self, source: Source, event: Event) -> None:
+    def hear(self, source: SeedConnection, event: Event) -> None:
         """Take in an event. Raises ForkError if the source is no longer of use."""
         if event.generation:
             twin = any(s.generation == event.generation for s in self.live.values() if s is not source)
@@ -101,10 +101,10 @@ class Sources:
         if event.withdrawn:
             raise ForkError(Reason.WITHDRAWN, "the seed withdrew these weights")
         for url in set(event.peers) - self._met:
-            if len(self._met) < _MAX_ACQUAINTANCES:
+            if len(self._met) < _MAX_GOSSIPED_PEERS:
                 self._met.add(url)
                 self._learn_of(url, None)
-                self._finder.acquaintances.add(url)
+                self._finder.gossiped_peers.add(url)
         source.complete = source.complete or bool(event.complete)
         source.hops = source.hops if event.hops is None else event.hops
         if event.ahead is not None and event.ahead < source.ahead:
@@ -136,7 +136,7 @@ class Sources:
         if event.stripe:
             self._schedule.set_stripe(source.name, *event.stripe)
 
-    def fail(self, source: Source, error: ForkError) -> None:
+    def fail(self, source: SeedConnection, error: ForkError) -> None:
         """Drop a source, and report it unless it is a relay that has merely left."""
         if source.dropped and error.reason is not Reason.DIGEST_MISMATCH:
             return
@@ -152,7 +152,7 @@ class Sources:
         self._forget(source.url)
         self.release(source)
 
-    def release(self, source: Source) -> None:
+    def release(self, source: SeedConnection) -> None:
         """Ask no more of it. Our place there is kept until our reads have ended, so the seed waits for them."""
         source.dropped = True
         self.live.pop(source.name, None)
@@ -161,7 +161,7 @@ class Sources:
             source.hang_up()
             self._agents.forget(source)
 
-    def _deserves_another_try(self, source: Source, error: ForkError) -> bool:
+    def _deserves_another_try(self, source: SeedConnection, error: ForkError) -> bool:
         """Whether it may be this reader that was away. A seed that has gone refuses the next connection."""
         if source.has_lost_its_place(error):
             was_useful = source.useful_at > source.connected_at
@@ -204,5 +204,7 @@ class Sources:
     def _connect(self, url: str, generation: str | None, complete: bool) -> None:
         if not self._is_live(url, generation):
             fingerprint, client = self._manifest.fingerprint, self._finder.client
-            source = Source(url, generation, complete, fingerprint, self._relay_url, client, self._tell)
+            source = SeedConnection(
+                url, generation, complete, fingerprint, self._relay_url, client, self._tell
+            )
             self.live[source.name] = source

@@ -1,4 +1,4 @@
-"""What one replica has seen of the others in an election: who stands, who has stalled, and who has gone."""
+"""What one replica has seen of the others in an election: who is a candidate, who has stalled, and who has gone."""
 
 import time
 from collections.abc import Collection, Mapping
@@ -12,8 +12,8 @@ LONGEST_READ = 20
 _MAX_BAD_SEEDS = 2
 
 
-class Rivals:
-    """Peers are named by the URLs that they advertise."""
+class CandidateTracker:
+    """Tracks the other candidates in one election, each by the URL that it advertises."""
 
     def __init__(self, key: str, settings: Settings) -> None:
         self.intents: dict[str, Intent] = {}
