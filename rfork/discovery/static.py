@@ -13,6 +13,11 @@ def is_not_listening(error: ForkError) -> bool:
     return isinstance(error.__cause__, ConnectionRefusedError)
 
 
+def is_gone(error: ForkError) -> bool:
+    """Whether a seed's failure to answer shows that no replica runs there."""
+    return is_not_listening(error) or error.reason in (Reason.NO_SEED, Reason.UNVERIFIED_SEED)
+
+
 class FixedSeed(Discovery):
     """One seed at a known address."""
 

@@ -10,12 +10,12 @@ from pydantic import BaseModel
 
 from rfork.discovery import Planner, open_discovery
 from rfork.discovery.crawler import Crawler, everyone
+from rfork.discovery.static import is_gone
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.net.client import Client
 from rfork.protocol.groups import MEMBERS_ROUTE, RELEARNING_SECONDS, Members
 from rfork.protocol.messages import ReplicaState, Status
 from rfork.settings import Settings
-from rfork.updates.group import is_gone
 from rfork.util.threads import ask_each
 
 _UPDATES_OFF = ForkError(Reason.CANNOT_UPDATE, "it was started without `updates`")

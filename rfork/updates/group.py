@@ -8,8 +8,8 @@ from random import SystemRandom  # vLLM seeds the global generator alike in ever
 from rfork.checkpoint.content import Content
 from rfork.discovery import Planner
 from rfork.discovery.crawler import Crawler, everyone
-from rfork.discovery.static import is_not_listening
-from rfork.errors import ForkError, Reason, printable
+from rfork.discovery.static import is_gone
+from rfork.errors import ForkError, printable
 from rfork.net.client import Client
 from rfork.protocol.groups import (
     GROUP_ROUTE,
@@ -141,11 +141,6 @@ class GroupView:
                     self._content.hash()
             if self.standing.group.is_same(theirs.group):
                 self.adopt(theirs.target)
-
-
-def is_gone(error: ForkError) -> bool:
-    """Whether a seed's failure to answer shows that no replica runs there."""
-    return is_not_listening(error) or error.reason in (Reason.NO_SEED, Reason.UNVERIFIED_SEED)
 
 
 def _some(urls: set[str], count: int) -> list[str]:

@@ -9,6 +9,7 @@ from rfork.checkpoint.content import Content, checkpoint_identity
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.discovery.crawler import Survey
+from rfork.discovery.static import is_gone
 from rfork.errors import ForkError, Reason, RforkError, SettingsError
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.opening import open_checkpoint
@@ -20,7 +21,6 @@ from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
 from rfork.updates.compatibility import configuration_at
-from rfork.updates.group import is_gone
 from rfork.updates.version import digest_of_tensors
 from rfork.util.log import logger
 from rfork.util.ranks import Ranks

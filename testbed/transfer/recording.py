@@ -65,7 +65,7 @@ def record(engine):
         _before(native, "registerMem", registered_list)
 
 
-def write_host(root, nics=(), *, down=(), withheld=(), gpus=0, peer_memory=False):
+def write_host(root, nics=(), *, down=(), withheld=(), gpus=0, peer_memory=False, driver="mlx5_core"):
     """The /sys and /dev of such a host, under `root`. `withheld` NICs were not passed to the container."""
     files = {f"dev/nvidia{index}": "" for index in range(gpus)}
     if peer_memory:
@@ -78,6 +78,10 @@ def write_host(root, nics=(), *, down=(), withheld=(), gpus=0, peer_memory=False
     for name, text in files.items():
         (file := Path(root, name)).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
+    for device in Path(root).glob("sys/class/infiniband/*"):
+        (device / "device").mkdir(exist_ok=True)
+        (device / "device/driver").unlink(missing_ok=True)
+        (device / "device/driver").symlink_to(Path(root, "sys/bus/pci/drivers", driver))
     return Path(root)
 
 

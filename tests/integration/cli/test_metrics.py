@@ -97,7 +97,7 @@ def test_the_dashboard_and_the_manual_name_what_is_exposed(keep):
     (worker, report), exposed = started_worker(keep), {}
     report.timeline.ready = True
     updatable = keep(load("updatable"))
-    updatable._node.seeder.replica = lambda: ReplicaState(version="v1", architecture="0" * 32)
+    updatable._node.seeder.show_replica(lambda: ReplicaState(version="v1", architecture="0" * 32))
     updatable._node.seeder.begin_load(Journal("next"))
     for sample in (sample for url in (*urls, updatable.url, worker, planner.url) for sample in scrape(url)):
         exposed.setdefault(sample.name, {"instance"}).update(sample.labels)

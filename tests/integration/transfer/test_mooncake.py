@@ -82,8 +82,8 @@ def test_device_memory_is_registered_once_with_its_location_and_nics(fresh, tmp_
     assert (recorded.locations, recorded.devices) == ({"cuda:0", "cpu:0"}, "mlx5_0,mlx5_2")
 
 
-def protocol_asked_for(root, nic):
-    recording.pretend_host(root, [nic])
+def protocol_asked_for(root, nic, driver):
+    recording.pretend_host(root, [nic], driver=driver)
     asked = []
     engine.import_engine().TransferEngine.initialize = lambda _, *arguments: asked.append(arguments[2]) or -1
     with pytest.raises(TransferError) as refusal:
@@ -91,9 +91,9 @@ def protocol_asked_for(root, nic):
     return asked, "mooncake-efa" in str(refusal.value)
 
 
-@pytest.mark.parametrize(("nic", "protocol"), [("rdmap0s0", "efa"), ("mlx5_0", "rdma")])
-def test_efa_devices_get_their_own_protocol(fresh, tmp_path, nic, protocol):
-    assert fresh(protocol_asked_for, tmp_path, nic) == ([protocol], protocol == "efa")
+@pytest.mark.parametrize(("driver", "protocol"), [("efa", "efa"), ("mlx5_core", "rdma")])
+def test_efa_devices_get_their_own_protocol(fresh, tmp_path, driver, protocol):
+    assert fresh(protocol_asked_for, tmp_path, "rdmap0s0", driver) == ([protocol], protocol == "efa")
 
 
 def test_regions_beyond_the_handshake_are_refused_with_the_remedy(rig, monkeypatch):

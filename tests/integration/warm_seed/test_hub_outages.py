@@ -56,7 +56,7 @@ def test_a_peer_spares_the_wait(hub, folder, seed, tmp_path, monkeypatch):
 def test_an_update_waits(hub):
     hub.fail(504, times=4)
     assert VersionSource.ordered(
-        Order(ticket=(1, "a" * 32), model=f"{MODEL}@{COMMIT}"), Settings.resolve({})
+        Order(ticket=(1, "a" * 32), model=f"{MODEL}@{COMMIT}"), Settings.resolve({}), from_storage=True
     ).content.has_files
 
 

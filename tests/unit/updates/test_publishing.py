@@ -52,7 +52,7 @@ def test_a_version_outlives_its_base_and_a_forked_child():
     base = version_of({"same": torch.ones(1 << 14), "other": torch.ones(1 << 14)})
     tensors = {"same": torch.ones(1 << 14), "other": torch.full((1 << 14,), 2.0)}
     later = version_of(tensors, base)
-    assert later.extents[0].block is base.extents[0].block
+    assert later.extents[1].block is base.extents[1].block  # In the order of their names.
     del base
     if (child := os.fork()) == 0:
         del later

@@ -35,11 +35,13 @@ def load(folder, node, budget=None):
     return node.seeder.reports[-1]
 
 
-def offer_bytes(node, identity, nbytes):
+def offer_bytes(node, folder, nbytes, **settings):
+    (checkpoint,) = open_checkpoints([str(folder)], node.settings)
+    identity, names = identity_of(folder, **settings), checkpoint.content.offered_names()
     view = View("w", "tensor", "uint8", (nbytes,), (1,), 0, 0)
     extents = [Extent.allocate(nbytes)]
     manifest = describe(extents, [view], identity, "checkpoint")
-    node.seeder.publish(Payload(manifest, extents), model="other")
+    node.seeder.publish(Payload(manifest, extents, names), model="other")
 
 
 def overwrite_keeping_size_and_time(path):
@@ -75,14 +77,14 @@ def test_a_file_that_changes_during_the_load_is_not_offered(node, folder, monkey
     ("nbytes", "reason"), [(5 * MIB, Reason.BAD_MANIFEST), (4 * MIB, Reason.TENSOR_MISMATCH)]
 )
 def test_a_peer_that_offers_something_else_under_our_identity_is_passed_over(node, folder, nbytes, reason):
-    offer_bytes(node(), identity_of(folder), nbytes)
+    offer_bytes(node(), folder, nbytes)
     budget = Budget(None)
     report = load(folder, node(), budget)
     assert (report.source, report.reason, budget.used) == ("storage", reason, 4 * MIB)
 
 
 def test_a_peers_size_is_checked_where_there_are_no_files_to_compare_it_with(node, folder, tmp_path):
-    offer_bytes(node(), identity_of(folder, weights_version="v1"), 8 * MIB)
+    offer_bytes(node(), folder, 8 * MIB, weights_version="v1")
     empty = checkpoints.write(tmp_path / "empty", {})
     with pytest.raises(
         CheckpointError, match=r"needs 8\.00 MiB of memory, and --max-memory leaves 4\.00 MiB"
