@@ -1,4 +1,4 @@
-"""The public functions. `name` is the caller's word for what the weights are."""
+"""The public functions, which `rfork` exports."""
 
 import os
 import re
@@ -29,7 +29,7 @@ from rfork.weights.meta import MetaTensors
 
 
 class Seed:
-    """Weights on offer. Close it before you change them."""
+    """A seed keeps weights on offer to peers. Close it before you change them."""
 
     def __init__(self, node: SwarmNode, key: str, report: Report | None, serving: bool = True) -> None:
         self.url = node.seeder.url if node.seeder and serving else None
@@ -51,7 +51,17 @@ class Seed:
 
 
 def serve(module: nn.Module | Mapping[str, torch.Tensor], name: str, **settings: Any) -> Seed:
-    """Offer a module's weights, or a state dict, until the seed is closed. Raises ForkError if it cannot."""
+    """Offer weights to peers until the returned seed is closed.
+
+    Args:
+        module: A module or a state dict. Its tensors are not copied, so they must not change meanwhile.
+        name: Your name for these weights. Peers exchange weights only under the same name.
+        **settings: Any of rfork's settings. They take precedence over the `RFORK_*` variables.
+
+    Raises:
+        ForkError: The weights cannot be offered.
+        SettingsError: An argument or a setting is invalid.
+    """
     module = _holding(module) if isinstance(module, Mapping) else _checked(module)
     config, identity = _configure(name, settings)
     with ExitStack() as undo:
@@ -70,10 +80,19 @@ def fork(
     device: torch.device | str | int | None = None,
     **settings: Any,
 ) -> Report:
-    """Fill the module in place from peers. After a ForkError its values are undefined.
+    """Fill a module in place from the memory of peers, and return the report of that load.
 
-    Tensors on the meta device get memory on `device`, by default torch's.
-    `allow_unverified` also accepts a seed that has only RFork's routes, asked for `seed_key`.
+    Args:
+        module: The module to fill. It must have the same tensors as the seed's.
+        name: Your name for these weights. Peers exchange weights only under the same name.
+        allow_unverified: Also accept a seed that has only RFork's routes, whose bytes cannot be checked.
+        seed_key: The key that such a seed is asked for.
+        device: Where tensors on the meta device get their memory. By default, on torch's default device.
+        **settings: Any of rfork's settings. They take precedence over the `RFORK_*` variables.
+
+    Raises:
+        ForkError: No peer supplied the weights. The module's values are then undefined.
+        SettingsError: An argument or a setting is invalid.
     """
     config, identity = _configure(name, settings)
     keys = [seed_key] if seed_key else [identity.key, name]
@@ -94,10 +113,19 @@ def load(
     device: torch.device | str | int | None = None,
     **settings: Any,
 ) -> Seed:
-    """Fork, or call `from_storage(module)` if nobody can supply the weights. Then serve them.
+    """Fill a module from peers or else from storage, and offer it until the returned seed is closed.
 
-    `from_storage` must fill the whole state dict: a fork that failed may have written to it. Tensors on the
-    meta device have by then been given memory on `device`, by default torch's.
+    Args:
+        module: The module to fill.
+        name: Your name for these weights. Peers exchange weights only under the same name.
+        from_storage: Is called with the module if no peer can supply the weights. It must fill the whole state
+            dict, since a fork that failed may have written to it.
+        device: Where tensors on the meta device get their memory. By default, on torch's default device.
+        **settings: Any of rfork's settings. They take precedence over the `RFORK_*` variables.
+
+    Raises:
+        ForkError: No peer supplied the weights, and the setting `fallback` is off.
+        SettingsError: An argument or a setting is invalid.
     """
     config, identity = _configure(name, settings)
     meta = MetaTensors(_checked(module), _device(device))
@@ -115,10 +143,18 @@ def load(
 
 
 def read_checkpoint(model: str | os.PathLike[str], **settings: Any) -> CheckpointTensors:
-    """The named tensors of a safetensors checkpoint: a folder, a hub id, `id@revision` or an object store's URI.
+    """Iterate over the names and tensors of a safetensors checkpoint.
 
-    They come from a checkpoint seed if there is one, else from storage, and processes that read at the same time
-    share the work. Raises RforkError, here or while iterating. All the tensors given until then are of one version.
+    They come from a checkpoint seed if there is one, and otherwise from storage. Processes that read at the same
+    time share the work.
+
+    Args:
+        model: A directory, a Hub id, `id@revision`, or the URI of a directory in an object store.
+        **settings: Any of rfork's settings. They take precedence over the `RFORK_*` variables.
+
+    Raises:
+        RforkError: The checkpoint cannot be read. If that happens while iterating, all the tensors so far are
+            of one version.
     """
     if not isinstance(model, str | os.PathLike):
         raise SettingsError("`model` must be a folder, a hub id, or the URI of a folder in an object store")
@@ -129,7 +165,15 @@ def read_checkpoint(model: str | os.PathLike[str], **settings: Any) -> Checkpoin
 def publish(named_tensors: Tensors, name: str, version: str | int, **settings: Any) -> PublishedVersion:
     """Offer a copy of a trainer's tensors as NAME@VERSION, until the result is closed. Training may go on at once.
 
-    They bear the checkpoint's names, and may lie on any device. Raises SettingsError or ForkError.
+    Args:
+        named_tensors: A module, a state dict, or pairs of a name and a tensor. They may lie on any device.
+        name: The name of the model. Replicas that hold its last version fetch only the difference.
+        version: The name of this version, such as the training step.
+        **settings: Any of rfork's settings. They take precedence over the `RFORK_*` variables.
+
+    Raises:
+        ForkError: The copy cannot be made or offered.
+        SettingsError: An argument or a setting is invalid.
     """
     return PublishedVersion(named_tensors, name, str(version), Settings.resolve(settings))
 
@@ -144,18 +188,20 @@ def update(
     weights_only: bool = False,
     **settings: Any,
 ) -> list[UpdateResult]:
-    """Move running replicas to a folder, a hub id, `id@revision` or NAME@VERSION, and give each one's result.
+    """Move running replicas to other weights, and return each replica's result.
 
     Args:
+        model: A directory, a Hub id, `id@revision`, a URI, NAME@VERSION, or what `publish` has returned.
         served_name: Update the replicas that serve this name. It is needed if several models could take the version.
-        count: Update only this many, as a canary.
-        at_a_time: Update this many at a time, and stop at a failure.
-        dry_run: Only check, and change nothing.
+        count: Update only this many replicas, as a canary.
+        at_a_time: Update this many replicas at a time, and stop at a failure.
+        dry_run: Only run the checks, and change nothing.
         weights_only: Go ahead although the tokenizer, the chat template or the generation config differ.
-        settings: With `seeds`, exactly those replicas are updated, whatever the environment says.
+        **settings: Any of rfork's settings. `seeds` means exactly those replicas, whatever the environment says.
 
     Raises:
         ForkError: There is no such replica, or it is ambiguous which are meant.
+        SettingsError: An argument or a setting is invalid.
     """
     if not isinstance(model, str | os.PathLike | PublishedVersion):
         raise SettingsError("`model` must be a folder, a hub id, a URI or NAME@VERSION")

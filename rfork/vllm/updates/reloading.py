@@ -1,6 +1,7 @@
 """Replacing a model's weights through vLLM's reload, and mending what that leaves out."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,12 @@ def tied_heads(model: nn.Module) -> list[ParallelLMHead]:
     ]
 
 
+def _scales_first(tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
+    """vLLM takes a layer for complete by a count of elements, which repeated scales inflate. So weights go last."""
+    for _, siblings in itertools.groupby(tensors, lambda named: named[0].rpartition(".")[0]):
+        yield from sorted(siblings, key=lambda named: named[1].numel())
+
+
 class Reloader:
     """Reloads one model, again and again."""
 
@@ -59,9 +66,9 @@ class Reloader:
         ):
             try:
                 if reload:
-                    reload(iter(tensors))
+                    reload(_scales_first(tensors))
                 else:
-                    inplace.reload_weights(config, self._model, iter(tensors), None, True)
+                    inplace.reload_weights(config, self._model, _scales_first(tensors), None, True)
             except BaseException:
                 self._abandon()
                 raise
