@@ -97,6 +97,18 @@ def test_a_version_that_overflows_is_undone_before_a_request_sees_it(checkpoint,
     assert all(answer == before for answer in traffic.answers) and set(traffic.versions) == {str(base)}
 
 
+def test_weights_only_keeps_the_running_chat_template(checkpoint, serve, tmp_path):
+    tuned = checkpoints.llama(tmp_path / "tuned", seed=1)
+    (tuned / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    server = serve(checkpoint("llama"), "chat").wait_ready()
+    refused = cli.run("update", tuned)
+    assert (
+        refused.returncode == 1 and "chat template" in refused.output and "--weights-only" in refused.output
+    )
+    assert cli.run("update", tuned, "--weights-only").returncode == 0
+    assert server.request(prompt="t5", max_tokens=1).headers["X-Weights-Version"] == str(tuned)
+
+
 def test_streams_and_lists_name_the_version_too(serve, tmp_path):
     model = checkpoints.llama(tmp_path / "модель")
     (model / "chat_template.jinja").write_text("{{ messages[0].content }}")

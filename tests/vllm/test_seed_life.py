@@ -52,7 +52,8 @@ def test_a_replica_starts_one_engine_and_registers_each_byte_once(layout, checkp
     replica = forks(model, settings, prepare=prepare)
     assert_forked(replica, layout)
     [recorded], [offer] = replica.rpc(lambda _: recording.so_far()), offers(replica)
-    assert (recorded.starts, recorded.nbytes) == (1, offer["bytes"])
+    assert recorded.starts == 1 and len(set(recorded.regions)) == len(recorded.regions)
+    assert 0.98 * offer["bytes"] < recorded.nbytes <= offer["bytes"]  # Small tensors move over `stream`.
     assert offer["transports"] == ["mooncake", "stream"]
 
 

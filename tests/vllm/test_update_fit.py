@@ -88,6 +88,16 @@ def test_a_model_that_would_keep_old_values_is_refused(architecture, prepare, wo
     assert verdict == REFUSED and words in why, why
 
 
+@pytest.mark.parametrize("feature", ["lora", "eagle"])
+def test_an_adapter_and_a_draft_stay(feature, checkpoint, updatable, expected):
+    adapter, new = checkpoint("lora") if feature == "lora" else None, checkpoint("llama", seed=1)
+    kwargs = options.LORA if adapter else options.speculate(checkpoint("eagle"), "eagle")
+    instance = updatable(checkpoint("llama"), **kwargs)
+    before = instance.answers(adapter)
+    assert update(instance, new) is None
+    assert before != instance.answers(adapter) == expected.answers(new, lora=adapter, **kwargs)
+
+
 def test_a_tied_reranker_is_updated_or_refused_and_lives_on(updatable, start, tmp_path):
     def scores(instance):
         return instance.call(lambda llm: [each.outputs.probs for each in llm.classify(["t5 t9 t300"])])

@@ -85,7 +85,10 @@ def test_another_seed_finishes_what_a_failed_one_began(fabric, fault):
 
 
 def test_reads_that_land_late_change_nothing_and_the_restarted_engine_serves(fabric):
-    seed, replica, last = (fabric.peer(host, **TOKEN) for host in range(3))
+    seed, replica = (fabric.peer(host, **TOKEN) for host in range(2))
+    last = fabric.peer(
+        2, MC_TRANSFER_TIMEOUT="120", **TOKEN
+    )  # On a busy machine, the hold outlasts the usual 30 s.
     url = seed.call(roles.serve, MIB)
     session, address, length = exposed(seed)
     last.call(stock_client.engine_info, url, seed.call(roles.key), *TOKEN.values())

@@ -32,6 +32,7 @@ def release(tmp_path_factory):
         "model": str(checkpoints.llama(tmp_path_factory.mktemp("llama"))),
         "replicas": {"args": [f"--host={ips['replica']}", *SMALL.split()]},
         "warmSeed": {"rdma": True},
+        "settings": {"updates": True},
     }
     manifests = render(merged(EXAMPLES["from-zero"], EXAMPLES["rdma"], values))
     secrets = secrets_of(manifests)
@@ -163,7 +164,7 @@ def test_a_bad_start_is_told_for_half_an_hour_and_a_versions_first_is_not(alert,
 
 def version(pod, served_name, name, digest):
     labels = {"job": "ml/qwen", "pod": pod, "served_name": served_name, "version": name, "digest": digest}
-    return series("rfork_version", labels)
+    return series("rfork_version", labels | {"app": "qwen-replica"})
 
 
 @pytest.mark.parametrize("odd", [("tuned", "2"), ("base", "2")], ids=["another name", "other bytes"])
