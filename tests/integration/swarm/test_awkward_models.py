@@ -42,6 +42,6 @@ def test_20000_tensors_fork_over_few_sockets(spawn, transport):
         most = max(most, len(psutil.Process(replica.pid).net_connections("tcp")))
         if done.wait(0.02):
             break
-    assert forking.result(0).transport == transport
+    assert forking.result(0).transport == "stream"  # No tensor this small is given to an engine.
     assert replica.call(roles.digest) == seed.call(roles.digest)
     assert 0 < most < 100
