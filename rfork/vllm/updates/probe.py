@@ -8,7 +8,8 @@ import numpy as np
 
 from rfork.util.log import logger
 
-_PROMPT = [1, 2, 3, 4]
+# One token passes through every dense layer, and requests wait meanwhile.
+_PROMPT = [1]
 _MOST_STEPS = 64
 
 
