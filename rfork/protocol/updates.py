@@ -59,7 +59,6 @@ class Order(Message):
     """Of the tensors, where the command knows which it means."""
     weights_only: bool = False
     """Whether the tokenizer, the chat template and the generation config may differ."""
-    is_first_load: bool = Field(default=False, exclude=True)
     label: Annotated[str, Field(max_length=1024)] | None = None
     """The `weights_version` to offer a stored checkpoint under."""
     pin: Pin | None = None
@@ -69,20 +68,19 @@ class Order(Message):
     """For a version to be published, and for running requests to end."""
 
     @classmethod
-    def for_version(cls, ticket: Ticket, version: ExactVersion, *, is_first_load: bool = False) -> Self:
+    def for_version(cls, ticket: Ticket, version: ExactVersion) -> Self:
         """For a version that replicas of this group have run, so its small files need no check."""
         return cls(
             ticket=ticket,
             model=version.model,
             label=None if is_published(version.model) else version.identity.weights_version,
             pin=Pin(identity=version.identity, names=version.names, digest=version.digest),
-            is_first_load=is_first_load,
         )
 
     @classmethod
-    def for_target(cls, target: Target, *, is_first_load: bool = False) -> Self:
+    def for_target(cls, target: Target) -> Self:
         """For a replica that is behind its group."""
-        return cls.for_version(target.ticket, target.version, is_first_load=is_first_load)
+        return cls.for_version(target.ticket, target.version)
 
 
 class Progress(Message):

@@ -28,6 +28,8 @@ class StagingJob:
     """One order, and how far this host has got with it."""
 
     order: Order
+    is_first_load: bool = False
+    """Whether it is a starting replica's target, which its group has checked already."""
     counter: ByteCounter = field(default_factory=ByteCounter)
     progress: Progress = field(default_factory=Progress)
     source: VersionSource | None = None
@@ -72,12 +74,12 @@ class Stager:
             self._holding.cancelled, self._holding = True, (counter := ByteCounter())
             self.shelf.queue(lambda: self._hold(source, counter))
 
-    def stage(self, order: Order) -> Progress:
+    def stage(self, order: Order, *, is_first_load: bool) -> Progress:
         """Begin to stage, unless that has begun, and say how far it is. It calls any other update off."""
         with self.lock:
             if (job := self._job) is None or job.order.ticket != order.ticket:
                 self._discard()
-                self._job = job = StagingJob(order)
+                self._job = job = StagingJob(order, is_first_load)
                 self.shelf.queue(lambda: self._stage(job))
             return job.counter.added_to(job.progress)
 
@@ -180,8 +182,7 @@ class Stager:
     def _stage_or_raise(self, job: StagingJob) -> Progress:
         job.source = source = job.source or self._find(job)
         job.progress = Progress(state="staging")
-        # Its group has checked a target, and this model has nothing to lose.
-        is_first_load = job.order.is_first_load
+        is_first_load = job.is_first_load
         found = self._staged_or_why_not(
             source, job.counter, (lambda _: None) if is_first_load else self.fit.check_tensors
         )

@@ -143,14 +143,16 @@ class Updater:
         """Say whether the version would be taken. No tensor moves, and no other update is disturbed."""
         return self._stager.check(order)
 
-    def stage(self, order: Order) -> Progress:
+    def stage(self, order: Order, *, is_first_load: bool = False) -> Progress:
         """Begin to stage, unless that has begun, and say how far it is. It calls any other update off."""
-        return self._stager.stage(order) if self._stages else Progress(state="staged", is_current=True)
+        if not self._stages:
+            return Progress(state="staged", is_current=True)
+        return self._stager.stage(order, is_first_load=is_first_load)
 
-    def stage_and_wait(self, order: Order) -> None:
+    def stage_and_wait(self, order: Order, *, is_first_load: bool = False) -> None:
         """Call on all ranks, on the engine's thread. `apply` then has the version, or why there is none."""
         while True:
-            self.stage(order)
+            self.stage(order, is_first_load=is_first_load)
             self.wait()
             if not any(self._ranks.gather("checking", self.stage(order).state == "checking")):
                 return
@@ -167,7 +169,7 @@ class Updater:
     def begin_on(self, target: Target, fill: Callable[[NamedTensors], None]) -> ByteCounter:
         """Call on all ranks. Gives `fill` the target's tensors, for a model that has none yet. Raises ForkError."""
         self.blanked()
-        self.stage_and_wait(order := Order.for_target(target, is_first_load=True))
+        self.stage_and_wait(order := Order.for_target(target), is_first_load=True)
         job, staged, source = self._take_staged(order)
         with ExitStack() as streams:
             failure = on_all_ranks(
