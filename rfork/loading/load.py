@@ -113,9 +113,8 @@ class Load:
                     raise
                 self.journal.not_seeding(error)
             seconds = self.journal.elapsed - idle_seconds
-            self.ranks.gather(
-                "published", None
-            )  # Replicas that wait for this instance need all of its ranks.
+            # Replicas that wait for this instance need all of its ranks.
+            self.ranks.gather("published", None)
         self.finish(seconds)
         return self.publication
 

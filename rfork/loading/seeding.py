@@ -36,7 +36,7 @@ class Seeding:
         """Called on all ranks when the node is open, before the first model is built."""
         self.more_routes: Routes | None = None
         self.load_target: Callable[[Any], bool] | None = None
-        """Given the target model before it is loaded. True if it has filled that with other weights."""
+        """Loads the group's target version in place of the checkpoint. It returns False if there is none."""
         self.is_asleep = self.is_frozen = False
         """Whether a sleep, or a checkpoint of the process, has unmapped the weights."""
         self._unguarded = unguarded

@@ -24,7 +24,7 @@ from rfork.swarm.near_misses import Seeker
 from rfork.swarm.node import SwarmNode
 
 _ASKED_AT_FIRST = 64
-_ASKED_AT_EASE = 4
+_ASKED_WHEN_SAMPLING = 4
 _OTHER_SEEDS_REPORTED = 3
 _FOLLOW_POLL_SECONDS = 1
 _LONGEST_HASH_SECONDS = 6 * 3600
@@ -77,7 +77,7 @@ class Finder:
             sample_peers: Begin with fewer seeds.
             polls: The last survey sought the same, so a planner's last answer will do for a second or so.
         """
-        at_first = _ASKED_AT_EASE if sample_peers else _ASKED_AT_FIRST
+        at_first = _ASKED_WHEN_SAMPLING if sample_peers else _ASKED_AT_FIRST
         look_ups = [LookUp("gossiped peers", partial(list, list(self.gossiped_peers)), at_first=at_first)]
         for label, method in self.discovery.items():
             names = self.content.names.for_look_ups() if self.content and method.is_keyed else ()

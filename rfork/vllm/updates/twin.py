@@ -110,7 +110,7 @@ class Twins:
             heads = [m for m in model.modules() if isinstance(m, ParallelLMHead)] if ties_head else []
             copies = {id(tensor) for head in heads for tensor in head.parameters()}
             wanted = {n: t for n, t in model.state_dict(keep_vars=True).items() if id(t) not in copies}
-            needed, found = (_elements_written(model, outline, wanted) for outline in (ours, theirs))
+            needed, found = (_bytes_written(model, outline, wanted) for outline in (ours, theirs))
         if unfilled := [name for name, count in needed.items() if found[name] < count]:
             raise ForkError(Reason.VERSION_MISMATCH, f"they would not fill {some_of(unfilled)}")
 
@@ -160,7 +160,7 @@ class Twins:
 
 
 class _Writes(TorchDispatchMode):
-    """Counts the elements that are copied into each storage."""
+    """Counts the bytes that are copied into each storage."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -172,7 +172,7 @@ class _Writes(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def _elements_written(model: nn.Module, outline: Outline, wanted: Mapping[str, torch.Tensor]) -> Counter[str]:
+def _bytes_written(model: nn.Module, outline: Outline, wanted: Mapping[str, torch.Tensor]) -> Counter[str]:
     # Memory that nothing writes to takes no pages.
     tensors = (
         (name, torch.empty(shape, dtype=DTYPES[dtype], device="cpu"))
