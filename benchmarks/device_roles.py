@@ -3,7 +3,8 @@
 import threading
 import time
 
-from rfork.transfer import AgentConfig, MemoryDescs, MemoryType, TransferOp, TransferRequest, create_agent
+from rfork.transfer import create_agent
+from rfork.transfer.types import AgentConfig, MemoryDescs, MemoryType, TransferOp, TransferRequest
 from testbed.transfer import stand_in_cuda
 from testbed.transfer.buffers import Buffer, digest
 

@@ -13,8 +13,7 @@ from benchmarks.weights import print_table
 from rfork.payload import Chunks
 from rfork.payload.chunks import chunk_size_for
 from rfork.settings import Settings
-from rfork.swarm.fetching.schedule import Schedule
-from rfork.swarm.rings import Rings
+from rfork.swarm.fetching.schedule import Rings, Schedule
 
 LINK = 25e6
 SEED = "seed"

@@ -13,16 +13,15 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from rfork.transfer import (
+from rfork.transfer import RegionExtractor, create_agent
+from rfork.transfer.types import (
     AgentConfig,
     MemoryDescs,
     MemoryType,
-    RegionExtractor,
     TransferError,
     TransferOp,
     TransferRequest,
     TransferState,
-    create_agent,
 )
 
 BLOCKS = 64

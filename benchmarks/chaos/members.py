@@ -19,8 +19,8 @@ from rfork.caches.file_set import pack
 from rfork.caches.key import CacheKey
 from rfork.loading.compile_once import CompileOnce
 from rfork.settings import Settings
+from rfork.swarm.fetching import shared_reading
 from rfork.swarm.node import SwarmNode
-from rfork.swarm.sharing import transfers
 from rfork.util.memory import host_view
 from rfork.util.ranks import Ranks
 from seed_server.seed.daemon import Daemon, Options
@@ -161,7 +161,7 @@ class CheckpointReader(Member):
     def __init__(self, settings):
         super().__init__(settings)
         shrink_window(6 * MIB)
-        transfers._ORIGIN_LANES = 2
+        shared_reading._STORAGE_LANES = 2
         self._given = []
 
     def load(self, model):

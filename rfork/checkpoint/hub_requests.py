@@ -5,7 +5,6 @@ retry a timeout of 60 s. vLLM repeats some of those calls once. `patiently` outl
 """
 
 import logging
-import random
 import re
 import threading
 import time
@@ -19,6 +18,7 @@ from rfork.checkpoint.ranges import first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, printable
 from rfork.util import threads
+from rfork.util.backoff import Backoff
 from rfork.util.log import logger
 
 Token = str | bool | None
@@ -104,13 +104,13 @@ def patiently(request: Callable[[float], _Result], timeout: float, retries: int 
 
     started = time.monotonic()
     timeout = max(timeout, constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    deadline, pauses = started + _DEADLINE_SECONDS, _pauses()
+    deadline, backoff = started + _DEADLINE_SECONDS, Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
     with _as_retrying() as note_retry:
         while True:
             try:
                 return once(lambda: request(timeout), deadline - time.monotonic())  # noqa: B023
             except HubDown as outage:
-                pause, now = outage.asked_seconds + next(pauses), time.monotonic()
+                pause, now = outage.asked_seconds + backoff.next_pause(), time.monotonic()
                 if (retries <= 0 and now - started >= _LEAST_SECONDS) or now + pause >= deadline:
                     note_outage()
                     asked = f", and it asks for {pause:.0f} s more" if outage.asked_seconds else ""
@@ -140,14 +140,6 @@ def _as_retrying() -> Iterator[Callable[[str], None]]:
         yield note_retry
     finally:
         _retrying.discard(request)
-
-
-def _pauses() -> Iterator[float]:
-    """They vary, so that replicas which failed together do not return together."""
-    pause = _FIRST_PAUSE_SECONDS
-    while True:
-        yield pause * random.uniform(0.5, 1)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def as_outage(error: Exception) -> HubDown | None:

@@ -1,6 +1,5 @@
 """A checkpoint's file behind HTTP range requests, and how a failed request is tried again."""
 
-import random
 import time
 from abc import abstractmethod
 from functools import partial
@@ -9,10 +8,12 @@ import numpy
 
 from rfork.checkpoint.ranges import StorageError, StoredFile
 from rfork.errors import ForkError
+from rfork.util.backoff import Backoff
 from rfork.util.threads import within
 
 _REQUEST_BYTES = 8 << 20
-_PAUSES_SECONDS = (0.25, 1, 4)
+_ATTEMPTS = 4
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4
 REQUEST_TIMEOUTS = 30
 """How many times the limit on a silence one request may take in all, so that a trickle ends too."""
 
@@ -40,7 +41,7 @@ class RemoteFile(StoredFile):
             numpy.copyto(numpy.asarray(piece), numpy.frombuffer(answer, numpy.uint8))
 
     def _request_until_answered(self, start: int, end: int) -> memoryview:
-        pauses = list(_PAUSES_SECONDS)
+        backoff, attempts = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, factor=4), 0
         while True:
             try:
                 return within(self._timeout * REQUEST_TIMEOUTS, partial(self._request_whole, start, end))
@@ -49,12 +50,11 @@ class RemoteFile(StoredFile):
             except ForkError as overrun:
                 raise self._failed(f"bytes {start} to {end}: {overrun.detail}") from None
             except Outage as outage:
-                if not pauses:
-                    attempts = len(_PAUSES_SECONDS) + 1
+                if (attempts := attempts + 1) == _ATTEMPTS:
                     raise self._failed(
                         f"bytes {start} to {end} failed {attempts} times: {outage}"
                     ) from outage
-            time.sleep(pauses.pop(0) * random.uniform(0.5, 1))
+            time.sleep(backoff.next_pause())
 
     def _request_whole(self, start: int, end: int, _deadline: float) -> memoryview:
         answer = self._request(start, end)

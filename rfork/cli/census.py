@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rfork.discovery import open_discovery
-from rfork.discovery.crawler import Crawler, everyone
+from rfork.discovery.peers import PeerTable
 from rfork.discovery.static import is_not_listening
 from rfork.errors import ForkError, Reason
 from rfork.protocol.messages import REPORTS_ROUTE, Status
@@ -51,11 +50,9 @@ class Census:
 
 def take_census(settings: Settings) -> Census:
     """Of the seeds that `settings` lead to, and the other ranks of their instances."""
-    discovery, crawler = open_discovery(settings), Crawler(settings)
-    survey = crawler.survey(everyone(discovery)).wait()
-    for method in discovery.values():
-        method.close()
-    failures, client = survey.failures, crawler.client
+    with PeerTable(settings) as peers:
+        survey = peers.survey_everyone().wait()
+    discovery, failures, client = peers.discovery, survey.failures, peers.client
     census = Census({label: survey.named.get(label, []) for label in discovery})
     for source, error in failures.items():
         if source in discovery and source not in survey.named:

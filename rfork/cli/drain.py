@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.terminal import complain, say
-from rfork.discovery.crawler import Crawler
 from rfork.discovery.local import Record, drain_seeds, local_records
+from rfork.discovery.peers import PeerTable
 from rfork.errors import ForkError, Reason
 from rfork.protocol.messages import Drained, Status
 from rfork.protocol.models import same_name
@@ -70,7 +70,8 @@ def _choose(
     addressed = {t: {r.url for r in records if _is_at(r.url, t)} for t in targets}
     by_address = bool(targets) and all(addressed.values())
     asked = set().union(*addressed.values()) if by_address else {record.url for record in records}
-    survey = Crawler(settings).survey([], asked).wait()
+    with PeerTable(settings) as peers:
+        survey = peers.survey(urls=asked).wait()
     statuses, chosen = survey.statuses, set[str]() if targets else set(survey.statuses)
     silent = [f"{url}: not drained: {why}" for url, why in survey.failures.items() if url in asked]
     for target, urls in addressed.items():

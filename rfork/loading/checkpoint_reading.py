@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from rfork.discovery.crawler import Survey
+from rfork.discovery.peers import Survey
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.stored_chunks import StoredChunks
 from rfork.payload import Integers, OfferedNames, Segment
@@ -14,9 +14,9 @@ from rfork.payload.chunks import Mask, as_hex
 from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity
 from rfork.report.progress import Progress
+from rfork.swarm.fetching.shared_reading import SharedReading
+from rfork.swarm.fetching.window import Window
 from rfork.swarm.finder import Candidate, Finder
-from rfork.swarm.sharing.reading import SharedReading
-from rfork.swarm.sharing.window import Window
 from rfork.util.log import logger
 from rfork.weights.manifest import TensorManifest
 
@@ -43,10 +43,10 @@ class CheckpointReading:
             self.names = finder.names_after(self.begun_with)
         elif content and self._storage:
             if survey:
-                finder.journal.read_storage(finder.journal.main_failure())
+                finder.journal.read_storage(finder.failures.main())
             self.manifest, self.names = self._storage.manifest(identity), content.offered_names()
         else:
-            raise finder.journal.main_failure()
+            raise finder.failures.main()
         self._expects_seeds = bool(self.begun_with and self.begun_with.offer.complete)
 
     def start(self, needs: Mask | None = None, whole: Sequence[Segment] | None = None) -> SharedReading:
@@ -62,7 +62,7 @@ class CheckpointReading:
             journal.offered("checkpoint", window.nbytes, 0)
             if needs.all():  # As vLLM's loader would, for the next start on this host.
                 self._storage.begin_caching()
-                window.on_verified = partial(self._storage.keep, manifest)
+                window.keep = partial(self._storage.keep, manifest)
                 window.on_close = self._storage.end_caching
         progress = Progress(f"{'forking' if self.begun_with else 'reading'} {journal.model}", window.nbytes)
         origin = partial(self._read_storage, self._storage, manifest) if self._storage else None
@@ -114,5 +114,5 @@ class CheckpointReading:
     ) -> None:
         if self._expects_seeds:
             self._expects_seeds = False
-            self.finder.journal.read_storage(self.finder.journal.main_failure())
+            self.finder.journal.read_storage(self.finder.failures.main())
         storage.read(manifest, ids, addresses)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rfork.loading.checkpoint_reading import CheckpointReading
-from rfork.swarm.sharing.reading import SharedReading
+from rfork.swarm.fetching.shared_reading import SharedReading
 from rfork.util import threads
 from rfork.util.memory import fault_in, prefer_huge_pages
 from rfork.weights.extent import Extent

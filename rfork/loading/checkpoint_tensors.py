@@ -1,22 +1,28 @@
 """What `rfork.read_checkpoint` gives."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 
-from rfork.checkpoint.content import checkpoint_identity
+from rfork.checkpoint.content import Content, checkpoint_identity
 from rfork.checkpoint.stored.checkpoint import Checkpoint
-from rfork.errors import ForkError, Reason, printable
+from rfork.discovery.peers import Survey
+from rfork.errors import printable
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
-from rfork.loading.search import LoadRequest, Search
+from rfork.loading.load import load
+from rfork.loading.search import LoadRequest
+from rfork.loading.sink import Sink
+from rfork.loading.sources import CheckpointSeeds, LiveSeeds, Origin
+from rfork.protocol.identity import Identity
 from rfork.report import Report
 from rfork.report.journal import Journal
 from rfork.settings import Settings
+from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
-from rfork.util.ranks import Ranks
 from rfork.weights.manifest import TensorManifest
 
 
@@ -43,19 +49,35 @@ class CheckpointTensors(Iterator[tuple[str, torch.Tensor]]):
         self.close()
 
 
+@dataclass
+class _WindowSink(Sink[TensorManifest]):
+    """A sliding window over a checkpoint. Its load ends when a source begins to fill it."""
+
+    identity: Identity
+    content: Content
+    kind = TensorManifest
+
+    def request(self) -> LoadRequest:
+        # Readers share the reading instead of waiting for one of them, so none is elected.
+        return LoadRequest(
+            self.identity, self.content, self.identity, has_origin=False, waits=False, takes_live_seeds=False
+        )
+
+    def open(self, finder: Finder, survey: Survey | None) -> None:
+        self.reading = CheckpointReading(self.identity, finder, survey)
+
+
 def _read(checkpoint: Checkpoint, settings: Settings, journal: Journal) -> NamedTensors:
     identity = checkpoint_identity(checkpoint.content.name, checkpoint.location, settings)
-    no_fork = ForkError(Reason.NO_SEED, "there is no memory to fork into")
-    with ExitStack() as stack:
-        stack.callback(journal.finish, settings.report_dir)
-        try:
-            node = stack.enter_context(SwarmNode(settings, listen=settings.serve))
-            request = LoadRequest(identity, checkpoint.content, identity, no_fork)
-            search = Search[TensorManifest](request, node, journal, Ranks(), can_be_elected=False)
-            stack.enter_context(search)
-            search.run(TensorManifest, lambda _: ())
-            with journal.phase("checkpoint"):
-                yield from stream_tensors(CheckpointReading(identity, search.finder, search.survey))
-        except (Exception, KeyboardInterrupt) as error:
-            journal.failed(error)
-            raise
+    sink = _WindowSink(identity, checkpoint.content)
+    sources = [
+        LiveSeeds(),
+        CheckpointSeeds(sink.open),
+        Origin(lambda load: sink.open(load.search.finder, None)),
+    ]
+    with SwarmNode(settings, listen=settings.serve) as node:
+        loaded = load(sink, sources, node, journal)
+        # A caller that stops early has not failed.
+        with loaded.ending_on_error(), suppress(GeneratorExit), journal.phase("checkpoint"):
+            yield from stream_tensors(sink.reading)
+        loaded.finish()

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
@@ -12,7 +12,7 @@ from rfork.caches.growth import Growth
 from rfork.caches.install import install
 from rfork.caches.key import CacheKey
 from rfork.errors import ForkError, Reason
-from rfork.loading.files import FilesSink, fetch_files
+from rfork.loading.files import FilesSink, as_cache_miss, fetch_files
 from rfork.loading.load import Load, load, offer
 from rfork.loading.sources import LiveSeeds, Origin
 from rfork.protocol.identity import Identity
@@ -55,14 +55,14 @@ class CompileOnce:
         """Whether `files` is of this very identity."""
         return self.files is not None and self.files.manifest.identity == self._identity
 
-    def before_compiling(self, *, is_warm: bool, waits: bool, also_ask: Collection[str]) -> None:
+    def before_compiling(self, *, is_warm: bool, waits: bool) -> None:
         """All ranks call this together. Unless they have what they need, it `waits` for a peer that compiles."""
         with self._holding_up():
             wait([self._fetching], 0 if is_warm else self._node.settings.wait_timeout)
             if all(self._ranks.gather("caches", is_warm or self.has_exact_set or not waits)):
                 return
             journal = CacheJournal(self._subject, self._ranks.rank)
-            sink = FilesSink(self._identity, self._key, self._packed, also_ask)
+            sink = FilesSink(self._identity, self._key, self._packed, self._node.peers.suppliers)
             # The engine compiles once this has returned, and `offer` publishes the result.
             compile_later = Origin(lambda _: None, reads_storage=False)
             loaded = load(sink, [LiveSeeds(), compile_later], self._node, journal, self._ranks)
@@ -71,7 +71,7 @@ class CompileOnce:
                 self._replace_publication(loaded.publish())
             else:
                 self._unpublished = loaded
-            self._take(sink, journal)
+            self._take(sink, journal, as_cache_miss(loaded.failures.main()))
 
     def install(self, caches: Iterable[Cache]) -> None:
         """Put the peer's entries of these caches in place."""
@@ -115,14 +115,18 @@ class CompileOnce:
                 FilesSink(identity, self._key),
                 CacheJournal(self._subject, self._ranks.rank),
             )
-            self._replace_publication(fetch_files(sink, self._node, journal))
-            self._take(sink, journal)
-            if self.files or "content" not in journal.miss().differences:
+            miss = None
+            try:
+                self._replace_publication(fetch_files(sink, self._node, journal))
+            except ForkError as error:
+                miss = as_cache_miss(error)
+            self._take(sink, journal, miss)
+            if self.files or not (miss and "content" in miss.differences):
                 return
 
-    def _take(self, sink: FilesSink, journal: CacheJournal) -> None:
+    def _take(self, sink: FilesSink, journal: CacheJournal, miss: ForkError | None) -> None:
         if sink.identity == self._identity and not self.has_exact_set:
-            self.failure = None if sink.files else self._most_telling(journal.miss())
+            self.failure = self._most_telling(miss) if miss and not sink.files else None
         if sink.files:
             self.files, self._seeds = sink.files, journal.report.seeds
             self.install(self._early)

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 from rfork.caches.file_set import FileSet
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import FileManifest
-from rfork.discovery.crawler import Survey
+from rfork.discovery.peers import Survey
 from rfork.errors import ForkError, Reason
 from rfork.loading.files import FilesSink, fetch_files
 from rfork.protocol.identity import Identity
@@ -30,7 +31,6 @@ class FileSearch:
         self._node = SwarmNode(settings, listen=False)
         self._finder = Finder(self._node, CacheJournal("files"))
         self._patience: float = _PATIENCE_SECONDS
-        self._failed: dict[str, ForkError] = {}
 
     def fetch(self, identity: Identity, *, is_needed: bool) -> tuple[FileSet, dict[str, int]]:
         """The set, and the bytes that each seed sent. Unless it `is_needed`, silence is not sat out."""
@@ -38,12 +38,7 @@ class FileSearch:
         urls = [candidate.url for candidate in self._await(survey, identity, is_needed)]
         journal = CacheJournal("files")
         fetch_files(sink := FilesSink(identity, self.key, only_from=urls), self._node, journal)
-        for attempt in journal.report.attempts:
-            if attempt.reason == Reason.STALLED:
-                self._failed[attempt.source] = ForkError(Reason.STALLED, attempt.detail)
-        if sink.files is None:
-            raise journal.main_failure()
-        return sink.files, journal.report.seeds
+        return cast(FileSet, sink.files), journal.report.seeds
 
     def manifests(self, identity: Identity, *, is_needed: bool) -> list[FileManifest]:
         """Of the sets that peers offer, each with its signature checked."""
@@ -63,7 +58,9 @@ class FileSearch:
         count = min(len(candidates), _MAX_MANIFESTS)
         answers = threads.ask_each(range(count), read, self._node.settings.stall_timeout)
         failures = {candidates[i].url: why for i, why in answers.items() if isinstance(why, ForkError)}
-        self._failed |= {url: why for url, why in failures.items() if why.reason is Reason.STALLED}
+        for url, why in failures.items():
+            if why.reason is Reason.STALLED:
+                self._node.peers.note_stall(url, why)
         if manifests := [answer for answer in answers.values() if isinstance(answer, FileManifest)]:
             return manifests
         raise next(iter(failures.values()))
@@ -85,7 +82,7 @@ class FileSearch:
         for status in survey.statuses.values():
             if any(identity.differences(o.identity).keys() == {"cache_key"} for o in status.file_offers):
                 raise ForkError(Reason.NO_CACHE_KEY, "a peer has them, but signs with another cache key")
-        for source, error in (survey.failures | self._failed).items():
+        for source, error in (survey.failures | self._node.peers.stalled).items():
             raise ForkError(error.reason, f"{source}: {error.detail}")
         raise ForkError(Reason.NO_SEED, "no peer has them")
 
@@ -97,4 +94,4 @@ class FileSearch:
 
     def _candidates(self, survey: Survey, identity: Identity) -> list[Candidate]:
         found = self._finder.candidates(survey, identity)
-        return [each for each in found if each.offer.complete and each.url not in self._failed]
+        return [each for each in found if each.offer.complete and each.url not in self._node.peers.stalled]

@@ -1,7 +1,6 @@
 """A signed set of files as the sink of a load. Not having it costs only time."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rfork.caches.file_set import FileSet
@@ -56,7 +55,14 @@ class FilesSink(Sink[FileManifest]):
 
 
 def fetch_files(sink: FilesSink, node: SwarmNode, journal: CacheJournal) -> Publication | None:
-    """Fill `sink.files` if a peer has the set now, and offer it here too. Otherwise the journal says why not."""
-    with suppress(ForkError):
-        return load(sink, [LiveSeeds()], node, journal).publish()
-    return None
+    """Fill `sink.files` from a peer that has the set now, and offer it here too. It raises ForkError if none has."""
+    return load(sink, [LiveSeeds()], node, journal).publish()
+
+
+def as_cache_miss(failure: ForkError) -> ForkError:
+    """Reword the failure of a load for a set of files, where another model's set is no near miss."""
+    if failure.reason is Reason.IDENTITY_MISMATCH and "cache_key" in failure.differences:
+        return ForkError(Reason.NO_CACHE_KEY, "a peer has them, but signs with another cache key")
+    if failure.reason is Reason.NO_SEED or failure.differences.keys() & {"files", "weights_version"}:
+        return ForkError(Reason.NO_SEED, "no peer has them")
+    return failure.detached()

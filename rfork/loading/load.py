@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rfork.errors import ForkError, Reason
+from rfork.errors import ForkError
 from rfork.loading.progress_log import log_progress
 from rfork.loading.search import Search
 from rfork.loading.sink import Sink
 from rfork.payload import Payload
 from rfork.report.journal import Journal
+from rfork.swarm.failures import Failures
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.publication import Publication
@@ -62,7 +63,9 @@ class Load:
         self.node = node
         self.journal = journal
         self.ranks = ranks
-        self.failure = ForkError(Reason.NO_SEED, "no seed offers these weights")
+        self.failures = Failures(journal)
+        """The peers and the sources that were passed over."""
+        self.failure = self.failures.main()
         """Why the sources so far did not fill the sink."""
         self.source: Source | None = None
         """The source that filled it."""
@@ -80,7 +83,9 @@ class Load:
         self._open_search.close()
         with self.journal.phase("inventory"):
             request = self.sink.request()
-        self.search = Search(request, self.node, self.journal, self.ranks, can_be_elected=self._has_origin)
+        self.search = Search(
+            request, self.node, self.journal, self.failures, self.ranks, can_be_elected=self._has_origin
+        )
         return self._open_search.enter_context(self.search)
 
     @contextmanager
@@ -102,7 +107,7 @@ class Load:
             ForkError: The payload cannot be offered, and that was `required`.
         """
         idle_seconds = self.journal.elapsed - self._filled_after
-        with self._ending_on_error():
+        with self.ending_on_error():
             try:
                 with seeding_failures_named():
                     self.publication = self.search.complete_relay() or offer(
@@ -139,7 +144,8 @@ class Load:
         raise self.failure.detached()
 
     @contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
+    def ending_on_error(self) -> Iterator[None]:
+        """End the load, and report it as failed, if the block raises."""
         try:
             yield
         except BaseException as error:
@@ -169,7 +175,7 @@ def load(
     """
     allowed = [source for source in sources if node.settings.fallback or not source.reads_storage]
     state = Load(sink, node, journal, ranks or Ranks(), has_origin=any(each.is_origin for each in allowed))
-    with state._ending_on_error(), log_progress(journal, node):
+    with state.ending_on_error(), log_progress(journal, node):
         state._fill_from(allowed)
     return state
 

@@ -50,7 +50,6 @@ def _take_small_files(name: str, settings: Settings, outage: HubDown) -> None:
 def _is_offered(checkpoint: Checkpoint, settings: Settings, also_ask: Collection[str]) -> bool:
     identity = checkpoint_identity(checkpoint.content.name, checkpoint.location, settings)
     with SwarmNode(settings, listen=False) as node:
-        finder = Finder(node, Journal(checkpoint.name), checkpoint.content)
-        finder.gossiped_peers.update(also_ask)
+        finder = Finder(node, Journal(checkpoint.name), checkpoint.content, also_ask=also_ask)
         survey = finder.survey(identity).wait(lambda survey: bool(finder.candidates(survey, identity)))
         return bool(finder.candidates(survey, identity))

@@ -1,6 +1,5 @@
 """Whether a seed may keep a host copy of what post-processing drops."""
 
-import random
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,11 +7,11 @@ from contextlib import contextmanager
 from rfork.errors import ForkError, Reason
 from rfork.protocol.messages import Status
 from rfork.settings import Settings
+from rfork.util.backoff import Backoff
 from rfork.util.log import format_bytes
 from rfork.util.memory import available_memory, claim_memory
 
 _HEADROOM_BYTES = 1 << 30
-_JITTER = random.SystemRandom()  # vLLM gives every worker the same seed.
 
 
 def seeds_need_no_copy(statuses: Iterable[Status], fingerprint: str) -> bool:
@@ -37,6 +36,7 @@ def room_for_copy(nbytes: int, ranks_on_host: int, settings: Settings) -> Iterat
         yield refusal.with_remedy("To seed from this replica, set retain=auto. Or run `rfork-seed MODEL`.")
         return
     deadline, instance = time.monotonic() + settings.stall_timeout, nbytes * ranks_on_host
+    backoff = Backoff(0.1, 0.2)
     while True:
         with claim_memory(nbytes) as others:
             # The other ranks may be among the claims, or yet to make theirs.
@@ -47,7 +47,7 @@ def room_for_copy(nbytes: int, ranks_on_host: int, settings: Settings) -> Iterat
         # A claim that is partly filled counts twice, and two that are made at once refuse each other.
         if instance + _HEADROOM_BYTES > room or time.monotonic() > deadline:
             break
-        time.sleep(_JITTER.uniform(0.01, 0.2))
+        time.sleep(backoff.next_pause())
     yield ForkError(
         Reason.NOT_RETAINED,
         f"seeding needs {format_bytes(needed)} for the host-memory copies being made here and 1 GiB to spare, "

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
 from rfork.checkpoint.content import Content
-from rfork.discovery.crawler import Survey
-from rfork.discovery.static import FixedSeed
-from rfork.errors import ForkError, Reason
+from rfork.discovery.peers import Survey
+from rfork.errors import ForkError
 from rfork.payload import Manifest, Payload, Segment
 from rfork.protocol.identity import ContentNames, Identity
 from rfork.report.journal import Journal
-from rfork.swarm.election import PLANNER, SUCCESSOR, Election, Step
-from rfork.swarm.fetching.fetcher import Fetcher
+from rfork.report.progress import Progress
+from rfork.swarm.failures import Failures
+from rfork.swarm.fetching.rarest_first import RarestFirst
+from rfork.swarm.fetching.transfer import Transfer
 from rfork.swarm.finder import Candidate, Finder
+from rfork.swarm.lease import PLANNER, SUCCESSOR, Lease, Step
 from rfork.swarm.node import SwarmNode
-from rfork.swarm.offering.activity import Activity
 from rfork.swarm.offering.publication import Publication
 from rfork.util.log import logger
 from rfork.util.ranks import Ranks
@@ -46,6 +47,10 @@ class LoadRequest:
     """Seeds to ask beside those that discovery names."""
     waits: bool = True
     """Whether to wait for a peer that is using its origin."""
+    takes_live_seeds: bool = True
+    """If False, the sink has no memory to fork into, and only a checkpoint seed can feed it."""
+    check_cancelled: Callable[[], None] = lambda: None
+    """Is called between the steps of a search and of a transfer, and ends the load by raising."""
     milestone: Callable[[], object] = lambda: None
     """Changes as the origin gets on, for one that may do too little work for `Activity` to see."""
 
@@ -54,22 +59,35 @@ class Search(Generic[Kind]):
     """Every rank of an instance runs one, and all of them reach the same outcome."""
 
     def __init__(
-        self, request: LoadRequest, node: SwarmNode, journal: Journal, ranks: Ranks, *, can_be_elected: bool
+        self,
+        request: LoadRequest,
+        node: SwarmNode,
+        journal: Journal,
+        failures: Failures,
+        ranks: Ranks,
+        *,
+        can_be_elected: bool,
     ) -> None:
         """`can_be_elected` says whether this instance has an origin that it may be elected to use."""
         self.request = request
         names = request.content.names if request.content else ContentNames()
         journal.seeks(request.identity.as_dict(), request.identity.model_version(names))
-        only = {url: FixedSeed(url) for url in request.only_from}
-        self.finder = Finder(node, journal, request.content, only or None)
-        self.finder.gossiped_peers.update(request.also_ask)
+        self.finder = Finder(
+            node,
+            journal,
+            request.content,
+            only_from=request.only_from,
+            also_ask=request.also_ask,
+            failures=failures,
+            check_cancelled=request.check_cancelled,
+        )
         self.survey: Survey
         self.manifest: Kind
         """Of what was forked."""
         self.payload: Payload | None = None
         """What is being filled, until `release`."""
         self.found_checkpoint = False
-        self.failure = ForkError(Reason.NO_SEED, "no seed offers these weights")
+        self.failure = failures.main()
         self._seeder = node.seeder
         self._settings = node.settings
         self._journal = journal
@@ -79,8 +97,10 @@ class Search(Generic[Kind]):
             None if request.unsupported_reason or request.identity == request.checkpoint else request.identity
         )
         self._sought = list(filter(None, (own, request.checkpoint)))
-        standing = node.seeder if can_be_elected and request.has_origin and ranks.leads else None
-        self._election = Election(request.identity, self.finder.discovery, standing, node.settings)
+        is_candidate = can_be_elected and request.has_origin and ranks.leads
+        self._lease = Lease(
+            request.identity, self.finder.discovery, node.seeder, node.settings, can_be_elected=is_candidate
+        )
         self._step = Step()
         self._awaited: set[str] = set()
         self._relay: Publication | None = None
@@ -96,11 +116,10 @@ class Search(Generic[Kind]):
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         """Leave once the payload is on offer, or never will be: replicas may be waiting for this one."""
         self.finder.pauses.close()
-        for key in self._election.keys:
-            if self._seeder and self._seeder.origins.pop(key, None) and failure:
-                self._seeder.failed_keys.append(key)
+        if failure:  # Those that wait must learn of it before the relay's end sends them looking.
+            self._lease.note_failure()
         self.release()
-        self._election.end()
+        self._lease.end()
         if self.request.checkpoint is not None:
             for method in self.finder.discovery.values():
                 method.release(self.request.checkpoint)
@@ -129,7 +148,8 @@ class Search(Generic[Kind]):
                     break
                 self._step = gather("election", self._elect() if self._ranks.leads else Step())[0]
             if self._step.read_storage:
-                self._show_progress()
+                if self._can_be_elected:
+                    self._lease.show_progress(self.request.milestone)
                 self._explain()
                 break
             self._await(self._step)
@@ -170,6 +190,7 @@ class Search(Generic[Kind]):
         finder, identity, content = self.finder, self.request.identity, self.request.content
         polls, self._has_waited = self._has_waited, False
         while True:
+            finder.check_cancelled()
             self.survey = finder.survey(
                 *self._sought, sample_peers=self._step.sample_peers, polls=polls
             ).wait(
@@ -191,7 +212,12 @@ class Search(Generic[Kind]):
                 polls = True
 
     def _candidates(self) -> list[Candidate]:
-        if self.request.unsupported_reason or self._failed_rounds >= _MAX_FAILED_ROUNDS:
+        request = self.request
+        if (
+            request.unsupported_reason
+            or not request.takes_live_seeds
+            or self._failed_rounds >= _MAX_FAILED_ROUNDS
+        ):
             return []
         found = self.finder.candidates(self.survey, self.request.identity)
         # Going on with the same bytes keeps the chunks that are here.
@@ -210,19 +236,19 @@ class Search(Generic[Kind]):
             if not self.finder.pauses.since(started):
                 self.finder.give_up_on(first.url, first.offer.generation, error, time.monotonic() - started)
             return False
-        manifest, relay_url = payload.manifest, self.finder.own_url if self._relay else None
-        missing_bytes = int(manifest.chunks.length[payload.missing].sum())
+        manifest = payload.manifest
+        progress = Progress(
+            f"forking {self._journal.model}", int(manifest.chunks.length[payload.missing].sum())
+        )
+        transfer = Transfer(payload, self.finder, progress)
         try:
-            with (
-                self._journal.phase("transfer"),
-                Fetcher(manifest, self.finder, self.survey, missing_bytes, relay_url) as fetcher,
-            ):
-                fetcher.fill(payload, self._relay)
+            with self._journal.phase("transfer"):
+                transfer.run(RarestFirst(transfer, self.survey, self._relay))
         except ForkError as error:
             self._failed_rounds += 1
-            if error is not fetcher.last_seed_error:
-                self._journal.passed_over(first.url, error, time.monotonic() - started)
-            self._election.expects_successor |= bool(self.finder.gossiped_peers - {*self.request.also_ask})
+            if not transfer.has_reported(error):
+                self.finder.failures.add(first.url, error, time.monotonic() - started)
+            self._lease.expects_successor |= bool(self.finder.gossiped_peers - {*self.request.also_ask})
             # Replicas that all lack the same chunks would otherwise wait for each other again and again.
             self._trusts_relays = False
             return False
@@ -250,7 +276,7 @@ class Search(Generic[Kind]):
         if request.unsupported_reason or request.only_from or not request.waits:
             return Step(read_storage=True)
         proven = () if self._has_everything else self.finder.proven  # Then it is another rank that fails.
-        return self._election.step(survey.statuses, survey.failures, proven)
+        return self._lease.step(survey.statuses, survey.failures, proven)
 
     def _await(self, step: Step) -> None:
         self.finder.watched = step.ask
@@ -259,7 +285,7 @@ class Search(Generic[Kind]):
         if awaited not in self._awaited:
             self._awaited.add(awaited)
             if step.unseen and self._ranks.leads:
-                self.finder.expect_silence(awaited)
+                self.finder.node.peers.note_silence(awaited)
             if awaited in (PLANNER, SUCCESSOR):
                 logger.info("rfork: waiting a moment for %s", awaited)
             else:
@@ -271,21 +297,12 @@ class Search(Generic[Kind]):
             time.sleep(_POLL_SECONDS)
         self._has_waited = True
 
-    def _show_progress(self) -> None:
-        """On every rank, since the one that was elected may finish first."""
-        if self._can_be_elected and (seeder := self._seeder):
-            activity = Activity(self.request.milestone)
-            for key in self._election.keys:
-                seeder.origins[key] = activity
-                if key in seeder.failed_keys:
-                    seeder.failed_keys.remove(key)
-
     def _explain(self) -> None:
         self.finder.note_mismatches(
             self.survey, self._sought, has_origin=self._can_be_elected and self.request.has_origin
         )
-        for url, why in self._ranks.gather("given up", self._election.given_up)[0].items():
-            self._journal.passed_over(url, why)
-        own = self.request.unsupported_reason or self._journal.main_failure()
+        for url, why in self._ranks.gather("given up", self._lease.given_up)[0].items():
+            self.finder.failures.add(url, why)
+        own = self.request.unsupported_reason or self.finder.failures.main()
         blameless = self._has_everything or bool(self._candidates())
         self.failure = self._ranks.agree_on_failure("failure", None if blameless else own) or own

@@ -106,11 +106,6 @@ class Seeding:
         """The worker's, in the order of loading."""
         return [model for model, owner in self._by_model.items() if owner is self]
 
-    @property
-    def seeds_of_weights(self) -> list[str]:
-        """Those that the worker's models came from."""
-        return [url for kept in self._models for url in kept.journal.report.seeds]
-
     def note_caches(self, name: str, outcome: CacheOutcome) -> None:
         """Add to the report of the worker's first model."""
         for kept in self._models[:1]:

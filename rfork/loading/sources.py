@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rfork.discovery.crawler import Survey
+from rfork.discovery.peers import Survey
 from rfork.errors import ForkError
 from rfork.loading.load import Load, Source, SourceFailed
 from rfork.loading.search import Search

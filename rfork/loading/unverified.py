@@ -14,16 +14,10 @@ from rfork.net.client import Client
 from rfork.protocol.messages import MAX_MANIFEST_BYTES, RFORK_INFO_ROUTE, RFORK_SHAPE_ROUTE
 from rfork.protocol.rfork_seed import EngineInfo, Entry, ShapeInfo
 from rfork.swarm.finder import Finder
-from rfork.transfer import (
-    TransferAgent,
-    TransferError,
-    TransferOp,
-    TransferPath,
-    TransferRequest,
-    TransferState,
-)
+from rfork.transfer import TransferAgent
 from rfork.transfer.devices import descs_by_type
 from rfork.transfer.mooncake import describe_stock_engine
+from rfork.transfer.types import TransferError, TransferOp, TransferPath, TransferRequest, TransferState
 from rfork.weights.binding import check_same_names
 from rfork.weights.extent import finish_device_work
 from rfork.weights.inventory import Inventory
@@ -49,7 +43,7 @@ class UnverifiedSeeds(Source):
                 with journal.phase("transfer"):
                     count, path = _read(inventory, url, self.keys, finder)
             except ForkError as error:
-                journal.passed_over(url, error, time.monotonic() - started)
+                load.failures.add(url, error, time.monotonic() - started)
                 failure = ForkError(error.reason, f"{url}: {error.detail}")
             else:
                 journal.received(url, "mooncake", count, path)

@@ -1,10 +1,12 @@
-"""A manifest with the memory that holds its bytes, or is to."""
+"""A payload, which is a manifest with the memory that holds its bytes, and the check of those bytes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from rfork.payload.chunks import Digests
 from rfork.payload.manifest import Manifest
@@ -13,7 +15,7 @@ from rfork.payload.regions import Integers
 from rfork.payload.segment import HOST, Segment, Segments, digests_on_host
 from rfork.protocol.messages import Position, Sharing
 from rfork.util.collector import collector_paused
-from rfork.util.memory import fault_in, is_resident, prefer_huge_pages
+from rfork.util.memory import fault_in, host_views, is_resident, prefer_huge_pages
 
 _RESIDENCE_SAMPLES = 64
 
@@ -25,7 +27,7 @@ class Notice:
     needs: str
     sharing: Sharing
     position: Position
-    fellows: list[str] = field(default_factory=list)
+    co_readers: list[str] = field(default_factory=list)
 
 
 class Payload:
@@ -95,7 +97,38 @@ class Payload:
         wrong: Integers = ids[self.digests_of(ids) != self.manifest.digests.values[ids]]
         return wrong
 
+    def make_room(self, last: int) -> None:
+        """Prepare for chunks up to this one to be written. Only a payload that reuses its memory needs to."""
+
+    def on_verified(self, ids: Integers) -> None:
+        """Take in, on any thread, that these chunks are verified and will soon be accepted."""
+
     def accept(self, ids: Integers) -> None:
         """These chunks are verified, and may be relayed."""
         self.missing[ids] = False
         self.arrived.extend(ids.tolist())
+
+
+class Verification:
+    """Of some chunks of a payload. Host bytes digest several times as fast while they are in the CPU's cache."""
+
+    def __init__(self, payload: Payload, ids: Integers) -> None:
+        self._payload, self._ids = payload, ids
+        self._digests: list[int | None] = [None] * len(ids)
+        self._views: list[memoryview] = []
+        if payload.digests_by_address(ids):
+            addresses, lengths = payload.locations[0][ids], payload.manifest.chunks.length[ids]
+            self._views = host_views(zip(addresses.tolist(), lengths.tolist(), repeat(HOST)))
+
+    def on_filled(self, part: slice) -> None:
+        """These of the chunks have their bytes. If they are written again, this must be called again."""
+        if self._views:
+            self._digests[part] = map(xxh3_64_intdigest, self._views[part])
+
+    def wrong(self) -> Integers:
+        """Once all have their bytes: those that do not match. On a device, that costs one wait."""
+        if None in self._digests:
+            return self._payload.wrong_among(self._ids)
+        expected = self._payload.manifest.digests.values[self._ids]
+        wrong: Integers = self._ids[np.array(self._digests, np.uint64) != expected]
+        return wrong

@@ -12,7 +12,7 @@ from rfork.errors import ForkError, Reason
 from rfork.payload.chunks import Digests
 from rfork.payload.regions import Integers
 from rfork.util.log import format_bytes
-from rfork.util.memory import host_view, host_views
+from rfork.util.memory import host_view, host_views, prefer_huge_pages
 
 HOST = -1
 
@@ -47,11 +47,18 @@ class HostBuffer:
 
     def __init__(self, nbytes: int) -> None:
         try:
-            self.view = memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
+            self._mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         except OSError as error:
-            raise ForkError(Reason.OUT_OF_MEMORY, f"cannot allocate {format_bytes(nbytes)}") from error
+            detail = f"cannot allocate {format_bytes(nbytes)} of host memory ({error.strerror})"
+            raise ForkError(Reason.OUT_OF_MEMORY, detail) from error
+        self.view = memoryview(self._mapping)
         self.nbytes = nbytes
         self.address: int = np.frombuffer(self.view, np.uint8).ctypes.data
+        prefer_huge_pages([(self.address, self.address + nbytes)])
+
+    def release(self) -> None:
+        """Give the pages back now. The addresses stay valid, and read as zeros."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def digest_on_host(segment: Segment, start: int, length: int) -> int:

@@ -17,12 +17,11 @@ from rfork.report.timeline import Timeline
 from rfork.util.files import write_atomically
 from rfork.util.log import logger
 
-_MAX_ATTEMPTS = 64
-# Being told that there is nothing for us explains less than a transfer that broke.
-_LEAST_TELLING = (Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.DISCOVERY_FAILED, Reason.UNREACHABLE)
-# Seeds stop and sleep, and weights are updated, in a cluster where all is well.
-_ROUTINE = (Reason.WITHDRAWN, Reason.INCOMPLETE)
-_NO_SEED = "no seed offers these weights"
+# Seeds stop, sleep and hold other models, and weights are updated, in a cluster where all is well.
+_ROUTINE = (
+    *(Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.DISCOVERY_FAILED, Reason.UNREACHABLE),
+    *(Reason.WITHDRAWN, Reason.INCOMPLETE),
+)
 
 
 class Journal:
@@ -47,7 +46,6 @@ class Journal:
         self._lock = threading.RLock()
         self._stopwatch = Stopwatch()
         self._path: Path | None = None
-        self._failures: dict[tuple[str, Reason], ForkError] = {}
         self._finished = False
 
     def phase(self, name: str) -> AbstractContextManager[None]:
@@ -86,16 +84,13 @@ class Journal:
                 self.on_change(self._id, self.report.model_copy(update=so_far, deep=True))
 
     def passed_over(self, source: str, error: ForkError, seconds: float = 0) -> None:
-        """Record a source that was of no use, once for each reason."""
+        """Record a source that was of no use."""
         with self._lock:
-            if self._finished or (source, error.reason) in self._failures:
+            if self._finished:
                 return
-            if len(self._failures) >= _MAX_ATTEMPTS and error.reason in _LEAST_TELLING:
-                return
-            self._failures[source, error.reason] = error.detached()
             self.report.attempts.append(_attempt(source, error, seconds))
         expected = logger.info if self.is_kept and error.reason is not Reason.NO_SEED else logger.debug
-        level = expected if error.reason in _LEAST_TELLING + _ROUTINE else logger.warning
+        level = expected if error.reason in _ROUTINE else logger.warning
         level("rfork: passed over %s: %s", source, error)
 
     def received(self, seed: str, transport: str, count: int, path: str = "tcp") -> None:
@@ -124,10 +119,6 @@ class Journal:
             if part.source == "storage":
                 report.source, report.reason, report.detail = part.source, part.reason, part.detail
 
-    def refused(self, error: ForkError) -> None:
-        """Record that the bytes which arrived were of no use."""
-        self.passed_over(", ".join(self.report.seeds), error)
-
     def offered(self, layout: str, nbytes: int, retained_bytes: int) -> None:
         """Record what is now on offer."""
         self.report.retained_bytes, self.report.not_seeding = retained_bytes, None
@@ -144,16 +135,6 @@ class Journal:
         """Record bytes that failed or did not verify."""
         with self._lock:
             self.report.wasted_bytes += count
-
-    def main_failure(self) -> ForkError:
-        """The failure that best explains why no peer supplied the weights."""
-        with self._lock:
-            failures = [(source, error) for (source, _), error in self._failures.items()]
-        if not failures:
-            return ForkError(Reason.NO_SEED, _NO_SEED)
-        source, error = max(failures, key=lambda failure: _weight(failure[1]))
-        detail = f"{source}: {error.detail}"
-        return error.reworded(f"{_NO_SEED}; {detail}" if error.reason is Reason.NO_SEED else detail)
 
     def read_storage(self, why: ForkError) -> None:
         """Record that the origin supplies the payload, and why."""
@@ -236,23 +217,6 @@ class CacheJournal(Journal):
 
     is_kept = False
     origin_work = "compiles"
-
-    def miss(self) -> ForkError:
-        """Why no peer supplied the set."""
-        failure = self.main_failure()
-        if failure.reason is Reason.IDENTITY_MISMATCH and "cache_key" in failure.differences:
-            return ForkError(Reason.NO_CACHE_KEY, "a peer has them, but signs with another cache key")
-        if failure.reason is Reason.NO_SEED or failure.differences.keys() & {"files", "weights_version"}:
-            return ForkError(Reason.NO_SEED, "no peer has them")
-        return failure
-
-
-def _weight(error: ForkError) -> tuple[int, int]:
-    if error.reason not in _LEAST_TELLING:
-        return len(_LEAST_TELLING) + (error.reason is Reason.WAIT_TIMEOUT), 0
-    if error.reason is Reason.NO_SEED:
-        return 0, bool(error.differences)  # Among seeds of other things, the nearest is recorded first.
-    return _LEAST_TELLING.index(error.reason), -len(error.differences)
 
 
 def _attempt(source: str, error: ForkError, seconds: float) -> Attempt:

@@ -10,8 +10,8 @@ import numpy as np
 
 from rfork.payload import HOST, Integers, Segments
 from rfork.payload.chunks import Mask
-from rfork.transfer import MemoryType
 from rfork.transfer.ranges import RangeSet
+from rfork.transfer.types import MemoryType
 
 LEAST_BYTES = 64 << 10
 """Of a region, and of a chunk that an engine reads. UCX cannot read 64 bytes or fewer into a GPU at all."""

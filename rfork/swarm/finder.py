@@ -1,7 +1,7 @@
 """Picking out, of what the seeds offer, those offers that a load can use."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from rfork.checkpoint import resaved
 from rfork.checkpoint.content import Content
-from rfork.discovery import Discovery
-from rfork.discovery.crawler import Crawler, LookUp, Survey
-from rfork.discovery.static import DnsSeeds, is_not_listening
+from rfork.discovery.base import Discovery
+from rfork.discovery.peers import LookUp, Survey
+from rfork.discovery.static import DnsSeeds, FixedSeed, is_not_listening
 from rfork.errors import Differences, ForkError, Reason
 from rfork.net.client import Client
 from rfork.payload import Manifest, OfferedNames
@@ -20,8 +20,9 @@ from rfork.protocol.configs import SMALL_FILES, is_part_of
 from rfork.protocol.identity import ContentNames, Identity, mismatch
 from rfork.protocol.messages import FILES, MANIFEST_ROUTE, MAX_MANIFEST_BYTES, STATUS_ROUTE, Offer, Status
 from rfork.report.journal import Journal
-from rfork.swarm.near_misses import Seeker
+from rfork.swarm.failures import Failures, Seeker
 from rfork.swarm.node import SwarmNode
+from rfork.util.pauses import Pauses
 
 _ASKED_AT_FIRST = 64
 _ASKED_WHEN_SAMPLING = 4
@@ -41,24 +42,38 @@ class Candidate:
 
 
 class Finder:
-    """Lasts for one search, and remembers who has failed it."""
+    """A finder picks the offers that one search can use out of its surveys, and remembers who has failed it."""
 
     def __init__(
         self,
         node: SwarmNode,
         journal: Journal,
         content: Content | None = None,
-        discovery: Mapping[str, Discovery] | None = None,
+        *,
+        only_from: Collection[str] = (),
+        also_ask: Collection[str] = (),
+        failures: Failures | None = None,
+        check_cancelled: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `content`, its names decide whether an offer's content matches."""
+        """Make a finder.
+
+        Args:
+            content: The files that the origin would read. Their names decide whether an offer matches.
+            only_from: The seeds to ask, in place of discovery.
+            also_ask: Seeds to ask beside those that discovery names.
+            failures: Those of the load's earlier searches, which this one adds to.
+            check_cancelled: Is called between steps, and ends the search or its transfer by raising.
+        """
         self.node = node
         self.journal = journal
         self.content = content
-        self.discovery = node.discovery if discovery is None else discovery
-        self.own_url = node.seeder.url if node.seeder else None
-        self._crawler = Crawler(node.settings, self.own_url, journal.rank, self._note_silence)
-        self.client, self.pauses = self._crawler.client, self._crawler.pauses
-        self.gossiped_peers: set[str] = set()
+        self.failures = failures or Failures(journal)
+        self.check_cancelled = check_cancelled
+        self.discovery: Mapping[str, Discovery] = {
+            url: FixedSeed(url) for url in only_from
+        } or node.peers.discovery
+        self.own_url, self.client, self.pauses = node.peers.own_url, node.peers.client, Pauses()
+        self.gossiped_peers = set(also_ask)
         """Replicas that seeds have introduced."""
         self.watched: frozenset[str] = frozenset()
         """Peers that every survey asks."""
@@ -88,15 +103,20 @@ class Finder:
             else:
                 asks = {_topic(asked): partial(self._find, method, asked) for asked in sought}
             look_ups += [LookUp(label, ask, topic, at_first) for topic, ask in asks.items()]
-        return self._crawler.survey(look_ups, self.watched)
-
-    def expect_silence(self, url: str) -> None:
-        """Surveys ask this peer, but do not wait for it until it has answered once."""
-        self._crawler.silent.add(url)
+        return self._survey(look_ups, self.watched)
 
     def ask(self, urls: Iterable[str]) -> Survey:
         """Start asking only these seeds."""
-        return self._crawler.survey([], urls)
+        return self._survey([], urls)
+
+    def find_complete(self, identity: Identity) -> tuple[list[Candidate], Survey]:
+        """Ask around until a seed has all of this payload, or all have answered. Return those that have it."""
+
+        def complete(survey: Survey) -> list[Candidate]:
+            return [found for found in self.candidates(survey, identity) if found.offer.complete]
+
+        survey = self.survey(identity).wait(lambda survey: bool(complete(survey)))
+        return complete(survey), survey
 
     def candidates(self, survey: Survey, identity: Identity | None) -> list[Candidate]:
         """Complete ones first, and among them the least busy."""
@@ -169,7 +189,7 @@ class Finder:
             if url not in matching and (
                 error.reason is not Reason.NO_SEED or url in others[:_OTHER_SEEDS_REPORTED]
             ):
-                self.journal.passed_over(url, error)
+                self.failures.add(url, error)
 
     def differences(self, identity: Identity, offer: Offer) -> Differences:
         """What rules the offer out, if anything does."""
@@ -203,11 +223,11 @@ class Finder:
 
     def give_up_on(self, url: str, generation: str | None, error: ForkError, seconds: float) -> None:
         """Report a seed's failure, and never ask for that publication again."""
-        self.journal.passed_over(url, error, seconds)
+        self.failures.add(url, error, seconds)
         if generation is not None:
             self.failed_generations.add(generation)
         if error.reason is Reason.STALLED:
-            self.expect_silence(url)
+            self.node.peers.note_stall(url, error)
 
     def manifest_of(self, candidate: Candidate, identity: Identity, kind: type[_Manifest]) -> _Manifest:
         """Fetch and validate a candidate's manifest. Raises ForkError."""
@@ -232,6 +252,11 @@ class Finder:
             raise ForkError(Reason.BAD_MANIFEST, "the manifest and the offer differ in size")
         return manifest
 
+    def _survey(self, look_ups: list[LookUp], urls: Iterable[str]) -> Survey:
+        return self.node.peers.survey(
+            look_ups, urls, rank=self.journal.rank, on_failure=self._note_silence, pauses=self.pauses
+        )
+
     def _find(self, method: Discovery, identity: Identity) -> list[str]:
         urls = self._named[method, _topic(identity)] = method.find(identity)
         if isinstance(method, DnsSeeds):
@@ -245,11 +270,9 @@ class Finder:
         return list({url: None for each in identities for url in self._named.get((method, _topic(each)), ())})
 
     def _note_silence(self, source: str, error: ForkError, seconds: float) -> None:
-        if source in self._from_dns and is_not_listening(error):
-            error = ForkError(
-                Reason.NO_SEED, "nothing listens there yet"
-            )  # A pod that starts beside this one.
-        self.journal.passed_over(source, error, seconds)
+        if source in self._from_dns and is_not_listening(error):  # A pod that starts beside this one.
+            error = ForkError(Reason.NO_SEED, "nothing listens there yet")
+        self.failures.add(source, error, seconds)
         if error.reason is Reason.UNVERIFIED_SEED and source not in self.unverified:
             self.unverified.append(source)
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from fastapi import FastAPI
 
-from rfork.discovery import open_discovery
+from rfork.discovery.peers import PeerTable
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.net.addresses import join_host_port, listen
 from rfork.net.connections import spare_descriptors
@@ -42,9 +42,7 @@ class SwarmNode:
         self.seeder: Seeder | None = None
         self.cannot_seed: ForkError | None = None
         with ExitStack() as undo:
-            self.discovery = open_discovery(settings)
-            for method in self.discovery.values():
-                undo.callback(method.close)
+            self.peers = undo.enter_context(PeerTable(settings))
             undo.callback(self.transports.close)
             try:
                 if listen:
@@ -63,7 +61,7 @@ class SwarmNode:
 
     def share_report(self, load_id: str, report: Report) -> None:
         """Leave a load's report with the planner, if there is one."""
-        for method in self.discovery.values():
+        for method in self.peers.discovery.values():
             method.keep_report(load_id, self.seeder.url if self.seeder else None, report)
 
     def __enter__(self) -> Self:
@@ -95,13 +93,15 @@ class SwarmNode:
             address = join_host_port(settings.advertised_host, listener.getsockname()[1])
             url = f"{settings.security.scheme}://{address}"
             stream = undo.enter_context(self.transports.start_stream(url, host, port and port + 1))
-            introductions = undo.enter_context(closing(Introductions(settings, self.discovery.values())))
-            audience = {**self.discovery, "introductions": introductions}
+            introductions = undo.enter_context(
+                closing(Introductions(settings, self.peers.discovery.values()))
+            )
+            audience = {**self.peers.discovery, "introductions": introductions}
             seeder = Seeder(url, settings, audience, self.transports, stream)
             app = create_app(seeder)
             if more_routes:
                 more_routes(app, seeder)
             undo.callback(HttpServer(app, listener, settings.security).close)
             undo.callback(Upkeep(seeder).close)
-            self.seeder = seeder
+            self.seeder, self.peers.own_url = seeder, url
             return undo.pop_all()

@@ -11,11 +11,12 @@ from rfork.net.addresses import detect_host, is_loopback, split_url
 from rfork.payload import HOST, Payload
 from rfork.settings import Settings
 from rfork.swarm.engines import Audience, Hold, SharedEngine
-from rfork.transfer import AgentConfig, TransferAgent, TransferError, create_agent
+from rfork.transfer import TransferAgent, create_agent
 from rfork.transfer.admissions import Admissions
 from rfork.transfer.backends import ENGINES, is_installed, is_ucx_forced_to_tcp
 from rfork.transfer.hardware import gpu_count, rdma_devices
 from rfork.transfer.stream import StreamAgent
+from rfork.transfer.types import AgentConfig, TransferError
 from rfork.util.log import logger
 from rfork.util.threads import worker_count
 

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from rfork.discovery import Planner, open_discovery
-from rfork.discovery.crawler import Crawler, everyone
+from rfork.discovery.peers import PeerTable
+from rfork.discovery.planner import Planner
 from rfork.discovery.static import is_gone
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.net.client import Client
@@ -81,15 +81,11 @@ class Fleet:
 
     def look_around(self, also: Collection[str] = ()) -> list[str]:
         """Add what discovery names now, and the seeds at `also`. Gives the names of the discovery methods."""
-        discovery = open_discovery(self.settings)
-        try:
-            for planner in (method for method in discovery.values() if isinstance(method, Planner)):
+        with PeerTable(self.settings) as peers:
+            for planner in (method for method in peers.discovery.values() if isinstance(method, Planner)):
                 with suppress(ForkError):  # The survey meets the outage too.
                     time.sleep(max(RELEARNING_SECONDS - planner.age(), 0))
-            survey = Crawler(self.settings).survey(everyone(discovery), also).wait()
-        finally:
-            for method in discovery.values():
-                method.close()
+            survey = peers.survey_everyone(also).wait()
         named = self.settings.seeds
         self._add(survey.statuses)
         for source, error in survey.failures.items():
@@ -100,7 +96,7 @@ class Fleet:
             # Only the workers of an engine have siblings.
             if (ranks := self.statuses[url].siblings) and updatable.isdisjoint(ranks):
                 self.failures.setdefault(url, _UPDATES_OFF)
-        return list(discovery)
+        return list(peers.discovery)
 
     def others_like(self, urls: Collection[str]) -> tuple[set[str], bool]:
         """The further replicas of their served names that these know of, and whether there can be no more."""

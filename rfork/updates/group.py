@@ -6,11 +6,9 @@ from contextlib import suppress
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 
 from rfork.checkpoint.content import Content
-from rfork.discovery import Planner
-from rfork.discovery.crawler import Crawler, everyone
+from rfork.discovery.planner import Planner
 from rfork.discovery.static import is_gone
 from rfork.errors import ForkError, printable
-from rfork.net.client import Client
 from rfork.protocol.groups import (
     GROUP_ROUTE,
     MAX_GROUP_MESSAGE_BYTES,
@@ -43,8 +41,8 @@ class GroupView:
         self._group = group
         self._content = content
         self._tell = tell
-        self._client = Client(node.settings.security, node.settings.stall_timeout)
-        self._planners = [method for method in node.discovery.values() if isinstance(method, Planner)]
+        self._client = node.peers.client
+        self._planners = [method for method in node.peers.discovery.values() if isinstance(method, Planner)]
         self._members: set[str] = set()
         """Those that this replica has asked, or that have asked it, which its discovery may not name."""
 
@@ -92,8 +90,7 @@ class GroupView:
 
     def members(self) -> Members:
         """Survey all that this replica's discovery names."""
-        crawler = Crawler(self._node.settings, rank=0)
-        survey = crawler.survey(everyone(self._node.discovery), set(self._members)).wait()
+        survey = self._node.peers.survey_everyone(set(self._members), rank=0).wait()
         urls = {
             status.url
             for status in survey.statuses.values()
@@ -116,7 +113,7 @@ class GroupView:
 
     def _ask_peers(self, count: int) -> None:
         named = set[str]()
-        for method in self._node.discovery.values():
+        for method in self._node.peers.discovery.values():
             with suppress(ForkError):
                 named.update(() if method in self._planners else method.everyone())
         ours = self.membership

@@ -15,6 +15,7 @@ from rfork.updates.group import GroupView
 from rfork.updates.source import VersionSource, as_fork_error, is_on_offer
 from rfork.updates.updater import Updater
 from rfork.util import threads
+from rfork.util.backoff import Backoff
 from rfork.util.log import format_bytes, logger
 
 _POLL_SECONDS = 0.02
@@ -72,7 +73,7 @@ class Replica:
         self._checks: dict[Ticket, _Job] = {}
         self._current: _Job | None = None
         self._thread: Future[None] | None = None
-        self._retry_at, self._retry_pause = 0.0, _FIRST_RETRY_SECONDS
+        self._catching_up = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
         self._closed = threading.Event()
 
     def find_target(self) -> Target | None:
@@ -148,7 +149,7 @@ class Replica:
         engine.open(failure)
         while not self._closed.wait(EXCHANGE_SECONDS):
             self.group.exchange()
-            if time.monotonic() > self._retry_at and self._is_behind():
+            if self._catching_up.is_due and self._is_behind():
                 self._catch_up()
 
     def _is_behind(self) -> bool:
@@ -202,10 +203,9 @@ class Replica:
         except ForkError as error:
             result = job.progress.failed(error)
         if result.error is None:
-            self._retry_at, self._retry_pause = 0, _FIRST_RETRY_SECONDS
+            self._catching_up.reset()
         else:
-            self._retry_at = time.monotonic() + self._retry_pause
-            self._retry_pause = min(2 * self._retry_pause, _LONGEST_RETRY_SECONDS)
+            self._catching_up.next_pause()
         record(self.updater, job.order, result)
         job.progress = result
 

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rfork.checkpoint.content import Content, checkpoint_identity
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.discovery.crawler import Survey
 from rfork.discovery.static import is_gone
 from rfork.errors import ForkError, Reason, RforkError, SettingsError
 from rfork.loading.checkpoint_reading import CheckpointReading
@@ -68,8 +67,12 @@ class ByteCounter:
 
     def journal(self, name: str) -> Journal:
         """For one more load."""
-        self._journals.append(journal := _Journal(name, self))
+        self._journals.append(journal := _Journal(name))
         return journal
+
+    def finder(self, name: str, node: SwarmNode, content: Content | None, seeds: Sequence[str]) -> Finder:
+        """Return a finder whose transfers this counter counts, and can cancel."""
+        return Finder(node, self.journal(name), content, also_ask=seeds, check_cancelled=self.check)
 
     def check(self) -> None:
         """Raises UpdateCancelled once it has been cancelled."""
@@ -91,18 +94,6 @@ class ByteCounter:
 
 class _Journal(Journal):
     is_kept = False
-
-    def __init__(self, name: str, counter: ByteCounter) -> None:
-        super().__init__(name)
-        self._counter = counter
-
-    def phase(self, name: str) -> AbstractContextManager[None]:
-        self._counter.check()
-        return super().phase(name)
-
-    def received(self, seed: str, transport: str, count: int, path: str = "tcp") -> None:
-        super().received(seed, transport, count, path)
-        self._counter.check()
 
 
 def on_all_ranks(
@@ -126,14 +117,8 @@ def is_on_offer(
     version: ExactVersion, node: SwarmNode, seeds: Sequence[str] = (), *, or_maybe: bool = False
 ) -> bool:
     """Whether a peer has all of it. With `or_maybe`, a peer that is silent may have it too."""
-    finder = Finder(node, ByteCounter().journal(version.model))
-    finder.gossiped_peers.update(seeds)
-
-    def has_it(survey: Survey) -> bool:
-        return any(found.offer.complete for found in finder.candidates(survey, version.identity))
-
-    survey = finder.survey(version.identity).wait(has_it)
-    return has_it(survey) or (or_maybe and not all(map(is_gone, survey.failures.values())))
+    holders, survey = Finder(node, _Journal(version.model), also_ask=seeds).find_complete(version.identity)
+    return bool(holders) or (or_maybe and not all(map(is_gone, survey.failures.values())))
 
 
 @dataclass(eq=False)
@@ -197,11 +182,8 @@ class VersionSource:
         cls, order: Order, node: SwarmNode, counter: ByteCounter, held: Callable[[], list["VersionSource"]]
     ) -> "VersionSource":
         """Wait until somebody offers NAME@VERSION, or it is held here."""
-        finder, wanted = (
-            Finder(node, counter.journal(order.model)),
-            published_identity(order.model, order.digest),
-        )
-        finder.gossiped_peers.update(order.seeds)
+        finder = counter.finder(order.model, node, None, order.seeds)
+        wanted = published_identity(order.model, order.digest)
         deadline = time.monotonic() + order.wait_seconds
         polls = False
         while True:
@@ -260,8 +242,7 @@ class VersionSource:
 
     def reading(self, node: SwarmNode, counter: ByteCounter, *, asks: bool = True) -> CheckpointReading:
         """To take its tensors one by one, in bounded memory. Unless it `asks`, files go before peers."""
-        finder = Finder(node, counter.journal(self.name), self.content)
-        finder.gossiped_peers.update(self.seeds)
+        finder = counter.finder(self.name, node, self.content, self.seeds)
         has_files = self.content and self.content.has_files and node.settings.fallback
         survey = None if has_files and not asks else finder.survey(self.pin.identity).wait()
         return CheckpointReading(self.pin.identity, finder, survey)

@@ -6,16 +6,16 @@ from contextlib import ExitStack, closing, suppress
 from rfork.errors import ForkError, Reason, RforkError
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
+from rfork.loading.host_checkpoint import HostSink
 from rfork.loading.load import Load, load, offer
 from rfork.loading.retention import room_for_copy
-from rfork.loading.search import LoadRequest, Search
-from rfork.loading.sink import Sink
+from rfork.loading.search import LoadRequest
 from rfork.loading.sources import LiveSeeds, Origin
 from rfork.payload import Payload
 from rfork.payload.chunks import chunk_size_for
 from rfork.protocol.updates import Pin
 from rfork.swarm.node import SwarmNode
-from rfork.updates.blocks import MappedBlock, Region, map_blocks
+from rfork.updates.blocks import Region, map_blocks
 from rfork.updates.difference import difference_identity, rebuild, take_difference
 from rfork.updates.source import ByteCounter, UpdateCancelled, VersionSource
 from rfork.updates.version import Version, capture, digest_of_tensors
@@ -42,9 +42,7 @@ def stage(
         return staging.publish(load(staging, [LiveSeeds(), *storage], node, counter.journal(source.name)))
 
 
-class _Staging(Sink[TensorManifest]):
-    kind = TensorManifest
-
+class _Staging(HostSink[Version]):
     def __init__(
         self, source: VersionSource, base: Version | None, node: SwarmNode, counter: ByteCounter, check: Check
     ) -> None:
@@ -54,19 +52,24 @@ class _Staging(Sink[TensorManifest]):
         self._counter = counter
         self._check = check
         self._room = ExitStack()
-        self._version: Version | None = None
         self._difference: Version | None = None
 
     def request(self) -> LoadRequest:
         source = self._source
         reads = bool(source.content and source.content.has_files)
-        return LoadRequest(source.pin.identity, source.content, also_ask=source.seeds, waits=reads)
+        return LoadRequest(
+            source.pin.identity,
+            source.content,
+            also_ask=source.seeds,
+            waits=reads,
+            check_cancelled=self._counter.check,
+        )
 
-    def allocate(self, manifest: TensorManifest) -> list[MappedBlock]:
+    def make(self, manifest: TensorManifest) -> Version:
         _check_form(manifest)
         if self._source.pin.digest not in (None, digest_of_tensors(manifest)):
             raise ForkError(Reason.DIGEST_MISMATCH, "the seed has other tensors under this name")
-        self._drop_version()
+        super().reset()
         held = self._base.unchanged_blocks(manifest) if self._base else [None] * len(manifest.storages)
         pairs, region = list(zip(held, manifest.storages, strict=True)), Region()
         try:
@@ -74,23 +77,19 @@ class _Staging(Sink[TensorManifest]):
             extents = map_blocks([block or region.reserve(storage.nbytes) for block, storage in pairs])
         finally:
             del held, pairs  # A traceback would keep this frame, and with it the base's blocks.
-        self._version = Version(manifest, extents)
-        return extents
+        return Version(manifest, extents)
 
     def prefill(self, payload: Payload) -> None:
-        if self._base and self._version:
-            manifest = self._version.manifest
+        payload.retained_bytes = payload.manifest.nbytes
+        if self._base and self.checkpoint:
+            manifest = self.checkpoint.manifest
             self._fetch_difference(self._base, manifest)
             rebuild(payload, manifest, self._base, self._difference)
             self._counter.ready_bytes = int(manifest.chunks.length[~payload.missing].sum())
 
-    def commit(self, search: Search[TensorManifest]) -> None:
-        if self._version and search.payload:
-            self._version.names = search.payload.names
-
     def reset(self) -> None:
         self._drop_difference()
-        self._drop_version()
+        super().reset()
 
     def read(self) -> None:
         """Read storage. Which tensors have changed is not known until they have been read."""
@@ -99,7 +98,7 @@ class _Staging(Sink[TensorManifest]):
         self._admit(reading.manifest, reading.manifest.nbytes)
         with closing(self._tensors(reading)) as tensors:
             version = capture(tensors, lambda _: reading.manifest.identity, self._base, reading.names)
-        self._version = version
+        self.checkpoint = version
         if content and reading.begun_with is None:
             content.check_unchanged()
         self._check(version.manifest)  # Now with its digests.
@@ -109,31 +108,22 @@ class _Staging(Sink[TensorManifest]):
                 difference.publication = offer(difference.payload, self._node, self._counter.journal(name))
             self._difference = difference
 
-    def describe(self) -> Payload:
-        return self._version.payload() if self._version else super().describe()
-
     def publish(self, loaded: Load) -> Version:
         """Offer the version that has been loaded, and hand it over."""
-        if (version := self._version) is None:
+        if (version := self.checkpoint) is None:
             raise ForkError(Reason.INCOMPLETE, "nothing was staged")
         try:
             loaded.publish()
         finally:  # The update may be called off just after the offer, which `close` then withdraws.
             version.publication = loaded.publication
-        version.difference, self._difference, self._version = self._difference, None, None
+        version.difference, self._difference, self.checkpoint = self._difference, None, None
         return version
 
     def close(self) -> None:
         """Let go of all memory now: a search refers to this object until the next collection."""
         self._room.close()
-        self._drop_difference()
-        self._drop_version()
+        self.reset()
         self._base = None
-
-    def _drop_version(self) -> None:
-        version, self._version = self._version, None
-        if version:
-            version.discard()
 
     def _tensors(self, reading: CheckpointReading) -> NamedTensors:
         with closing(stream_tensors(reading)) as tensors:

@@ -11,11 +11,11 @@ import torch
 
 from rfork.checkpoint.stored.shards import StoredTensor
 from rfork.errors import ForkError, Reason
+from rfork.loading.host_checkpoint import HostCheckpoint
 from rfork.loading.stored_chunks import views_of
 from rfork.payload import Integers, OfferedNames, Payload
 from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity, digest_of
-from rfork.swarm.offering.publication import Publication
 from rfork.updates.blocks import Block, MappedBlock, Place, Region, map_blocks, map_privately
 from rfork.util.memory import host_view
 from rfork.weights.extent import Extent
@@ -42,18 +42,12 @@ class SharedMemoryHandle(NamedTuple):
         return ((view.name, _tensor(extents, view)) for view in self.views)
 
 
-class Version:
-    """Nothing writes to it once it is whole."""
+class Version(HostCheckpoint):
+    """A version is a host checkpoint that other ranks can map, and that shares unchanged tensors with the next."""
 
-    def __init__(
-        self, manifest: TensorManifest, extents: Sequence[MappedBlock], names: OfferedNames | None = None
-    ) -> None:
-        self.manifest = manifest
-        self.extents = extents
-        self.names = names
-        self.difference: Version | None = None
-        """From the version before, for peers that hold that one."""
-        self.publication: Publication | None = None
+    extents: Sequence[MappedBlock]
+    difference: "Version | None" = None
+    """The changes from the version before, for peers that hold that one."""
 
     @cached_property
     def digest(self) -> str:
@@ -61,7 +55,6 @@ class Version:
         return digest_of_tensors(self.manifest)
 
     def payload(self) -> Payload:
-        """To offer."""
         return Payload(self.manifest, self.extents, self.names, retained_bytes=self.manifest.nbytes)
 
     def share(self) -> SharedMemoryHandle:
@@ -108,17 +101,14 @@ class Version:
         return np.where(firsts[chunks.storage] < 0, -1, firsts[chunks.storage] + chunks.position)
 
     def discard(self, drain_seconds: float = 0) -> None:
-        """Stop offering it, and let go of its memory now.
+        super().discard(drain_seconds)
+        difference, self.difference = self.difference, None
+        if difference:
+            difference.discard(drain_seconds)
 
-        A traceback may refer to it, or to a payload of it, until the next collection, which vLLM puts off.
-        """
-        if self.publication:
-            self.publication.withdraw(drain_seconds)
-        if self.difference:
-            self.difference.discard(drain_seconds)
+    def _give_pages_back(self) -> None:
         for extent in self.extents:
             extent.let_go()
-        self.extents, self.difference = [], None
 
     @cached_property
     def _views(self) -> dict[str, View]:

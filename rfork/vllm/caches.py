@@ -121,7 +121,6 @@ class WorkerCaches:
         swarm.before_compiling(
             is_warm=self._was_warm,
             waits=compiles and not cache_identity.bakes_in_weights(config),
-            also_ask=self._seeding.seeds_of_weights,
         )
         if swarm.files and swarm.has_exact_set and compiles:
             if swarm.files.manifest.labels.get(_COMPILED_FOR) == self._compiled_for:

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
-from rfork.discovery.crawler import Survey
+from rfork.discovery.peers import Survey
 from rfork.errors import ForkError, Reason
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.checkpoint_stream import stream_tensors

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
-from rfork.discovery.crawler import Survey
+from rfork.discovery.peers import Survey
 from rfork.errors import ForkError, Reason
 from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.load import Load, Source, SourceFailed
@@ -80,7 +80,7 @@ class ModelSink(Sink[TensorManifest]):
             search.release(_RELAY_LINGER_SECONDS)
         with built.journal.phase("process"):
             if isinstance(layout, ProcessedLayout):
-                self._process_forked(layout, manifest, {address for address, _, _ in forked})
+                self._process_forked(layout, search, {address for address, _, _ in forked})
             else:
                 built.builder.fill_and_process(lambda: None)
         # The seed may have small files that this replica lacks, and its graphs are filed under those.
@@ -129,7 +129,7 @@ class ModelSink(Sink[TensorManifest]):
         try:
             self._feed(load.search.finder, None)
         except SourceFailed as failed:
-            load.journal.passed_over("shared reading", cast(ForkError, failed.error))
+            load.failures.add("shared reading", cast(ForkError, failed.error))
             raise
 
     def _rebuild(self) -> None:
@@ -150,8 +150,10 @@ class ModelSink(Sink[TensorManifest]):
             if stays:
                 self._kept.keep_registered(payload)
 
-    def _process_forked(self, layout: ProcessedLayout, manifest: TensorManifest, forked: set[int]) -> None:
-        built = self._built
+    def _process_forked(
+        self, layout: ProcessedLayout, search: Search[TensorManifest], forked: set[int]
+    ) -> None:
+        built, manifest = self._built, search.manifest
 
         def process() -> list[Extent]:
             layout.before_processing(manifest)
@@ -161,7 +163,7 @@ class ModelSink(Sink[TensorManifest]):
         extents = together(built.ranks, "post-processing the seed's tensors", process)
         if isinstance(extents, ForkError):
             if extents.reason is not Reason.RANK_FAILED:
-                built.journal.refused(extents)
+                search.finder.failures.add(", ".join(sorted(search.finder.proven)), extents)
             raise extents.detached()
         if {extent.address for extent in extents} != forked:
             self._kept.release_registration()

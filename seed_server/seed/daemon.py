@@ -11,7 +11,7 @@ from rfork.settings import Settings
 from rfork.swarm.transports import Transports
 from rfork.util import threads
 from rfork.util.log import format_bytes, logger
-from seed_server.seed.budget import Budget
+from seed_server.seed.cache import MemoryCache
 from seed_server.seed.models import identify, open_checkpoints
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Daemon:
     def __init__(self, options: Options, settings: Settings) -> None:
         self._options = options
         self._settings = settings
-        self._budget = Budget(options.max_memory)
+        self._cache = MemoryCache(options.max_memory)
         self._node: SwarmNode | None = None
         self._opening = threading.Lock()
         self._stopping = threading.Event()
@@ -49,7 +49,7 @@ class Daemon:
         checkpoints = open_checkpoints(self._options.models, self._settings)
         if checkpoints:
             names = " with ".join(checkpoint.name for checkpoint in checkpoints)
-            self._budget.check(names, sum(checkpoint.nbytes or 0 for checkpoint in checkpoints))
+            self._cache.check(names, sum(checkpoint.nbytes or 0 for checkpoint in checkpoints))
         self._serve(checkpoints)
 
     def close(self, drain_seconds: float) -> None:
@@ -64,10 +64,11 @@ class Daemon:
         from rfork.swarm.node import SwarmNode
         from seed_server.seed.file_keeper import FileKeeper
         from seed_server.seed.mirror import Mirror
+        from seed_server.seed.poller import Poller
         from seed_server.seed.routes import add_model_routes
         from seed_server.seed.store import Store
 
-        store = Store(self._budget)
+        store = Store(self._cache)
         with self._opening:
             if self._stopping.is_set():
                 return
@@ -77,11 +78,12 @@ class Daemon:
             raise SettingsError(str(node.cannot_seed))
         seeder.ready_when = lambda: self._ready
         seeder.mirror = self._options.mirror
+        poller = Poller(node.peers)
         if self._settings.caches != "off":
-            keeper = FileKeeper(node, seeder, self._options.max_file_memory)
+            keeper = FileKeeper(node, seeder, poller, self._options.max_file_memory)
             threads.start("files", keeper.run, self._options.poll_interval)
         if self._options.mirror:
-            store.mirror = Mirror(node, seeder, self._budget, self._options.mirrored_models)
+            store.mirror = Mirror(node, seeder, self._cache, poller, self._options.mirrored_models)
         logger.info("rfork: listening on %s", seeder.url)
         print(seeder.url, flush=True)
         try:
@@ -90,7 +92,7 @@ class Daemon:
             while not seeder.draining:
                 if not self._ready and store.has_required and not (store.mirror and store.mirror.step()):
                     self._ready = True
-                    logger.info("rfork: ready at %s, holding %s", seeder.url, format_bytes(self._budget.used))
+                    logger.info("rfork: ready at %s, holding %s", seeder.url, format_bytes(self._cache.used))
                 elif not (store.load_next(node) or (store.mirror and store.mirror.step())):
                     store.changed.wait(self._options.poll_interval)
         except RforkError:

@@ -1,8 +1,10 @@
 """Copying the sets of files that replicas offer, so that they outlive the last replica."""
 
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import cast
 
 from rfork.caches.file_set import FileSet
 from rfork.caches.key import CacheKey
@@ -12,34 +14,41 @@ from rfork.loading.load import load
 from rfork.loading.search import LoadRequest, Search
 from rfork.loading.sink import Sink
 from rfork.loading.sources import LiveSeeds
+from rfork.payload import Manifest
 from rfork.payload.segment import HostBuffer
+from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Offer
 from rfork.report.journal import CacheJournal
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.publication import Publication
 from rfork.swarm.offering.seeder import Seeder
 from rfork.util import threads
+from rfork.util.backoff import BackoffTable
 from rfork.util.log import format_bytes, logger
 from rfork.util.memory import available_memory
-from seed_server.seed.backoff import Backoff
-from seed_server.seed.budget import MARGIN_BYTES
-from seed_server.seed.kept_files import KeptFiles, size_of
-from seed_server.seed.replicas import Replicas
+from seed_server.seed.cache import MARGIN_BYTES, Item, MemoryCache
+from seed_server.seed.poller import RETRY_SECONDS, Poller
 
 _MAX_PEERS_AT_ONCE = 8
 _MAX_REMEMBERED = 1 << 16
+# Well within the 1,024 that a status can list.
+_MAX_SETS = 512
+# A manifest is held as it was sent, and parsed.
+_MANIFEST_OVERHEAD = 8
 
 
 class FileKeeper:
     """With a cache key it keeps only what that key signed. Without, it leaves the check to the replicas."""
 
-    def __init__(self, node: SwarmNode, seeder: Seeder, limit: int) -> None:
+    def __init__(self, node: SwarmNode, seeder: Seeder, poller: Poller, limit: int) -> None:
         self._node = node
         self._seeder = seeder
-        self._kept = KeptFiles(seeder, limit)
+        self._limit, self._cache = limit, MemoryCache(limit)
         self._key: CacheKey | None = None
-        self._replicas = Replicas(node, seeder)
-        self._failing = Backoff()
+        self._poller = poller
+        seeder.on_introduction = poller.introduce
+        self._failing = BackoffTable(*RETRY_SECONDS)
         self._settled: dict[tuple[str, str], None] = {}
         """By URL and generation, the offers that have been copied or turned down."""
         self._busy: set[str] = set()
@@ -49,14 +58,14 @@ class FileKeeper:
     def run(self, poll_interval: float) -> None:
         """Until the daemon drains. Each peer's sets are copied on a thread, so a slow one delays no other."""
         while not self._seeder.draining:
-            if news := self._replicas.news(poll_interval):
+            if news := self._poller.news(poll_interval):
                 self._follow_key()
             for url, status in news:
                 offers = [
                     o for o in self._once_each(status.file_offers) if o.complete and self._is_new(url, o)
                 ]
                 if offers:
-                    self._replicas.ask_again(url)
+                    self._poller.ask_again(url)
                 if offers and url not in self._busy and len(self._busy) < _MAX_PEERS_AT_ONCE:
                     self._busy.add(url)
                     threads.start("files", self._copy_all, url, offers)
@@ -105,16 +114,16 @@ class FileKeeper:
         key = self._key_of(offer)
         if key is None and self._node.settings.cache_key:
             return self._tell_once(f"not keeping files signed with another cache key, as those of {url} are")
-        if self._kept.holds(offer.fingerprint):
+        if self._holds(offer.fingerprint):
             return None
         journal = CacheJournal(offer.model, offer.rank)
         finder = Finder(self._node, journal)
         manifest = finder.manifest_of(Candidate(url, offer), offer.identity, FileManifest)
         if key:
             manifest.check_signature(key)
-        if not self._kept.lacks(manifest):
+        if not self._lacks(manifest):
             return None
-        if (size := size_of(manifest)) > self._kept.room(key is not None):
+        if (size := _size_of(manifest)) > self._limit - (0 if key else self._trusted_bytes):
             return self._tell_once(
                 f"not keeping {printable(offer.model)}, which needs {format_bytes(size)}: raise --max-file-memory"
             )
@@ -122,7 +131,7 @@ class FileKeeper:
             raise ForkError(Reason.OUT_OF_MEMORY, f"the seed has no room for {format_bytes(size)}")
         loaded = load(_Copy(url, manifest, key), [LiveSeeds()], self._node, journal)
         if publication := loaded.publish(required=True):
-            self._kept.add(manifest, publication, key is not None)
+            self._keep(Item(printable(offer.model), False, key is not None, size, publication), publication)
             logger.info(
                 "rfork: keeping %s rank %d from %s (%s%s)",
                 printable(offer.model),
@@ -133,10 +142,67 @@ class FileKeeper:
             )
         return None
 
+    @property
+    def _trusted_bytes(self) -> int:
+        return sum(item.nbytes for item in self._cache.items if item.is_trusted)
+
+    def _holds(self, fingerprint: str) -> bool:
+        """Return whether that very set is on offer. A replica has just shown it, which counts as a use."""
+        for item, publication in self._cache.evictable.items():
+            if publication.manifest.fingerprint == fingerprint:
+                item.wanted_at = time.monotonic()
+                return True
+        return False
+
+    def _lacks(self, manifest: FileManifest) -> bool:
+        """Return whether it is better than any set of its identity that the daemon offers."""
+        offered = (each.manifest for each in self._seeder.offered(files=True) if each.complete)
+        return all(_supersedes(manifest, ours) for ours in offered if ours.identity == manifest.identity)
+
+    def _keep(self, new: Item, copied: Publication) -> None:
+        """Keep one set for each identity. Only now is room made, so that a copy which fails costs no other."""
+        with self._lock:
+            kept = self._cache.evictable
+            same = [item for item, each in kept.items() if _subject(item, each) == _subject(new, copied)]
+            if not all(_supersedes(copied.manifest, kept[item].manifest) for item in same):
+                return self._withdraw(new)  # Two copies were made at once.
+            self._cache.add(new)
+            for item in same:
+                self._withdraw(item)
+            while len(self._cache.items) > _MAX_SETS or self._cache.used > self._limit:
+                victim = min(self._cache.items, key=lambda item: (item.is_trusted, item.used_at))
+                size = format_bytes(victim.nbytes)
+                logger.info("rfork: evicted %s (%s): --max-file-memory keeps more", victim.subject, size)
+                self._withdraw(victim)
+
+    def _withdraw(self, item: Item) -> None:
+        self._cache.forget([item])
+        if item.publication:
+            item.publication.stop_admitting()
+        threads.start("files", self._cache.remove, [item], self._seeder.settings.stall_timeout)
+
     def _tell_once(self, message: str) -> None:
         if (topic := message.partition(",")[0]) not in self._told and len(self._told) < _MAX_REMEMBERED:
             self._told.add(topic)
             logger.warning("rfork: %s", message)
+
+
+def _size_of(manifest: FileManifest) -> int:
+    return manifest.nbytes + _MANIFEST_OVERHEAD * len(manifest.body)
+
+
+def _subject(item: Item, publication: Publication) -> Identity:
+    """A set that was checked stands for all of our cache keys, since it is signed again with each."""
+    identity = publication.manifest.identity
+    return under_key(identity) if item.is_trusted else identity
+
+
+def _supersedes(new: Manifest, old: Manifest) -> bool:
+    """Compare two sets of one identity by what is signed, so that an old set which is offered again never wins."""
+    new, old = cast(FileManifest, new), cast(FileManifest, old)
+    if new.labels == old.labels and new.nbytes != old.nbytes:
+        return new.nbytes > old.nbytes  # Caches grow.
+    return new.written_at > old.written_at
 
 
 @dataclass

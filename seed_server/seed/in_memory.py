@@ -7,36 +7,33 @@ from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed
 from rfork.checkpoint.stored.checkpoint import Checkpoint
-from rfork.discovery.crawler import Survey
+from rfork.discovery.peers import Survey
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.checkpoint_reading import CheckpointReading
+from rfork.loading.host_checkpoint import HostCheckpoint, HostSink
 from rfork.loading.load import SourceFailed, load
 from rfork.loading.search import LoadRequest
-from rfork.loading.sink import Sink
 from rfork.loading.sources import CheckpointSeeds, LiveSeeds, Origin
 from rfork.loading.stored_chunks import views_of
-from rfork.payload import Payload
 from rfork.payload.chunks import as_hex
 from rfork.payload.manifest import Storage
 from rfork.protocol.identity import Identity
 from rfork.report.journal import Journal
 from rfork.settings import Settings
+from rfork.swarm.fetching.reader_group import MAX_CO_READERS
+from rfork.swarm.fetching.shared_reading import SharedReading
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
-from rfork.swarm.offering.publication import Publication
-from rfork.swarm.sharing.reader_group import MAX_FELLOWS
-from rfork.swarm.sharing.reading import SharedReading
 from rfork.util import threads
-from rfork.weights.extent import Extent
 from rfork.weights.manifest import TensorManifest
-from seed_server.seed.arena import Arena
+from seed_server.seed.cache import Item, MemoryCache
 
 
-def hold(checkpoint: Checkpoint, identity: Identity, arena: Arena, node: SwarmNode) -> Publication | None:
-    """Load the checkpoint into `arena`, which the caller releases, and offer it. Raises RforkError."""
+def hold(checkpoint: Checkpoint, identity: Identity, cache: MemoryCache, item: Item, node: SwarmNode) -> None:
+    """Load a checkpoint into an item of the cache, and offer it. After an RforkError, the caller removes the item."""
     # A model that is added while the daemon runs may bring a version of its own.
     settings = node.settings.model_copy(update={"weights_version": identity.weights_version})
-    held = _InMemory(checkpoint, identity, arena, settings)
+    held = _ModelSink(checkpoint, identity, cache, item, settings)
     why_not = checkpoint.unreadable or (
         not node.settings.fallback and "`fallback` is off, so storage is not read"
     )
@@ -53,33 +50,34 @@ def hold(checkpoint: Checkpoint, identity: Identity, arena: Arena, node: SwarmNo
         held.leave(lingers=publication is not None)
     if publication and "max_readers" not in node.settings.model_fields_set:
         # There is no inference to protect, and readers that take turns draw one copy between them.
-        publication.readers.limit = MAX_FELLOWS
-    return publication
+        publication.readers.limit = MAX_CO_READERS
+    item.publication = publication
 
 
-class _InMemory(Sink[TensorManifest]):
-    kind = TensorManifest
-
-    def __init__(self, checkpoint: Checkpoint, identity: Identity, arena: Arena, settings: Settings) -> None:
-        self._checkpoint = checkpoint
+class _ModelSink(HostSink[HostCheckpoint]):
+    def __init__(
+        self, stored: Checkpoint, identity: Identity, cache: MemoryCache, item: Item, settings: Settings
+    ) -> None:
+        self._stored = stored
         self._identity = identity
-        self._arena = arena
+        self._cache, self._item = cache, item
         self._settings = settings
         self._reading: SharedReading | None = None
 
     def request(self) -> LoadRequest:
-        return LoadRequest(self._identity, self._checkpoint.content, checkpoint=self._identity)
+        return LoadRequest(self._identity, self._stored.content, checkpoint=self._identity)
 
-    def allocate(self, manifest: TensorManifest) -> list[Extent]:
-        ours = self._checkpoint
+    def make(self, manifest: TensorManifest) -> HostCheckpoint:
+        ours = self._stored
         if manifest.layout != "checkpoint" or manifest.nbytes > (ours.nbytes or math.inf):
             raise ForkError(Reason.BAD_MANIFEST, f"the manifest is not that of {ours.name}, or is larger")
         if ours.tensors is not None and manifest.views != views_of(ours.tensors):
             raise ForkError(Reason.TENSOR_MISMATCH, f"the seed's tensors are not those of {ours.name}")
-        return self._arena.allocate([storage.nbytes for storage in manifest.storages])
+        return self._cache.allocate(self._item, manifest)
 
     def reset(self) -> None:
-        self._arena.release()
+        super().reset()
+        self._cache.remove([self._item])
 
     def join(self, finder: Finder, survey: Survey) -> None:
         """Join the peers that are reading the checkpoint. Raises SourceFailed."""
@@ -91,8 +89,9 @@ class _InMemory(Sink[TensorManifest]):
 
     def read(self, finder: Finder, survey: Survey | None) -> None:
         """Read storage together with whoever else does, and serve the chunks as they come."""
-        ours, checkpoint = self._checkpoint, CheckpointReading(self._identity, finder, survey)
-        extents = self.allocate(found := checkpoint.manifest)
+        ours, checkpoint = self._stored, CheckpointReading(self._identity, finder, survey)
+        self.checkpoint = held = self.make(found := checkpoint.manifest)
+        extents = held.extents
         self._reading = checkpoint.start(whole=extents)
         self._reading.finish()
         identity, names = found.identity, checkpoint.names
@@ -108,13 +107,10 @@ class _InMemory(Sink[TensorManifest]):
             for extent, (start, end) in zip(extents, pairwise(first.tolist()), strict=True)
         ]
         fields = {"layout", "algorithm", "chunk_size", "views"}
-        manifest = TensorManifest(
-            identity=identity, storages=storages, **{f: getattr(found, f) for f in fields}
+        held.names, held.manifest = (
+            names,
+            TensorManifest(identity=identity, storages=storages, **{f: getattr(found, f) for f in fields}),
         )
-        self._payload = Payload(manifest, extents, names)
-
-    def describe(self) -> Payload:
-        return self._payload
 
     def leave(self, *, lingers: bool) -> None:
         """End the shared reading, once the whole checkpoint is on offer or never will be."""

@@ -7,24 +7,21 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from rfork.discovery.crawler import Crawler, everyone
 from rfork.errors import ForkError, Reason, printable
+from rfork.loading.host_checkpoint import HostCheckpoint, HostSink
 from rfork.loading.load import load
 from rfork.loading.search import LoadRequest
-from rfork.loading.sink import Sink
 from rfork.loading.sources import LiveSeeds
 from rfork.protocol.messages import Offer, Status
 from rfork.report.journal import Journal
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.seeder import Seeder
+from rfork.util.backoff import BackoffTable
 from rfork.util.log import format_bytes, logger
-from rfork.weights.extent import Extent
 from rfork.weights.manifest import TensorManifest
-from seed_server.seed.arena import Arena
-from seed_server.seed.backoff import Backoff
-from seed_server.seed.budget import Budget
-from seed_server.seed.copies import Copies
+from seed_server.seed.cache import Item, MemoryCache
 from seed_server.seed.policy import Amount, Bundle, Held, Key, bundles_of, choose_victims, key_among, key_of
+from seed_server.seed.poller import RETRY_SECONDS, Poller
 
 # Well within the 1,024 offers that a status can list.
 _MAX_COPIES = 512
@@ -35,16 +32,17 @@ _REMEMBER_SECONDS = 3600
 class Mirror:
     """Watches its peers, and copies what they offer for as long as there is room."""
 
-    def __init__(self, node: SwarmNode, seeder: Seeder, budget: Budget, models: Collection[str]) -> None:
+    def __init__(
+        self, node: SwarmNode, seeder: Seeder, cache: MemoryCache, poller: Poller, models: Collection[str]
+    ) -> None:
         """With `models`, it copies only those."""
         self._node = node
         self._seeder = seeder
-        self._budget = budget
+        self._cache = cache
         self._models = models
-        self._crawler = Crawler(node.settings, seeder.url)
+        self._poller = poller
         self._complaints: set[tuple[str, Reason]] = set()
-        self._copies = Copies()
-        self._failing = Backoff()
+        self._failing = BackoffTable(*RETRY_SECONDS)
         self._seen: dict[str, tuple[float, float]] = {}
         """When each generation was first seen, and last."""
         self._turned_down: set[str] = set()
@@ -55,7 +53,7 @@ class Mirror:
 
     def step(self) -> bool:
         """Look around, and copy at most one bundle, as the view is stale by then. True if it did."""
-        survey = self._crawler.survey(everyone(self._node.discovery)).wait()
+        survey = self._poller.look_around()
         statuses, failures = survey.statuses, survey.failures
         for source, error in failures.items():
             if (source, error.reason) not in self._complaints:
@@ -66,14 +64,9 @@ class Mirror:
         self._drop_old_targets(bundles)
         return any(map(self._take, bundles))
 
-    @property
-    def nbytes(self) -> int:
-        """Of its copies. Any thread may ask."""
-        return self._copies.nbytes
-
     def yield_room(self, nbytes: int) -> None:
         """Evict the least recently used until that much is free, if evicting is enough."""
-        victims = choose_victims(Amount(nbytes - self._budget.room, 0), self._copies.held(), math.inf)
+        victims = choose_victims(Amount(nbytes - self._cache.room, 0), self._groups(), math.inf)
         self._make_room(victims or [], nbytes)
 
     def _drop_old_targets(self, bundles: list[Bundle]) -> None:
@@ -84,9 +77,9 @@ class Mirror:
                 targets[bundle.version_of].update(key_of(offer.identity) for offer in bundle.offers)
         before, self._versions = self._versions, self._versions | targets
         outdated = set[Key]().union(*before.values()).difference(*self._versions.values())
-        for held in self._copies.held():
+        for held in self._groups():
             if held.keys <= outdated:
-                self._copies.evict(held, self._node.settings.stall_timeout)
+                self._evict(held)
 
     def _take_note(self, statuses: Mapping[str, Status]) -> None:
         now = time.monotonic()
@@ -108,20 +101,20 @@ class Mirror:
         offers = {key_among(offer, held): offer for offer in bundle.offers}
         ours = {key_of(offer.identity) for offer in held}
         lacking = [offer for key, offer in offers.items() if key not in ours]
-        self._copies.keep_together(set(offers))
+        self._keep_together(set(offers))
         if not lacking or not all(self._sources[offer.fingerprint] for offer in lacking):
             return False
         nbytes = sum(offer.bytes for offer in lacking)
         victims = choose_victims(
-            Amount(nbytes - self._budget.room, len(self._copies) + len(lacking) - _MAX_COPIES),
-            [held for held in self._copies.held() if held.keys.isdisjoint(offers)],
+            Amount(nbytes - self._cache.room, len(self._copies) + len(lacking) - _MAX_COPIES),
+            [held for held in self._groups() if held.keys.isdisjoint(offers)],
             self._wanted_since(bundle),
         )
         if victims is None:
             self._turn_down(lacking, nbytes)
             return False
         copied = all(self._copy(offer, victims) for offer in lacking)
-        self._copies.keep_together(set(offers))
+        self._keep_together(set(offers))
         return copied
 
     def _turn_down(self, offers: Iterable[Offer], nbytes: int) -> None:
@@ -132,46 +125,79 @@ class Mirror:
                 "Raise --max-memory, or give the mirror more memory",
                 printable(next(iter(new.values())).model),
                 format_bytes(nbytes),
-                format_bytes(max(self._budget.room, 0)),
-                format_bytes(self._budget.used),
+                format_bytes(max(self._cache.room, 0)),
+                format_bytes(self._cache.used),
             )
 
     def _copy(self, offer: Offer, victims: list[Held]) -> bool:
-        sources, arena = self._sources[offer.fingerprint], Arena(self._budget, printable(offer.model))
-        copy = _Copy(offer, list(sources), arena, partial(self._make_room, victims))
+        sources, item = self._sources[offer.fingerprint], Item(printable(offer.model))
+        copy = _Copy(offer, list(sources), self._cache, item, partial(self._make_room, victims))
         try:
             loaded = load(copy, [LiveSeeds()], self._node, Journal(offer.model, offer.rank))
-            publication = loaded.publish(required=True)
+            item.publication = loaded.publish(required=True)
         except ForkError:
-            arena.release()
+            self._cache.remove([item])
             for generation in sources.values():
                 self._failing.failed(generation)
             sources.clear()
             return False
-        if publication:
-            self._copies.add(publication, arena)
-        return publication is not None
+        item.companions, item.wanted_at = frozenset([item]), time.monotonic()
+        return item.publication is not None
+
+    @property
+    def _copies(self) -> dict[Key, Item]:
+        return {key_of(offer.manifest.identity): item for item, offer in self._cache.evictable.items()}
+
+    def _keep_together(self, keys: set[Key]) -> None:
+        """These copies are only evicted as one."""
+        items = frozenset(
+            each for key, item in self._copies.items() if key in keys for each in item.companions
+        )
+        for item in items:
+            item.companions = items
+
+    def _groups(self) -> list[Held]:
+        """Return the groups of copies that could be evicted."""
+        keys = {item: key for key, item in self._copies.items()}
+        return [
+            Held(
+                frozenset(keys[item] for item in group),
+                Amount(sum(item.nbytes for item in group), len(group)),
+                max(item.used_at for item in group),
+            )
+            for group in {item.companions for item in keys}
+        ]
+
+    def _evict(self, victim: Held) -> None:
+        items = [item for key, item in self._copies.items() if key in victim.keys]
+        self._cache.remove(items, self._node.settings.stall_timeout)
+        logger.info(
+            "rfork: evicted %s (%s), last used %.0f s ago",
+            " and ".join(sorted({item.subject for item in items})),
+            format_bytes(victim.amount.nbytes),
+            time.monotonic() - victim.used_at,
+        )
 
     def _make_room(self, victims: list[Held], nbytes: int) -> None:
-        while victims and (nbytes > self._budget.room or len(self._copies) >= _MAX_COPIES):
-            self._copies.evict(victims.pop(0), self._node.settings.stall_timeout)
+        while victims and (nbytes > self._cache.room or len(self._copies) >= _MAX_COPIES):
+            self._evict(victims.pop(0))
 
 
 @dataclass
-class _Copy(Sink[TensorManifest]):
+class _Copy(HostSink[HostCheckpoint]):
     offer: Offer
     seeds: list[str]
-    arena: Arena
+    cache: MemoryCache
+    item: Item
     make_room: Callable[[int], None]
-    kind = TensorManifest
 
     def request(self) -> LoadRequest:
         return LoadRequest(self.offer.identity, only_from=self.seeds)
 
-    def allocate(self, manifest: TensorManifest) -> list[Extent]:
+    def make(self, manifest: TensorManifest) -> HostCheckpoint:
         """Evicts as late as it can: a seed that cannot even give its manifest costs nothing."""
         if manifest.fingerprint != self.offer.fingerprint:
             raise ForkError(Reason.WITHDRAWN, "the seed now offers other bytes than those room was found for")
-        self.arena.release()
+        self.cache.remove([self.item])
         self.make_room(manifest.nbytes)
-        return self.arena.allocate([storage.nbytes for storage in manifest.storages])
+        return self.cache.allocate(self.item, manifest)

@@ -11,8 +11,7 @@ from rfork.protocol.models import MAX_MODELS, MAX_NAME_LENGTH, Dropped, Model, M
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
 from rfork.util.log import format_bytes, logger
-from seed_server.seed.arena import Arena
-from seed_server.seed.budget import Budget
+from seed_server.seed.cache import Item, MemoryCache
 from seed_server.seed.in_memory import hold
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.models import among_copies, explain
@@ -33,17 +32,16 @@ class _Weights:
 
     checkpoint: Checkpoint
     identity: Identity
-    arena: Arena
+    item: Item
     state: State = "queued"
-    publication: Publication | None = None
     small_files: list[Publication] = field(default_factory=list)
     error: str | None = None
     required: bool = False
 
     @property
     def promised_bytes(self) -> int:
-        """Not yet taken from the budget."""
-        waits = self.state in ("queued", "loading") and not self.arena.nbytes
+        """Return the bytes that it will take, and the cache does not count yet."""
+        waits = self.state in ("queued", "loading") and not self.item.nbytes
         return (self.checkpoint.nbytes or 0) if waits else 0
 
 
@@ -63,8 +61,8 @@ class _Entry:
             name=printable(self.name, MAX_NAME_LENGTH)[:MAX_NAME_LENGTH],
             weights_version=weights.identity.weights_version,
             state=state or (weights.state if self.drain_seconds is None else "dropping"),
-            bytes=weights.arena.nbytes or weights.checkpoint.nbytes or 0,
-            readers=len(weights.publication.readers.admitted) if weights.publication else 0,
+            bytes=weights.item.nbytes or weights.checkpoint.nbytes or 0,
+            readers=len(publication.readers.admitted) if (publication := weights.item.publication) else 0,
             added_at=self.added_at,
             error=weights.error,
         )
@@ -73,19 +71,19 @@ class _Entry:
 class Store:
     """Nothing leaves it but by `drop`, so the model that a rollout replaces stays until it is told to go."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, cache: MemoryCache) -> None:
         self.changed = threading.Event()
         """Set when there is something to load."""
         self.mirror: Mirror | None = None
         """Its copies yield to a model that was asked for."""
-        self._budget = budget
+        self._cache = cache
         self._entries: list[_Entry] = []
         self._lock = threading.Lock()
 
     def listing(self) -> Models:
         """What `rfork models` shows."""
         with self._lock:
-            free = self._budget.room - self._promised_bytes()
+            free = self._cache.room - self._promised_bytes()
             return Models(models=[entry.described() for entry in self._entries], free_bytes=max(free, 0))
 
     @property
@@ -117,8 +115,8 @@ class Store:
             if len(kept) >= MAX_MODELS:
                 raise Conflict(f"a seed holds at most {MAX_MODELS} models: drop one")
             if weights is None:
-                self._budget.check(name, checkpoint.nbytes or 0, self._promised_bytes())
-                weights = _Weights(checkpoint, identity, Arena(self._budget, name), required=required)
+                self._cache.check(name, checkpoint.nbytes or 0, self._promised_bytes())
+                weights = _Weights(checkpoint, identity, Item(name, is_pinned=True), required=required)
             entry = _Entry(new_id, name, weights)
             self._entries = [*(e for e in kept if e.weights is not weights or e.drain_seconds is None), entry]
             self.changed.set()
@@ -153,9 +151,9 @@ class Store:
         try:
             if self.mirror:
                 self.mirror.yield_room(weights.checkpoint.nbytes or 0)
-            weights.publication = hold(weights.checkpoint, weights.identity, weights.arena, node)
+            hold(weights.checkpoint, weights.identity, self._cache, weights.item, node)
         except Exception as error:
-            weights.arena.release()
+            self._cache.remove([weights.item])
             weights.error = explain(error)
             if weights.required:
                 raise
@@ -174,11 +172,10 @@ class Store:
 
     def _free(self, entry: _Entry) -> Dropped:
         weights, model = entry.weights, entry.described("dropped")
-        finished = weights.publication is None or weights.publication.withdraw(entry.drain_seconds or 0)
+        finished = self._cache.remove([weights.item], entry.drain_seconds or 0)
         for publication in weights.small_files:
             publication.withdraw(0)
         with self._lock:
-            weights.arena.release()
             self._entries.remove(entry)
         cut_off = "" if finished else ", and cut off its readers"
         logger.info("rfork: dropped %s (%s)%s", model.name, format_bytes(model.bytes), cut_off)
@@ -197,4 +194,4 @@ class Store:
     def _promised_bytes(self) -> int:
         """Less what a mirror would give up for them."""
         promised = sum(weights.promised_bytes for weights in {entry.weights for entry in self._entries})
-        return promised - (self.mirror.nbytes if self.mirror else 0)
+        return promised - sum(item.nbytes for item in self._cache.evictable)

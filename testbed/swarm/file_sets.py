@@ -4,7 +4,8 @@ from rfork.caches.cache import Cache
 from rfork.caches.file_set import pack
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import files_identity
-from rfork.loading.files import FilesSink, fetch_files
+from rfork.errors import ForkError
+from rfork.loading.files import FilesSink, as_cache_miss, fetch_files
 from rfork.report.journal import CacheJournal
 
 KEY = CacheKey("the cache key of the tests")
@@ -36,7 +37,10 @@ def packed(folder, key=KEY, tree=TREE, **traits):
 
 
 def fetched(node, key=KEY, **traits):
-    """The set or None, and the journal."""
+    """The set and its report, or None and the reason."""
     journal = CacheJournal("caches")
-    fetch_files(sink := FilesSink(identity(key, **traits), key), node, journal)
-    return sink.files, journal
+    try:
+        fetch_files(sink := FilesSink(identity(key, **traits), key), node, journal)
+    except ForkError as error:
+        return None, as_cache_miss(error).reason
+    return sink.files, journal.report

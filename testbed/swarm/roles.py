@@ -7,9 +7,10 @@ import time
 from types import SimpleNamespace
 
 import rfork
-from rfork.transfer import AgentConfig, create_agent
+from rfork.transfer import create_agent
 from rfork.transfer.descriptor import Descriptor
 from rfork.transfer.foreign_sockets import listeners
+from rfork.transfer.types import AgentConfig
 from testbed.swarm import models
 
 here = SimpleNamespace(module=None, seed=None, reads_storage=False)

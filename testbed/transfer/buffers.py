@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 import xxhash
 
-from rfork.transfer import MemoryDescs, MemoryType
+from rfork.transfer.types import MemoryDescs, MemoryType
 
 MIB = 1 << 20
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rfork.errors import Reason
-from rfork.transfer import MemoryDescs, TransferError, TransferOp, TransferState
+from rfork.transfer.types import MemoryDescs, TransferError, TransferOp, TransferState
 from testbed.transfer import roles
 from testbed.transfer.buffers import MIB, digest, pattern
 from testbed.transfer.harness import finish, submit, within

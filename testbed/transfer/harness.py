@@ -7,18 +7,16 @@ from typing import Any
 
 import pytest
 
-from rfork.transfer import (
+from rfork.transfer import TransferAgent, TransferStatus, create_agent
+from rfork.transfer.backends import is_installed
+from rfork.transfer.types import (
     AgentConfig,
     MemoryDescs,
     MemoryType,
-    TransferAgent,
     TransferOp,
     TransferRequest,
     TransferState,
-    TransferStatus,
-    create_agent,
 )
-from rfork.transfer.backends import is_installed
 from testbed.peer import Peer
 from testbed.processes import PATIENCE
 from testbed.transfer import roles

@@ -11,7 +11,10 @@ import numpy as np
 
 from rfork.swarm.exposure import LEAST_BYTES
 from rfork.swarm.offering.packed_copy import PackedCopy
-from rfork.transfer import (
+from rfork.transfer import create_agent
+from rfork.transfer.ranges import engine_regions
+from rfork.transfer.stream import staging
+from rfork.transfer.types import (
     AgentConfig,
     MemoryDescs,
     MemoryType,
@@ -19,10 +22,7 @@ from rfork.transfer import (
     TransferOp,
     TransferRequest,
     TransferState,
-    create_agent,
 )
-from rfork.transfer.ranges import engine_regions
-from rfork.transfer.stream import staging
 from rfork.util.memory import host_view
 from testbed.processes import PATIENCE
 from testbed.transfer import stand_in_cuda

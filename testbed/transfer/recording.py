@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rfork.swarm import transports
-from rfork.transfer import TransferPath, hardware
+from rfork.transfer import hardware
 from rfork.transfer.mooncake import engine as mooncake
 from rfork.transfer.nixl import engine as nixl
+from rfork.transfer.types import TransferPath
 
 
 @dataclass

@@ -6,14 +6,14 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 from rfork.net.security import Security
-from rfork.transfer import (
+from rfork.transfer import create_agent
+from rfork.transfer.types import (
     AgentConfig,
     MemoryDescs,
     TransferError,
     TransferOp,
     TransferRequest,
     TransferState,
-    create_agent,
 )
 from testbed.processes import PATIENCE
 from testbed.transfer import buffers

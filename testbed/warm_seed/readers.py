@@ -9,7 +9,7 @@ from safetensors import safe_open
 from xxhash import xxh3_64_hexdigest
 
 import rfork
-from rfork.swarm.sharing import window
+from rfork.swarm.fetching import window
 
 _given = []
 _may_go_on = threading.Event()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rfork.transfer import MemoryType
+from rfork.transfer.types import MemoryType
 from testbed.transfer import cases
 from testbed.transfer.harness import PATHS, rigged
 

@@ -5,12 +5,13 @@ import time
 import numpy as np
 import torch
 
-from rfork.discovery.static import FixedSeed
 from rfork.errors import ForkError, Reason
 from rfork.payload import Payload
 from rfork.report.journal import Journal
+from rfork.report.progress import Progress
 from rfork.settings import Settings
-from rfork.swarm.fetching.fetcher import Fetcher
+from rfork.swarm.fetching.rarest_first import RarestFirst
+from rfork.swarm.fetching.transfer import Transfer
 from rfork.swarm.finder import Candidate, Finder
 from rfork.swarm.node import SwarmNode
 from rfork.util.log import format_bytes
@@ -41,7 +42,7 @@ class _TimedJournal(Journal):
 def read_sample(url: str, settings: Settings, card: str | None) -> tuple[str | None, str]:
     """Gives the path and a summary. What lies on the seed's device lands on `card`. Raises ForkError."""
     with SwarmNode(settings, listen=False) as node:
-        finder = Finder(node, journal := _TimedJournal(), discovery={url: FixedSeed(url)})
+        finder = Finder(node, journal := _TimedJournal(), only_from=[url])
         survey = finder.ask([url]).wait()
         if url not in survey.statuses:
             raise survey.failures[url]
@@ -50,8 +51,9 @@ def read_sample(url: str, settings: Settings, card: str | None) -> tuple[str | N
             raise ForkError(Reason.NO_SEED, "it offers no weights yet")
         offer = max(offers, key=lambda offer: offer.bytes)
         manifest = finder.manifest_of(Candidate(url, offer), offer.identity, TensorManifest)
-        with Fetcher(manifest, finder, survey, min(offer.bytes, SAMPLE_BYTES)) as fetcher:
-            fetcher.fill(_room_for_sample(manifest, card))
+        progress = Progress("reading a sample", min(offer.bytes, SAMPLE_BYTES))
+        transfer = Transfer(_room_for_sample(manifest, card), finder, progress)
+        transfer.run(RarestFirst(transfer, survey))
     return journal.report.path, journal.summary()
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from rfork.cli.doctor.finding import Finding, Level
 from rfork.errors import Reason
 from rfork.settings import Settings
-from rfork.transfer import TransferPath
 from rfork.transfer.backends import ENGINES, is_installed
 from rfork.transfer.hardware import rdma_devices
+from rfork.transfer.types import TransferPath
 
 # Importing torch from a cold disk, and starting CUDA, take most of it.
 _TRIAL_IN_STALL_TIMEOUTS = 9

@@ -4,7 +4,6 @@ The planners share one `stall_timeout`. One that fails is not asked again until 
 finds it working. So no caller waits twice for the same outage.
 """
 
-import random
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,6 +13,7 @@ from rfork.discovery.planner.routes import Declined, OwnRoutes, Routes
 from rfork.errors import ForkError, Reason
 from rfork.settings import Settings
 from rfork.util import threads
+from rfork.util.backoff import Backoff
 from rfork.util.log import logger
 
 _PATIENCE = 0.9  # Of `stall_timeout`: the rest covers the calls that fail at once.
@@ -126,10 +126,10 @@ class Failover:
         self._on_change()
 
     def _probe(self, endpoint: _Endpoint) -> None:
-        pause = 0.0
+        backoff, pause = Backoff(_LEAST_PROBE_PAUSE, self._longest_probe_pause), 0.0
         while not self._closed.wait(_LEAST_PROBE_PAUSE):
             # Idle seeds back off, so that thousands do not storm a planner as it starts. A load does not.
-            endpoint.wanted.wait(pause * random.uniform(0.5, 1))
+            endpoint.wanted.wait(pause)
             if self._closed.is_set():
                 return
             endpoint.wanted.clear()
@@ -137,8 +137,7 @@ class Failover:
                 threads.within(self._share, endpoint.probe)
             except ForkError as error:
                 endpoint.outage = error
-                longest = min(self._longest_probe_pause, endpoint.longest_silence)
-                pause = min(2 * pause + _LEAST_PROBE_PAUSE, longest)
+                pause = min(backoff.next_pause(), endpoint.longest_silence)
             else:
                 endpoint.outage = None
                 logger.info("rfork: the planner at %s is back", endpoint.url)

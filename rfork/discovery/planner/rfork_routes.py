@@ -24,6 +24,7 @@ from rfork.protocol.identity import Identity, digest_of
 from rfork.protocol.messages import FILES, Status
 from rfork.settings import Settings
 from rfork.util import threads
+from rfork.util.backoff import Backoff
 from rfork.util.log import logger
 
 _LEASE_HEADERS = ("SEED_IP", "SEED_PORT", "SEED_RANK", "USER_ID")
@@ -32,9 +33,9 @@ _SEEDS_PER_FIND = 64
 _LANES = 4
 _RANK_STEP = 1 << 16
 _FIND_TRIES = 5
-_FIND_PAUSE = (0.02, 0.1)
+_FIND_PAUSES = (0.08, 0.3)
 _RETURN_TRIES = 3
-_RETURN_PAUSE = 0.1
+_RETURN_PAUSES = (0.1, 0.2)
 _LATE_LEASE_SECONDS = 300
 _NOBODYS_KEY = "0" * 32
 
@@ -74,11 +75,12 @@ class RforkRoutes(Routes):
         # "None is free" may only mean that another replica is asking at this moment.
         last_try = (time.monotonic() + deadline) / 2
         key, *wider = wire.keys_of(identity)
+        backoff = Backoff(*_FIND_PAUSES)
         for tries in range(1, _FIND_TRIES + 1):
             for lane in _random.sample(_lanes_of(key), _LANES):
                 if urls := self._addresses(lane, late):
                     return urls
-            pause = tries * _random.uniform(*_FIND_PAUSE)
+            pause = backoff.next_pause()
             if tries == _FIND_TRIES or time.monotonic() + pause > last_try:
                 break
             time.sleep(pause)
@@ -155,8 +157,9 @@ class RforkRoutes(Routes):
             retry.add_done_callback(self._retries.discard)
 
     def _retry(self, owed: list[_Lease]) -> None:
+        backoff = Backoff(*_RETURN_PAUSES)
         for _ in range(_RETURN_TRIES - 1):
-            time.sleep(_RETURN_PAUSE)
+            time.sleep(backoff.next_pause())
             owed = [lease for lease in owed if not self._returned(lease)]
             if not owed:
                 return

@@ -19,18 +19,18 @@ from rfork.swarm.engines import RESTARTING, Hold, SharedEngine
 from rfork.swarm.exposure import LEAST_BYTES, exposed_ranges, within
 from rfork.swarm.fetching.connection import SeedConnection
 from rfork.swarm.transports import Transports
-from rfork.transfer import (
+from rfork.transfer import TransferAgent
+from rfork.transfer.descriptor import Descriptor
+from rfork.transfer.devices import descs_by_type, memory_type
+from rfork.transfer.ranges import RangeSet
+from rfork.transfer.types import (
     AgentDesc,
     MemoryDescs,
-    TransferAgent,
     TransferError,
     TransferOp,
     TransferRequest,
     TransferState,
 )
-from rfork.transfer.descriptor import Descriptor
-from rfork.transfer.devices import descs_by_type, memory_type
-from rfork.transfer.ranges import RangeSet
 
 _RECALL_SECONDS = 0.1
 # An engine cannot cancel one read, so one that is no longer wanted gets this long to end by itself.
@@ -47,7 +47,7 @@ class Interrupted(Exception):
 class _Link:
     """One seed over one transport."""
 
-    source: SeedConnection
+    peer: SeedConnection
     engine: SharedEngine
     loading: threading.Lock = field(default_factory=threading.Lock)
     loaded: tuple[TransferAgent, str] | None = None
@@ -62,7 +62,7 @@ class _Link:
 class Delivery:
     """The chunks of one read, by the transport that carried them."""
 
-    source: SeedConnection
+    peer: SeedConnection
     chunks: Chunks
     ids: dict[str, Integers]
 
@@ -70,7 +70,7 @@ class Delivery:
         """Report the bytes of all but the chunks that `failed`."""
         for transport, ids in self.ids.items():
             if count := int(self.chunks.length[np.setdiff1d(ids, failed) if len(failed) else ids].sum()):
-                journal.received(self.source.url, transport, count, self.source.paths[transport])
+                journal.received(self.peer.url, transport, count, self.peer.paths[transport])
 
 
 class ReaderAgents:
@@ -102,15 +102,15 @@ class ReaderAgents:
             while self._holds:
                 self._holds.popitem()[1].release()
 
-    def choose(self, source: SeedConnection, placement: Placement) -> str:
+    def choose(self, peer: SeedConnection, placement: Placement) -> str:
         """The transport to read a seed over. Raises ForkError if it serves none that the setting allows."""
         ours = self._payload.ranges if self._payload else ()
         on_gpus = max(placement.devices, default=HOST) != HOST and any(device != HOST for *_, device in ours)
-        return self._transports.choose(source.url, placement.agents, list(self._given_up), on_gpus=on_gpus)
+        return self._transports.choose(peer.url, placement.agents, list(self._given_up), on_gpus=on_gpus)
 
     def read(
         self,
-        source: SeedConnection,
+        peer: SeedConnection,
         transport: str,
         payload: Payload,
         ids: Integers,
@@ -123,15 +123,15 @@ class ReaderAgents:
         """
         routes = {transport: ids}
         if transport != "stream":
-            is_exposed = self._exposed_on_both_sides(source, transport, payload, ids)
+            is_exposed = self._exposed_on_both_sides(peer, transport, payload, ids)
             parts = {transport: ids[is_exposed], "stream": ids[~is_exposed]}
             routes = {name: part for name, part in parts.items() if len(part)}
         for name, part in routes.items():
-            self._read(source, name, payload, part, on_filled if len(routes) == 1 else None)
-        return Delivery(source, payload.manifest.chunks, routes)
+            self._read(peer, name, payload, part, on_filled if len(routes) == 1 else None)
+        return Delivery(peer, payload.manifest.chunks, routes)
 
     def _exposed_on_both_sides(
-        self, source: SeedConnection, transport: str, payload: Payload, ids: Integers
+        self, peer: SeedConnection, transport: str, payload: Payload, ids: Integers
     ) -> Mask:
         chunks = payload.manifest.chunks
         with self._lock:
@@ -141,17 +141,17 @@ class ReaderAgents:
                 self._exposed_here = here
         if not here[ids].any():
             return here[ids]
-        descriptor = self._descriptor(source, transport)
-        known, there = self._exposed_at.get(source.name, (None, here))
+        descriptor = self._descriptor(peer, transport)
+        known, there = self._exposed_at.get(peer.name, (None, here))
         if known != descriptor:
             theirs = Descriptor.parse(AgentDesc(descriptor), transport).registered
-            there = within(theirs, self._locations_at(source, chunks), chunks.length)
-            self._exposed_at[source.name] = descriptor, there
+            there = within(theirs, self._locations_at(peer, chunks), chunks.length)
+            self._exposed_at[peer.name] = descriptor, there
         return here[ids] & there[ids]
 
     def _read(
         self,
-        source: SeedConnection,
+        peer: SeedConnection,
         transport: str,
         payload: Payload,
         ids: Integers,
@@ -159,15 +159,15 @@ class ReaderAgents:
     ) -> None:
         # A seed cannot see an engine's reads, so the reader keeps to its share of `max_rate`.
         if transport != "stream":
-            self._pause(source, source.pacer.delay(int(payload.manifest.chunks.length[ids].sum())))
-        requests = self._requests(source, payload, ids)
-        descriptor = self._descriptor(source, transport)
-        link, agent = reading = self._begin(source, transport, payload.manifest.chunks.storage[ids])
+            self._pause(peer, peer.pacer.delay(int(payload.manifest.chunks.length[ids].sum())))
+        requests = self._requests(peer, payload, ids)
+        descriptor = self._descriptor(peer, transport)
+        link, agent = reading = self._begin(peer, transport, payload.manifest.chunks.storage[ids])
         status = None
         try:
             self._load(link, agent, descriptor)
             for request in requests if len(requests) > 1 else [replace(requests[0], on_filled=on_filled)]:
-                source.paths[transport] = agent.get_transfer_path(request).value
+                peer.paths[transport] = agent.get_transfer_path(request).value
                 status = agent.submit_transfer_requests(request)
                 if status.wait() is not TransferState.SUCCESS:
                     raise status.error or TransferError("the transfer failed")
@@ -176,23 +176,23 @@ class ReaderAgents:
             may_still_write = status and status.error and not agent.fails_cleanly
             # Either call waits out a restart that another thread has begun, and is then False.
             was_running = link.engine.restart(agent) if may_still_write else link.engine.runs(agent)
-            if is_excused or not was_running or source.recalled or source.agents.get(transport) != descriptor:
+            if is_excused or not was_running or peer.recalled or peer.agents.get(transport) != descriptor:
                 raise Interrupted from None
-            self._failed_with[transport].add(source.name)
+            self._failed_with[transport].add(peer.name)
             raise
         finally:
             self._in_flight.remove(reading)
-        self._note_success(source, transport)
+        self._note_success(peer, transport)
 
-    def recall(self, source: SeedConnection) -> None:
+    def recall(self, peer: SeedConnection) -> None:
         """Cancel a seed's reads. Repeat it until they have ended: one may be only just beginning."""
-        repeated, source.recalled, now = source.recalled, True, time.monotonic()
+        repeated, peer.recalled, now = peer.recalled, True, time.monotonic()
         with self._lock:
             reads = list(self._in_flight)
-            for link, agent in {read for read in reads if read[0].source is source}:
+            for link, agent in {read for read in reads if read[0].peer is peer}:
                 if agent.fails_cleanly:
                     link.loaded = None
-                    agent.invalidate_remote_agent(source.name)
+                    agent.invalidate_remote_agent(peer.name)
                 elif not (repeated and link.recalled_at):
                     link.recalled_at = now
                 elif now - link.recalled_at > _GRACE_SECONDS:  # noqa: SIM102
@@ -200,12 +200,12 @@ class ReaderAgents:
                     if all(other is link for other, used in reads if used is agent):
                         link.engine.restart(agent)
 
-    def forget(self, source: SeedConnection) -> None:
+    def forget(self, peer: SeedConnection) -> None:
         """Drop what is known of a seed that is no longer read."""
         with self._lock:
-            self._remote.pop(source.name, None)
-            self._exposed_at.pop(source.name, None)
-            for key in [key for key in self._links if key[0] == source.name]:
+            self._remote.pop(peer.name, None)
+            self._exposed_at.pop(peer.name, None)
+            for key in [key for key in self._links if key[0] == peer.name]:
                 self._unload(self._links.pop(key))
 
     def close(self) -> None:
@@ -231,32 +231,30 @@ class ReaderAgents:
         link.was_excused = any(used is agent and other is not link for other, used in list(self._in_flight))
         return link.was_excused
 
-    def _pause(self, source: SeedConnection, seconds: float) -> None:
+    def _pause(self, peer: SeedConnection, seconds: float) -> None:
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
-            if self._closed.wait(min(left, _RECALL_SECONDS)) or source.recalled:
+            if self._closed.wait(min(left, _RECALL_SECONDS)) or peer.recalled:
                 raise Interrupted
 
-    def _descriptor(self, source: SeedConnection, transport: str) -> str:
+    def _descriptor(self, peer: SeedConnection, transport: str) -> str:
         deadline = time.monotonic() + self._transports.restart_timeout
-        while (descriptor := source.agents.get(transport)) == RESTARTING and time.monotonic() < deadline:
-            if source.dropped:
+        while (descriptor := peer.agents.get(transport)) == RESTARTING and time.monotonic() < deadline:
+            if peer.dropped:
                 raise Interrupted
-            self._pause(source, _RECALL_SECONDS / 4)
+            self._pause(peer, _RECALL_SECONDS / 4)
         if not descriptor:
             raise TransferError(f"the seed does not serve over {transport} now", Reason.TRANSPORT_UNAVAILABLE)
         return descriptor
 
-    def _begin(
-        self, source: SeedConnection, transport: str, storages: Integers
-    ) -> tuple[_Link, TransferAgent]:
+    def _begin(self, peer: SeedConnection, transport: str, storages: Integers) -> tuple[_Link, TransferAgent]:
         with self._lock:
             if self._payload is None:
                 raise Interrupted
             if transport in self._given_up:
                 raise TransferError(self._given_up[transport].detail, self._given_up[transport].reason)
-            if (link := self._links.get((source.name, transport))) is None:
-                link = self._links[source.name, transport] = _Link(source, self._engine(source, transport))
+            if (link := self._links.get((peer.name, transport))) is None:
+                link = self._links[peer.name, transport] = _Link(peer, self._engine(peer, transport))
             try:
                 if link.engine not in self._holds:
                     self._holds[link.engine] = link.engine.hold(self._payload)
@@ -267,11 +265,11 @@ class ReaderAgents:
                 raise
             return reading
 
-    def _engine(self, source: SeedConnection, transport: str) -> SharedEngine:
+    def _engine(self, peer: SeedConnection, transport: str) -> SharedEngine:
         if transport != "stream":
-            return self._transports.engine_to_read(transport, source.url)
+            return self._transports.engine_to_read(transport, peer.url)
         if self._stream is None:
-            start = partial(self._transports.start_reader, transport, source.url)
+            start = partial(self._transports.start_reader, transport, peer.url)
             self._stream = SharedEngine(transport, start, serves=False)
         return self._stream
 
@@ -285,7 +283,7 @@ class ReaderAgents:
             if link.loaded != (agent, descriptor):
                 link.loaded = None
                 try:
-                    agent.load_remote_agent(link.source.name, AgentDesc(descriptor))
+                    agent.load_remote_agent(link.peer.name, AgentDesc(descriptor))
                 except TransferError as error:
                     link.failure = error.detached()
                     raise
@@ -293,12 +291,12 @@ class ReaderAgents:
 
     def _unload(self, link: _Link) -> None:
         if link.loaded:
-            link.engine.forget(link.loaded[0], link.source.name, may_read_us=not link.source.complete)
+            link.engine.forget(link.loaded[0], link.peer.name, may_read_us=not link.peer.complete)
 
-    def _note_success(self, source: SeedConnection, transport: str) -> None:
+    def _note_success(self, peer: SeedConnection, transport: str) -> None:
         self._proven.add(transport)
-        if transport == "stream" == source.transport:
-            self._streamed.add(source.name)
+        if transport == "stream" == peer.transport:
+            self._streamed.add(peer.name)
             for engine, seeds in list(self._failed_with.items()):
                 if engine not in self._proven and len(seeds & self._streamed) >= _SEEDS_TO_GIVE_UP:
                     self._give_up(
@@ -309,15 +307,15 @@ class ReaderAgents:
         if self._transports.can_replace(transport):
             self._given_up[transport] = TransferError(detail, reason)
 
-    def _locations_at(self, source: SeedConnection, chunks: Chunks) -> tuple[Integers, Integers]:
-        if (found := self._remote.get(source.name)) is None:
-            found = self._remote[source.name] = _locations(cast(Placement, source.placement), chunks)
+    def _locations_at(self, peer: SeedConnection, chunks: Chunks) -> tuple[Integers, Integers]:
+        if (found := self._remote.get(peer.name)) is None:
+            found = self._remote[peer.name] = _locations(cast(Placement, peer.placement), chunks)
         return found
 
-    def _requests(self, source: SeedConnection, payload: Payload, ids: Integers) -> list[TransferRequest]:
+    def _requests(self, peer: SeedConnection, payload: Payload, ids: Integers) -> list[TransferRequest]:
         """One for each pair of memory types."""
         chunks = payload.manifest.chunks
-        sides = [payload.locations, self._locations_at(source, chunks)]
+        sides = [payload.locations, self._locations_at(peer, chunks)]
         pairing = 2 * (sides[0][1][ids] < 0) + (sides[1][1][ids] < 0)
         requests = []
         for pair in set(pairing.tolist()):
@@ -334,7 +332,7 @@ class ReaderAgents:
                 )
                 for addresses, devices in sides
             )
-            requests.append(TransferRequest(TransferOp.READ, local, remote, source.name))
+            requests.append(TransferRequest(TransferOp.READ, local, remote, peer.name))
         return requests
 
 

@@ -50,6 +50,8 @@ class SeedConnection:
         self.connected_at = self.useful_at = time.monotonic()
         self.ahead = math.inf
         self.hops = 0
+        self.overwritten: set[int] = set()
+        """The chunks whose memory it reused before we had read them."""
         self._leased_until = math.inf
         self._client = client
         self._tell = tell

@@ -1,18 +1,17 @@
 """Telling the seeds that `seeds` names of this process's files. They may have no other way to find it."""
 
-import math
 import threading
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from rfork.discovery import Discovery
+from rfork.discovery.base import Discovery
 from rfork.discovery.static import DnsSeeds, FixedSeed
 from rfork.errors import ForkError
 from rfork.net.client import Client
 from rfork.protocol.messages import INTRODUCE_ROUTE, Status
 from rfork.settings import Settings
 from rfork.util import threads
+from rfork.util.backoff import BackoffTable
 
 # Most addresses are replicas, which keep nobody's files.
 _LEAVE_ALONE_SECONDS = 600
@@ -28,8 +27,8 @@ class Introductions(Discovery):
         self._offered: set[str] = set()
         self._changed = threading.Event()
         self._started = self._closed = False
-        self._not_before: dict[str, float] = {}
-        self._pauses: dict[str, float] = {}
+        self._under_way: set[str] = set()
+        self._refusing = BackoffTable(4 * self._interval, _LEAVE_ALONE_SECONDS, factor=4)
 
     def everyone(self) -> list[str]:
         urls = []
@@ -54,18 +53,13 @@ class Introductions(Discovery):
         while not self._closed:
             self._changed.clear()
             for url in set(self.everyone() if self._offered else ()) - {own_url}:
-                if time.monotonic() >= self._not_before.get(url, 0):
-                    self._not_before[url] = math.inf
+                if url not in self._under_way and self._refusing.allows(url):
+                    self._under_way.add(url)
                     threads.start("introductions", self._introduce, own_url, url)
             self._changed.wait(self._interval)
 
     def _introduce(self, own_url: str, url: str) -> None:
         with suppress(ForkError):
             if self._client.request("POST", url, INTRODUCE_ROUTE, query={"url": own_url}).status != 200:
-                # A seed that has only just opened its port refuses too.
-                pause = self._pauses[url] = min(
-                    4 * self._pauses.get(url, self._interval), _LEAVE_ALONE_SECONDS
-                )
-                self._not_before[url] = time.monotonic() + pause
-                return
-        del self._not_before[url]
+                self._refusing.failed(url)  # A seed that has only just opened its port refuses too.
+        self._under_way.discard(url)

@@ -8,8 +8,8 @@ from rfork.payload import HOST, Segment
 from rfork.payload.segment import HostBuffer
 from rfork.swarm.engines import Hold, SharedEngine
 from rfork.swarm.exposure import exposed_ranges
-from rfork.transfer import MemoryDesc
 from rfork.transfer.stream import staging
+from rfork.transfer.types import MemoryDesc
 from rfork.util.log import format_bytes
 from rfork.util.memory import available_memory, host_view
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rfork.swarm.rings import Rings
+from rfork.swarm.fetching.schedule import Rings
 
 MAX_READERS_AND_QUEUED = 1024
 

@@ -7,7 +7,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from rfork.discovery import Discovery
+from rfork.discovery.base import Discovery
 from rfork.errors import ForkError, Reason, printable
 from rfork.payload import Payload
 from rfork.protocol.messages import MAX_FAILED_KEYS, MAX_LOADS, MAX_OFFERS, Intent, ReplicaState, Status

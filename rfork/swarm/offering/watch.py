@@ -68,7 +68,7 @@ class Watch:
             state |= {"placement": publication.placement, "lease_seconds": self._settings.stall_timeout}
             state["hops"] = 0 if publication.complete else publication.hops
             if notice := publication.notice:  # First: a claim ends after its chunks have arrived.
-                state |= {"needs": notice.needs, "fellows": notice.fellows, "position": notice.position}
+                state |= {"needs": notice.needs, "fellows": notice.co_readers, "position": notice.position}
             manifest = publication.manifest
             lists_chunks = manifest.digests_follow or not state["complete"]
             if lists_chunks and (have := publication.arrived[self._chunks_told :]):

@@ -11,7 +11,7 @@ from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 
-from rfork.discovery.crawler import Crawler
+from rfork.discovery.peers import PeerTable
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.seeding import Seeding
 from rfork.protocol.groups import Target
@@ -277,7 +277,7 @@ class WorkerUpdates:
         traits = BuiltModel.traits_of.get(self._worker.get_model())
         kind, fit = digest_of(traits) if traits else None, updater.fit
         if self._ranks.gather(
-            "rehearsed", bool(updater.leads and kind and kind in self._rehearsed_by_seeds())
+            "rehearsed", bool(updater.leads and kind and kind in self._rehearsed_by_seeds(updater.node.peers))
         )[0]:
             fit.is_rehearsed = True
         else:
@@ -290,8 +290,8 @@ class WorkerUpdates:
         elif fit.is_rehearsed:
             updater.note(rehearsed=kind)
 
-    def _rehearsed_by_seeds(self) -> set[str | None]:
-        survey = Crawler(self._settings, rank=0).survey([], self._seeding.seeds_of_weights[:4])
+    def _rehearsed_by_seeds(self, peers: PeerTable) -> set[str | None]:
+        survey = peers.survey(urls=peers.suppliers[:4], rank=0)
         statuses = survey.wait(lambda so_far: bool(so_far.statuses)).statuses.values()
         return {status.replica.rehearsed for status in statuses if status.replica}
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rfork.discovery import LeaseHolder
+from rfork.discovery.base import LeaseHolder
 from rfork.discovery.planner.routes import OwnRoutes
 from rfork.protocol.planner import HEARTBEAT_ROUTE
 from testbed.planner.samples import metrics_of, new_identity, new_url, status_of, versioned

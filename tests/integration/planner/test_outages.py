@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from rfork.discovery import LeaseHolder
+from rfork.discovery.base import LeaseHolder
 from rfork.errors import ForkError, Reason
 from rfork.protocol import planner as wire
 from rfork.protocol.messages import Status

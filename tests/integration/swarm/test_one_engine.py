@@ -3,9 +3,9 @@
 import pytest
 
 from rfork.swarm.exposure import LEAST_BYTES
-from rfork.transfer import TransferError
 from rfork.transfer.backends import ENGINES
 from rfork.transfer.base import TransferAgent
+from rfork.transfer.types import TransferError
 from testbed.peer import TRANSPORTS
 from testbed.processes import PATIENCE, eventually
 from testbed.swarm import models, roles

@@ -25,6 +25,7 @@ from rfork.swarm.offering.signatures import Signatures
 from rfork.util import threads
 from rfork.util.private_folder import private_folder
 from seed_server.seed.file_keeper import FileKeeper
+from seed_server.seed.poller import Poller
 from testbed.mounted_secret import MountedSecret, certificate
 from testbed.planner.processes import running_planner
 from testbed.processes import PATIENCE, eventually, free_port
@@ -178,7 +179,7 @@ def test_a_warm_seed_keeps_one_copy_of_a_set_through_a_rotation(node, pod, tmp_p
     replica, warm = node(cache_key_file=pod(STEPS[1]) / "secret"), node(cache_key_file=mount / "secret")
     replica.seeder.publish(packed(tmp_path / "set", CacheKey("old")).payload(), "caches")
     eventually(lambda: len(key_ids(replica)) == 2, PATIENCE)
-    threads.start("test", FileKeeper(warm, warm.seeder, 64 << 20).run, 0.05)
+    threads.start("test", FileKeeper(warm, warm.seeder, Poller(warm.peers), 64 << 20).run, 0.05)
     eventually(lambda: len(key_ids(warm)) == 2, PATIENCE)
     replica.close()
     mount.update(STEPS[2])

@@ -13,7 +13,7 @@ import rfork
 from rfork.net.client import Client
 from rfork.net.security import Security
 from rfork.protocol import messages as wire
-from rfork.transfer import AgentConfig, TransferError
+from rfork.transfer.types import AgentConfig, TransferError
 from testbed.processes import free_port
 from testbed.swarm import models, roles
 from testbed.swarm.checks import refusal

@@ -9,7 +9,8 @@ import trustme
 
 from rfork.errors import Reason, SettingsError
 from rfork.net.security import Security
-from rfork.transfer import (
+from rfork.transfer import create_agent
+from rfork.transfer.types import (
     AgentConfig,
     AgentDesc,
     MemoryDescs,
@@ -17,7 +18,6 @@ from rfork.transfer import (
     TransferError,
     TransferOp,
     TransferState,
-    create_agent,
 )
 from testbed.transfer import cases, roles
 from testbed.transfer.buffers import MIB, pattern

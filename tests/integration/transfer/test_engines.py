@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rfork.transfer import TransferOp, TransferRequest
 from rfork.transfer.regions import StaleRegion
+from rfork.transfer.types import TransferOp, TransferRequest
 from testbed.transfer.buffers import MIB
 from testbed.transfer.harness import finish, rigged, submit
 

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rfork.transfer import AgentConfig, MemoryDescs, MemoryType, TransferError, create_agent
+from rfork.transfer import create_agent
 from rfork.transfer.mooncake import engine
+from rfork.transfer.types import AgentConfig, MemoryDescs, MemoryType, TransferError
 from testbed.peer import Peer
 from testbed.processes import PATIENCE
 from testbed.swarm.checks import needs_mooncake

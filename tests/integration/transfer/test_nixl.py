@@ -12,17 +12,10 @@ import numpy as np
 import pytest
 
 from rfork.errors import Reason
-from rfork.transfer import (
-    AgentConfig,
-    AgentDesc,
-    MemoryDescs,
-    MemoryType,
-    TransferError,
-    TransferState,
-    create_agent,
-)
+from rfork.transfer import create_agent
 from rfork.transfer.foreign_sockets import listeners
 from rfork.transfer.nixl.metadata import Metadata, decode, encode
+from rfork.transfer.types import AgentConfig, AgentDesc, MemoryDescs, MemoryType, TransferError, TransferState
 from testbed.transfer import roles
 from testbed.transfer.buffers import MIB, pattern
 from testbed.transfer.harness import finish, rigged, submit

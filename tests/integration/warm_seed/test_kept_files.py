@@ -15,6 +15,7 @@ from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.util import threads
 from seed_server.seed.file_keeper import FileKeeper
+from seed_server.seed.poller import Poller
 from testbed.planner.processes import running_planner
 from testbed.processes import eventually, free_port
 from testbed.swarm.file_sets import KEY, TREE, fetched, identity, packed, read_tree, write_tree
@@ -43,7 +44,7 @@ def keeper(node, tmp_path):
         if key:
             (tmp_path / "key").write_text(key.secret)
         own = node(cache_key_file=key and tmp_path / "key", **settings)
-        threads.start("test", FileKeeper(own, own.seeder, limit).run, 0.05)
+        threads.start("test", FileKeeper(own, own.seeder, Poller(own.peers), limit).run, 0.05)
         return own.seeder
 
     return start
@@ -78,9 +79,9 @@ def test_the_sets_of_each_rank_outlive_the_replica(seed, folder, node, tmp_path)
             eventually(lambda rank=rank: len(daemon.file_offers()) > rank, 30)
             replica.close()
         for rank in "01":
-            files, journal = fetched(node(listen=False, seeds=daemon.url), rank=rank)
+            files, report = fetched(node(listen=False, seeds=daemon.url), rank=rank)
             install(files, [Cache("kernels", tmp_path / rank)])
-            assert (read_tree(tmp_path / rank), list(journal.report.seeds)) == (TREE, [daemon.url])
+            assert (read_tree(tmp_path / rank), list(report.seeds)) == (TREE, [daemon.url])
 
 
 @pytest.mark.parametrize("method", ["this host", "address", "dns", "planner"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rfork.swarm.sharing.window import window_bytes
+from rfork.swarm.fetching.window import window_bytes
 from testbed.warm_seed import checkpoints
 from testbed.warm_seed.checkpoints import MIB
 from testbed.warm_seed.staging import staging_of

@@ -14,9 +14,9 @@ from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.transfer.backends import ENGINES, is_installed
 from rfork.weights.inventory import Inventory
-from seed_server.seed import backoff
-from seed_server.seed.budget import Budget
+from seed_server.seed.cache import MemoryCache
 from seed_server.seed.mirror import Mirror
+from seed_server.seed.poller import Poller
 from testbed.planner.processes import running_planner
 from testbed.processes import eventually
 from testbed.swarm import models
@@ -56,9 +56,9 @@ def instance(stack):
 class Stepped:
     def __init__(self, stack, mib, **settings):
         node = stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
-        self.seeder, self.budget = node.seeder, Budget(mib * MIB)
+        self.seeder, self.memory = node.seeder, MemoryCache(mib * MIB)
         self.seeder.mirror = True
-        self.step = Mirror(node, self.seeder, self.budget, ()).step
+        self.step = Mirror(node, self.seeder, self.memory, Poller(node.peers), ()).step
 
     def settle(self):
         """What it holds once it has stopped copying."""
@@ -92,7 +92,7 @@ def test_the_least_recently_used_goes_and_does_not_come_back_until_a_replica_of_
     assert ours.settle() == ["a", "c"]
     serve("b")
     assert ours.settle() == ["b", "c"]
-    assert (len(ours.seeder.reports), ours.budget.used) == (4, 4 * MIB)
+    assert (len(ours.seeder.reports), ours.memory.used) == (4, 4 * MIB)
 
 
 def test_nothing_is_evicted_for_what_cannot_fit(mirror, serve, instance, caplog):
@@ -125,13 +125,13 @@ def test_two_mirrors_do_not_swap_their_copies(mirror, serve):
 
 
 def test_a_seed_that_fails_is_left_alone_for_a_while_and_costs_no_memory(mirror, stack, monkeypatch):
-    monkeypatch.setattr(backoff, "_FIRST_SECONDS", 1)
+    monkeypatch.setattr("seed_server.seed.mirror.RETRY_SECONDS", (2, 2))
     module = models.weights()
     stack.enter_context(rfork.serve(module, "m"))
     module.w0.neg_()
     ours = mirror(2)
     assert ours.settle() == ours.settle() == []
-    assert ([report.reason for report in ours.seeder.reports], ours.budget.used) == (
+    assert ([report.reason for report in ours.seeder.reports], ours.memory.used) == (
         [Reason.DIGEST_MISMATCH],
         0,
     )

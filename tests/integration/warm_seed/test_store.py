@@ -14,8 +14,9 @@ from rfork.net.security import Security
 from rfork.protocol.models import MODELS_ROUTE
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
-from seed_server.seed.budget import Budget
+from seed_server.seed.cache import MemoryCache
 from seed_server.seed.mirror import Mirror
+from seed_server.seed.poller import Poller
 from seed_server.seed.routes import add_model_routes
 from seed_server.seed.store import Store
 from testbed import cli
@@ -31,8 +32,8 @@ class Stepped:
     """A store behind its routes, which loads only when it is told to."""
 
     def __init__(self, stack, mib, **settings):
-        self.budget = Budget(mib * MIB)
-        self.store = Store(self.budget)
+        self.memory = MemoryCache(mib * MIB)
+        self.store = Store(self.memory)
         self.node = stack.enter_context(
             SwarmNode(
                 Settings.resolve(settings),
@@ -118,10 +119,10 @@ def test_many_requests_for_one_model_hold_it_once(store, folder):
     ours = store()
     with ThreadPoolExecutor(8) as pool:
         assert len({model["id"] for model in pool.map(ours.add, [folder, f"{folder}/"] * 4)}) == 1
-        assert (ours.settle(), ours.budget.used) == (["ready"], 4 * MIB)
+        assert (ours.settle(), ours.memory.used) == (["ready"], 4 * MIB)
         answers = list(pool.map(lambda _: ours.ask("DELETE", folder), range(8)))
     assert {answer.status_code for answer in answers} <= {200, 404}
-    assert (ours.states(), ours.budget.used, ours.node.seeder.offered()) == ([], 0, [])
+    assert (ours.states(), ours.memory.used, ours.node.seeder.offered()) == ([], 0, [])
 
 
 def test_what_is_queued_counts_against_the_budget(store, folder, other):
@@ -144,7 +145,7 @@ def test_memory_that_two_names_share_goes_with_the_last(store, folder, tmp_path)
     ours.drop(folder)
     assert served(identity_of(link)) == stored(folder)
     ours.drop(link)
-    assert ours.budget.used == 0
+    assert ours.memory.used == 0
 
 
 def test_a_failed_load_is_listed_harms_no_other_and_can_be_tried_again(store, folder, other):
@@ -152,7 +153,7 @@ def test_a_failed_load_is_listed_harms_no_other_and_can_be_tried_again(store, fo
     for name in (folder, other):
         ours.add(name)
     checkpoints.edit(folder / "model-2.safetensors")
-    assert (ours.settle(), ours.budget.used) == (["failed", "ready"], 4 * MIB)
+    assert (ours.settle(), ours.memory.used) == (["failed", "ready"], 4 * MIB)
     assert "changed while it was being read" in ours.ask("GET").json()["models"][0]["error"]
     ours.add(folder)
     assert ours.settle() == ["ready", "ready"]
@@ -171,7 +172,7 @@ def test_a_drop_waits_for_readers_until_its_deadline(store, folder, rate, timeou
         assert (
             reading.result(60) == stored(folder) if finishes else isinstance(reading.exception(60), ForkError)
         )
-    assert ours.budget.used == 0
+    assert ours.memory.used == 0
 
 
 @pytest.mark.parametrize("added_again", [False, True])
@@ -182,12 +183,12 @@ def test_a_model_that_is_dropped_while_it_loads(store, folder, added_again):
     ours.add(folder)
     with ThreadPoolExecutor() as pool:
         loading = pool.submit(ours.settle)
-        eventually(lambda: ours.budget.used)
+        eventually(lambda: ours.memory.used)
         assert ours.drop(folder)["model"]["state"] in ("dropping", "dropped")
         if added_again:
             ours.add(folder)
         loading.result(60)
-    assert (ours.settle(), ours.budget.used) == ((["ready"], 4 * MIB) if added_again else ([], 0))
+    assert (ours.settle(), ours.memory.used) == ((["ready"], 4 * MIB) if added_again else ([], 0))
     assert len(ours.node.seeder.offered()) == added_again
 
 
@@ -203,7 +204,7 @@ def test_each_model_may_bring_its_own_version(store, folder, other):
 
 def test_a_mirrors_copies_make_room(store, folder):
     ours = store(mib=5)
-    ours.store.mirror = Mirror(ours.node, ours.node.seeder, ours.budget, ())
+    ours.store.mirror = Mirror(ours.node, ours.node.seeder, ours.memory, Poller(ours.node.peers), ())
     with rfork.serve(models.weights(2), "live"):
         assert ours.store.mirror.step()
         ours.add(folder)

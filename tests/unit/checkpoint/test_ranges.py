@@ -23,7 +23,7 @@ BUCKETS = ("s3", "gs", "az")
 
 @pytest.fixture
 def store(monkeypatch):
-    monkeypatch.setattr(remote_file, "_PAUSES_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(remote_file, "_FIRST_PAUSE_SECONDS", 0)
     monkeypatch.setattr(remote_file, "_REQUEST_BYTES", 100_000)
     with running_store() as store:
         for name, value in store.env.items():

@@ -34,10 +34,10 @@ def test_a_set_is_forked_and_offered_on(node, tmp_path, settings):
     first.seeder.publish(packed(tmp_path / "a").payload(), "caches")
     assert fetched(second)[0]
     first.close()
-    files, journal = fetched(node(**settings))
+    files, report = fetched(node(**settings))
     assert install(files, [Cache("kernels", tmp_path / "b")]) == {"kernels": 3}
     assert read_tree(tmp_path / "b") == TREE
-    assert list(journal.report.seeds) == [second.seeder.url]
+    assert list(report.seeds) == [second.seeder.url]
     # Files are no weights: they make no seed ready, and no load of their own.
     assert not (second.seeder.status().offers or second.seeder.is_ready() or second.seeder.reports)
     assert not (tmp_path / "reports").exists()
@@ -52,8 +52,7 @@ def test_a_set_is_forked_and_offered_on(node, tmp_path, settings):
 )
 def test_another_key_or_platform_gives_nothing(node, tmp_path, theirs, reason):
     node().seeder.publish(packed(tmp_path, **theirs).payload(), "caches")
-    files, journal = fetched(node(), cpu="avx2")
-    assert (files, journal.miss().reason) == (None, reason)
+    assert fetched(node(), cpu="avx2") == (None, reason)
 
 
 def forged_list(folder):
@@ -85,8 +84,7 @@ def changed_file(folder):
 )
 def test_a_forgery_is_refused_and_hides_no_true_set(node, tmp_path, forgery, reason):
     node().seeder.publish(forgery(tmp_path / "a"), "caches")
-    files, journal = fetched(node())
-    assert (files, journal.miss().reason) == (None, reason)
+    assert fetched(node()) == (None, reason)
     node().seeder.publish(packed(tmp_path / "b").payload(), "caches")
     install(fetched(node())[0], [Cache("kernels", tmp_path / "c")])
     assert read_tree(tmp_path / "c") == TREE
@@ -99,6 +97,6 @@ def test_a_fine_tune_still_says_why_it_compiles_once_its_peer_is_out_of_sight(no
     caches = CompileOnce(tuned, KEY, node(), Ranks(), [Cache("kernels", tmp_path / "b")], "tuned")
     eventually(lambda: caches.installed)
     peer.close()
-    caches.before_compiling(is_warm=False, waits=True, also_ask=())
+    caches.before_compiling(is_warm=False, waits=True)
     assert read_tree(tmp_path / "b") == TREE
     assert (caches.outcome().source, caches.outcome().reason) == ("origin", "identity_mismatch")

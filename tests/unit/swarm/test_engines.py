@@ -11,8 +11,9 @@ from rfork.payload import HOST
 from rfork.swarm import engines
 from rfork.swarm.engines import BATCH_BYTES, RESTARTING, SharedEngine
 from rfork.swarm.exposure import LEAST_BYTES
-from rfork.transfer import AgentConfig, AgentDesc, TransferError, create_agent
+from rfork.transfer import create_agent
 from rfork.transfer.backends import ENGINES, is_installed
+from rfork.transfer.types import AgentConfig, AgentDesc, TransferError
 from testbed.processes import eventually
 
 MEMORY = np.zeros(8 * LEAST_BYTES, np.uint8)

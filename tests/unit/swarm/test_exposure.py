@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from rfork.loading.host_checkpoint import HostCheckpoint
 from rfork.payload import HOST
 from rfork.swarm.exposure import LEAST_BYTES, MAX_REGIONS, exposed_ranges, within
-from rfork.transfer import MemoryType
 from rfork.transfer.devices import descs_by_type
 from rfork.transfer.ranges import RangeSet, engine_regions
+from rfork.transfer.types import MemoryType
 from rfork.updates.blocks import Region, map_blocks
-from seed_server.seed.arena import Arena
 
 HALF = LEAST_BYTES // 2
 
@@ -51,8 +51,10 @@ def test_of_many_middling_segments_two_processes_expose_the_same():
     )
 
 
-def in_an_arena(sizes):
-    return Arena(SimpleNamespace(check=lambda *_: None, used=0), "test").allocate(sizes)
+def in_a_host_checkpoint(sizes):
+    return HostCheckpoint.allocate(
+        SimpleNamespace(storages=[SimpleNamespace(nbytes=n) for n in sizes])
+    ).extents
 
 
 def in_a_version(sizes):
@@ -60,7 +62,7 @@ def in_a_version(sizes):
     return map_blocks([region.reserve(size) for size in sizes])
 
 
-@pytest.mark.parametrize("allocate", [in_an_arena, in_a_version])
+@pytest.mark.parametrize("allocate", [in_a_host_checkpoint, in_a_version])
 def test_a_checkpoint_in_memory_is_one_region_whatever_its_tensors_are(allocate):
     extents = allocate([4, 1000, 4] * 100)
     [descs] = descs_by_type(exposed_ranges(dict(enumerate(extents))).values())

@@ -4,7 +4,7 @@ import pytest
 
 from rfork.protocol.identity import ContentNames, Identity
 from rfork.protocol.messages import Offer
-from rfork.swarm.near_misses import Seeker
+from rfork.swarm.failures import Seeker
 
 TRAITS = {"layout": "loaded", "architecture": "Llama", "role": "target", "dtype": "bf16", "tp_size": "2"}
 OURS = Identity(content="hub:a", traits=TRAITS | {"tp_rank": "0", "content_rule": "2"})

@@ -3,7 +3,8 @@ import pytest
 from rfork.errors import SettingsError
 from rfork.settings import Settings
 from rfork.swarm import transports
-from rfork.transfer import TransferError, hardware
+from rfork.transfer import hardware
+from rfork.transfer.types import TransferError
 from testbed.transfer.recording import write_host
 
 NICS = ["mlx5_0", "mlx5_1", "mlx5_10", "mlx5_bond_0"]

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from rfork.transfer import MemoryDescs, MemoryType, RegionExtractor
+from rfork.transfer import RegionExtractor
 from rfork.transfer.ranges import RangeSet, engine_regions
+from rfork.transfer.types import MemoryDescs, MemoryType
 
 
 def host(*ranges):

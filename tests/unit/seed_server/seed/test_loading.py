@@ -15,8 +15,7 @@ from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
 from rfork.weights.manifest import View
 from seed_server.seed import in_memory
-from seed_server.seed.arena import Arena
-from seed_server.seed.budget import Budget
+from seed_server.seed.cache import Item, MemoryCache
 from seed_server.seed.models import identify, open_checkpoints
 from testbed.warm_seed import checkpoints
 from testbed.warm_seed.checkpoints import MIB, identity_of
@@ -28,10 +27,10 @@ def node():
         yield lambda **settings: stack.enter_context(SwarmNode(Settings.resolve(settings), listen=True))
 
 
-def load(folder, node, budget=None):
+def load(folder, node, memory=None):
     settings = node.settings
     ((checkpoint, identity),) = identify(open_checkpoints([str(folder)], settings), settings)
-    in_memory.hold(checkpoint, identity, Arena(budget or Budget(None), checkpoint.name), node)
+    in_memory.hold(checkpoint, identity, memory or MemoryCache(None), Item(checkpoint.name), node)
     return node.seeder.reports[-1]
 
 
@@ -78,9 +77,9 @@ def test_a_file_that_changes_during_the_load_is_not_offered(node, folder, monkey
 )
 def test_a_peer_that_offers_something_else_under_our_identity_is_passed_over(node, folder, nbytes, reason):
     offer_bytes(node(), folder, nbytes)
-    budget = Budget(None)
-    report = load(folder, node(), budget)
-    assert (report.source, report.reason, budget.used) == ("storage", reason, 4 * MIB)
+    memory = MemoryCache(None)
+    report = load(folder, node(), memory)
+    assert (report.source, report.reason, memory.used) == ("storage", reason, 4 * MIB)
 
 
 def test_a_peers_size_is_checked_where_there_are_no_files_to_compare_it_with(node, folder, tmp_path):
@@ -89,7 +88,7 @@ def test_a_peers_size_is_checked_where_there_are_no_files_to_compare_it_with(nod
     with pytest.raises(
         CheckpointError, match=r"needs 8\.00 MiB of memory, and --max-memory leaves 4\.00 MiB"
     ):
-        load(empty, node(weights_version="v1"), Budget(4 * MIB))
+        load(empty, node(weights_version="v1"), MemoryCache(4 * MIB))
 
 
 def test_without_fallback_storage_is_not_read(node, folder):

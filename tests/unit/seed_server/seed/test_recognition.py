@@ -14,10 +14,10 @@ from rfork.settings import Settings
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
 from seed_server.seed import in_memory
-from seed_server.seed.arena import Arena
-from seed_server.seed.budget import Budget
+from seed_server.seed.cache import Item, MemoryCache
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.models import identify, open_checkpoints
+from seed_server.seed.poller import Poller
 from testbed.planner.processes import running_planner
 from testbed.processes import eventually
 from testbed.warm_seed import checkpoints
@@ -52,7 +52,7 @@ def held_back(monkeypatch):
 def load(folder, node):
     settings = node.settings
     ((checkpoint, identity),) = identify(open_checkpoints([str(folder)], settings), settings)
-    in_memory.hold(checkpoint, identity, Arena(Budget(None), checkpoint.name), node)
+    in_memory.hold(checkpoint, identity, MemoryCache(None), Item(checkpoint.name), node)
     node.seeder.flush_announcements()
     return node.seeder.reports[-1]
 
@@ -145,7 +145,7 @@ def test_forks_and_mirrors_pass_on_a_hash_that_came_later(node, folder, tmp_path
     first, second, mirror = node(), node(), node()
     load(folder, first)
     load(folder, second)
-    assert Mirror(mirror, mirror.seeder, Budget(None), ()).step()
+    assert Mirror(mirror, mirror.seeder, MemoryCache(None), Poller(mirror.peers), ()).step()
     held_back.set()
     eventually(lambda: names(second).sha256 and names(mirror).sha256)
     for number, seed in enumerate((second, mirror)):

@@ -10,9 +10,8 @@ from rfork.protocol.identity import CONTENT_RULE, Identity
 from rfork.protocol.messages import Status
 from rfork.protocol.planner import keys_of
 from rfork.settings import Settings
-from rfork.swarm import candidates
-from rfork.swarm import election as electing
-from rfork.swarm.election import PLANNER, SUCCESSOR, Step
+from rfork.swarm import lease as electing
+from rfork.swarm.lease import PLANNER, SUCCESSOR, Step
 
 IDENTITY = Identity(content="weights")
 # Among peers the lowest URL wins.
@@ -22,7 +21,7 @@ NO_PLANNER = None
 
 
 def election_of(identity, discovery, seeder):
-    return electing.Election(identity, discovery, seeder, Settings(wait_timeout=100))
+    return electing.Lease(identity, discovery, seeder, Settings(wait_timeout=100))
 
 
 def wait(url):
@@ -195,7 +194,6 @@ def test_ending_withdraws_every_intent_and_releases_every_method(traits, count):
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(electing, "time", clock)
-    monkeypatch.setattr(candidates, "time", clock)
     return clock
 
 

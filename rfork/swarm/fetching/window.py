@@ -1,18 +1,14 @@
 """The memory of a shared reading: the stretch of a payload that one reader holds at a time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
-from xxhash import xxh3_64_intdigest
 
 from rfork.errors import ForkError, Reason
-from rfork.payload import HOST, Digests, Integers, Manifest, OfferedNames, Payload, Segment
+from rfork.payload import HOST, Integers, Manifest, OfferedNames, Payload, Segment
 from rfork.payload.chunks import Mask, chunk_size_for
+from rfork.payload.segment import HostBuffer
 from rfork.protocol.identity import digest_of
-from rfork.util.log import format_bytes
-from rfork.util.memory import host_view
 
 _LEAST_BYTES = 384 << 20
 _MOST_BYTES = 1 << 30
@@ -28,21 +24,6 @@ def outline_of(manifest: Manifest) -> str:
     """Manifests that share it number their chunks alike."""
     sizes = [storage.nbytes for storage in manifest.storages]
     return digest_of([manifest.algorithm, manifest.chunk_size, sizes, list(manifest.arrays())])
-
-
-@dataclass(frozen=True)
-class _Ring:
-    memory: npt.NDArray[np.uint8]
-    device_index = HOST
-    padding = 0
-
-    @property
-    def address(self) -> int:
-        return int(self.memory.ctypes.data)
-
-    @property
-    def nbytes(self) -> int:
-        return self.memory.nbytes
 
 
 class Window(Payload):
@@ -69,11 +50,11 @@ class Window(Payload):
         """Each chunk's block. Readers take turns by blocks, which are the same for all."""
         self.kept_from = 0
         """Chunks before this one may have been overwritten."""
-        self.on_verified: Callable[[Integers, Integers], None] = lambda _ids, _addresses: None
-        """Called from any thread, while the chunks are still there."""
+        self.keep: Callable[[Integers, Integers], None] = lambda _ids, _addresses: None
+        """Is given verified chunks and their addresses, from any thread, while they are still there."""
         self.on_close: Callable[[bool], None] = lambda _complete: None
         if whole is None:
-            ring = _allocate(min(self.span + chunks.size, self.nbytes))
+            ring = HostBuffer(max(min(self.span + chunks.size, self.nbytes), 1))
             super().__init__(manifest, [ring], names)
             addresses = ring.address + self.offsets[:-1] % self.span
         else:
@@ -93,30 +74,14 @@ class Window(Payload):
         return int(np.searchsorted(self.offsets[1:], self.offsets[floor] + self.span, "right"))
 
     def make_room(self, last: int) -> None:
-        """Chunks up to this one are about to be written."""
         if not self.keeps_everything:
             kept_from = np.searchsorted(self.offsets, self.offsets[last + 1] - self.span)
             self.kept_from = max(self.kept_from, int(kept_from))
+
+    def on_verified(self, ids: Integers) -> None:
+        self.keep(ids, self.locations[0][ids])
 
     def close(self) -> None:
         """Let go of the memory. Nothing may use the addresses afterwards."""
         self.segments = {}
         self.on_close(not self.missing.any())
-
-    def digests_of(self, ids: Integers) -> Digests:
-        """Of these chunks, as they are now."""
-        views = (host_view(*self.ranges[chunk][:2]) for chunk in ids.tolist())
-        return np.array([xxh3_64_intdigest(view) for view in views], np.uint64)
-
-    def wrong_among(self, ids: Integers) -> Integers:
-        wrong: Integers = ids[self.digests_of(ids) != self.manifest.digests.values[ids]]
-        return wrong
-
-
-def _allocate(nbytes: int) -> _Ring:
-    try:
-        return _Ring(np.empty(max(nbytes, 1), np.uint8))
-    except MemoryError:
-        raise ForkError(
-            Reason.OUT_OF_MEMORY, f"cannot allocate {format_bytes(nbytes)} to read into"
-        ) from None

@@ -1,10 +1,12 @@
-"""Why a seed's offer is of no use: it is a near miss, which somebody should look at, or just something else."""
+"""Why peers did not supply a payload: the failures of one load, and the offers that did not match."""
 
+import threading
 from dataclasses import dataclass
 
 from rfork.errors import Differences, ForkError, Reason
 from rfork.protocol.identity import ContentNames, Identity, mismatch
 from rfork.protocol.messages import FILES, Offer
+from rfork.report.journal import Journal
 
 _TO_A_MODEL = ("name", "architecture", "role")
 _TO_A_RANK = {"tp_rank", "pp_rank", "dp_rank", "pcp_rank"}
@@ -13,6 +15,46 @@ _TO_A_VERSION = ("content", "weights_version")
 _OTHER_FILES = (
     "None needed if the checkpoint was replaced on purpose. Otherwise one side has the wrong files."
 )
+_MAX_FAILURES = 64
+# Being told that there is nothing for us explains less than a transfer that broke.
+_LEAST_TELLING = (Reason.NO_SEED, Reason.IDENTITY_MISMATCH, Reason.DISCOVERY_FAILED, Reason.UNREACHABLE)
+_NO_SEED = "no seed offers these weights"
+
+
+class Failures:
+    """This class collects the peers that one load has passed over, and picks the failure to raise or report."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._errors: dict[tuple[str, Reason], ForkError] = {}
+        self._lock = threading.Lock()
+
+    def add(self, source: str, error: ForkError, seconds: float = 0) -> None:
+        """Record a source that was of no use, once for each reason. Any thread may call this."""
+        with self._lock:
+            is_crowded = len(self._errors) >= _MAX_FAILURES and error.reason in _LEAST_TELLING
+            if is_crowded or (source, error.reason) in self._errors:
+                return
+            self._errors[source, error.reason] = error.detached()
+        self._journal.passed_over(source, error, seconds)
+
+    def main(self) -> ForkError:
+        """Return the failure that best explains why no peer supplied the payload."""
+        with self._lock:
+            failures = [(source, error) for (source, _), error in self._errors.items()]
+        if not failures:
+            return ForkError(Reason.NO_SEED, _NO_SEED)
+        source, error = max(failures, key=lambda failure: _weight(failure[1]))
+        detail = f"{source}: {error.detail}"
+        return error.reworded(f"{_NO_SEED}; {detail}" if error.reason is Reason.NO_SEED else detail)
+
+
+def _weight(error: ForkError) -> tuple[int, int]:
+    if error.reason not in _LEAST_TELLING:
+        return len(_LEAST_TELLING) + (error.reason is Reason.WAIT_TIMEOUT), 0
+    if error.reason is Reason.NO_SEED:
+        return 0, bool(error.differences)  # Among seeds of other things, the nearest is recorded first.
+    return _LEAST_TELLING.index(error.reason), -len(error.differences)
 
 
 @dataclass(frozen=True)
