@@ -17,7 +17,7 @@ import rfork
 from rfork.caches.cache import Cache
 from rfork.caches.file_set import pack
 from rfork.caches.key import CacheKey
-from rfork.loading.compile_once import CompileOnce
+from rfork.engine.compile_once import CompileOnce
 from rfork.settings import Settings
 from rfork.swarm.fetching import shared_reading
 from rfork.swarm.node import SwarmNode

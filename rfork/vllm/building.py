@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from rfork.engine.interface import Builder
 from rfork.vllm import direct_reload
 from rfork.weights.layouts.installing import release_memory
 
@@ -36,8 +37,8 @@ class _Continuation(BaseModelLoader):  # type: ignore[misc]
         """Never called."""
 
 
-class Builder:
-    """Builds one model at a time, and runs vLLM's steps on it."""
+class VllmBuilder(Builder):
+    """This builder leaves every step to vLLM, and can throw a model away without a trace."""
 
     def __init__(
         self, storage: BaseModelLoader, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str
@@ -45,22 +46,21 @@ class Builder:
         self._storage = storage
         self._vllm_config = vllm_config
         self._model_config = model_config
-        self.prefix = prefix
+        self._prefix = prefix
         self._undo: Callable[[], None] = lambda: None
         self._redo: Callable[[], None] = lambda: None
         self.device = torch.device(vllm_config.load_config.device or vllm_config.device_config.device)
-        self.model: nn.Module
 
     def build(self) -> None:
         """Construct `model`, with nothing loaded."""
         self._undo = self._remember(copy.deepcopy)
         with set_default_torch_dtype(self._model_config.dtype), self.device:
             self.model = self._storage.create_model(
-                vllm_config=self._vllm_config, model_config=self._model_config, prefix=self.prefix
+                vllm_config=self._vllm_config, model_config=self._model_config, prefix=self._prefix
             )
         direct_reload.track_loads(self.model)
 
-    def set_aside(self) -> "Builder":
+    def set_aside(self) -> Builder:
         """Hand the model to a builder of its own, and unregister it, so that another may take its names."""
         other = copy.copy(self)
         other._undo, other._redo = lambda: None, self._remember(tuple)
@@ -84,8 +84,11 @@ class Builder:
         """Run vLLM's `load_model`, with `fill` in place of `load_weights`."""
         fill = direct_reload.keeping_loaded_names(self.model, fill)
         continuation = _Continuation(self._storage.load_config, self.model, fill)
-        self.model = continuation.load_model(self._vllm_config, self._model_config, self.prefix)
+        self.model = continuation.load_model(self._vllm_config, self._model_config, self._prefix)
         direct_reload.mark_addresses(self.model)
+
+    def expect_processed_tensors(self) -> None:
+        direct_reload.record_layouts(self.model)
 
     def process_preprocessed(self) -> None:
         """Post-process weights that are in their kernels' format already."""

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable
 
 import torch
-from torch import nn
 from torch._inductor import config as inductor_config
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import CompilationMode, VllmConfig
@@ -14,10 +13,11 @@ from vllm.platforms import current_platform
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import files_identity
 from rfork.caches.platform import platform_traits
+from rfork.engine.agent import LoadedModel
+from rfork.engine.device_traits import device_traits
+from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity, digest_of
 from rfork.vllm import options, traits
-from rfork.vllm.built_model import BuiltModel
-from rfork.vllm.device_traits import device_traits
 from rfork.weights.attribute_digests import attribute_digests
 from rfork.weights.layouts.state import walk_model, weight_names
 
@@ -67,17 +67,21 @@ def bakes_in_weights(config: VllmConfig) -> bool:
     return bool(inductor_config.freezing or options.get("freezing") or tunes_on_cpu)
 
 
-def compiled_for(identity: Identity, config: VllmConfig, models: Iterable[nn.Module]) -> str:
+def compiled_for(identity: Identity, config: VllmConfig, models: Iterable[LoadedModel]) -> str:
     """A digest of all that a trace turns into constants, such as a scale that came from the checkpoint."""
     # A new cache key does not outdate what is on the disk.
     outline: list[object] = [identity.as_dict() | {"cache_key": None}]
     draft = getattr(config.speculative_config, "draft_model_config", None)
     places = traits.places_of(config.model_config) | (traits.places_of(draft) if draft else set())
-    for model in models:
+    for loaded in models:
+        if (model := loaded.model()) is None:
+            continue
+        if loaded.traits is None:
+            raise ForkError(Reason.NO_IDENTITY, "the model's configuration could not be read")
         contents = walk_model(model)
         tensors = {name: contents.tensors[name] for name in weight_names(contents)}
         outline += [
-            {name: value for name, value in BuiltModel.traits_of[model].items() if name not in _OF_VALUES},
+            {name: value for name, value in loaded.traits.items() if name not in _OF_VALUES},
             {name: [str(t.dtype), t.shape, t.stride()] for name, t in tensors.items()},
             attribute_digests(contents, places, for_graphs=True),
         ]

@@ -3,10 +3,9 @@
 import hashlib
 import socket
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,9 +18,9 @@ from vllm.config import VllmConfig
 from rfork.caches.cache import Cache
 from rfork.caches.key import CacheKey
 from rfork.caches.torch_compile import GraphCache, InductorCache, Stamp, pin_inductor_folder
+from rfork.engine.agent import CompileCaches, LoadedModel, WorkerAgent
+from rfork.engine.compile_once import CompileOnce
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.compile_once import CompileOnce
-from rfork.loading.seeding import Seeding
 from rfork.report import CacheOutcome
 from rfork.swarm.node import SwarmNode
 from rfork.util.log import format_bytes, logger
@@ -34,12 +33,12 @@ from rfork.weights.inspecting import attempt, together
 _COMPILED_FOR = "compiled_for"
 
 
-class WorkerCaches:
-    """`worker_hooks.py` runs its methods around the worker's. Until `start` has succeeded, they do nothing."""
+class WorkerCaches(CompileCaches):
+    """This class knows where vLLM keeps its graphs and kernels. Until `start` has succeeded, it does nothing."""
 
-    def __init__(self, config: VllmConfig, seeding: Seeding) -> None:
+    def __init__(self, config: VllmConfig, agent: WorkerAgent) -> None:
         self._config = config
-        self._seeding = seeding
+        self._agent = agent
         self._swarm: CompileOnce | None = None
         self._outcome = CacheOutcome(source="off")
         self._compiled_for: str | None = None
@@ -70,25 +69,15 @@ class WorkerCaches:
         model = weights_location(self._config.model_config)
         self._swarm = CompileOnce(self._identity, key, node, ranks, list(self._kernels), model)
 
-    @contextmanager
-    def profile(self, *_: object, **__: object) -> Iterator[None]:
-        """Around the first run of the model, which compiles it."""
-        self._before_compiling()
-        yield
-
-    @contextmanager
-    def warm_up(self, *_: object, **__: object) -> Iterator[None]:
-        """A model with no KV cache is first run here."""
-        self._before_compiling()
-        yield
+    def after_warm_up(self) -> CacheOutcome:
         if self._swarm and self._compiled_for and not self._is_offered:
             self._is_offered = True
             self._offer(self._swarm, self._compiled_for)
-        self._seeding.note_caches("compiled", self._outcome)
+        return self._outcome
 
     def load_artifact(self, original: Callable[[nn.Module, str], Any], model: nn.Module, path: str) -> Any:
         """In place of vLLM's look for a module's ahead-of-time artifact. None makes it compile."""
-        if not (self._swarm and self._compiled_for and self._seeding.node):
+        if not (self._swarm and self._compiled_for and self._agent.node):
             return original(model, path)
         artifact = Path(path).absolute()
         if artifact not in self._artifacts:
@@ -111,10 +100,10 @@ class WorkerCaches:
         with patching.replaced(torch.compiler, "load_compiled_function", _finalizable):
             return original(model, path)
 
-    def _before_compiling(self) -> None:
+    def before_compiling(self) -> None:
         if self._swarm is None or self._compiled_for:
             return
-        swarm, config, models = self._swarm, self._config, self._seeding.models
+        swarm, config, models = self._swarm, self._config, self._agent.models
         self._compiled_for = uuid.uuid4().hex  # Matches nothing, unless the next step succeeds.
         if compiles := cache_identity.compiles(config):
             attempt("inspecting the model", lambda: self._inspect(models))
@@ -128,15 +117,15 @@ class WorkerCaches:
             else:
                 swarm.failure = ForkError(Reason.IDENTITY_MISMATCH, "the peer's graphs hold other constants")
 
-    def _inspect(self, models: list[nn.Module]) -> None:
+    def _inspect(self, models: list[LoadedModel]) -> None:
         if not cache_identity.bakes_in_weights(self._config):
             self._compiled_for = cache_identity.compiled_for(self._identity, self._config, models)
-            self._was_warm = self._is_warm(models)
+            self._was_warm = self._is_warm(cast(nn.Module, models[0].model()))
 
-    def _is_warm(self, models: list[nn.Module]) -> bool:
+    def _is_warm(self, model: nn.Module) -> bool:
         """Whether an artifact lies where vLLM will look. A wrong guess costs only time."""
         parallel, factors = self._config.parallel_config, caching.aot_compile_hash_factors(self._config)
-        for module in models[0].modules():
+        for module in model.modules():
             if not getattr(module, "do_not_compile", True):
                 key = hashlib.sha256(str([*factors, decorators._model_hash_key(module.forward)]).encode())
                 folder = self._graphs.folder / "torch_aot_compile" / key.hexdigest()

@@ -62,16 +62,24 @@ def _notice_options(options: Any) -> bool:
     return _is_chosen
 
 
-def _notice_caller(*_: object) -> bool:
-    """No hook sees the choice of an `EngineArgs` that is being made, or of an engine's own process."""
+def callers_options() -> object:
+    """Return the options of the vLLM function that is calling, if they choose rfork.
+
+    vLLM loads a plugin from inside `EngineArgs` or an engine's constructor, and passes it nothing. By then it is too
+    late to patch that function, so its frame is the only place where the choice can be read.
+    """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         is_vllms = frame.f_globals.get("__name__", "").startswith("vllm.")
         local = _CALLERS.get(frame.f_code.co_name)
         options = frame.f_locals.get(local) if is_vllms and local else None
         if _chooses_rfork(options) or updates.uses_backend(options):
-            return _notice_options(options)
-    return _is_chosen
+            return options
+    return None
+
+
+def _notice_caller(*_: object) -> bool:
+    return _is_chosen if (options := callers_options()) is None else _notice_options(options)
 
 
 def _notice_worker(wrapper: Any) -> bool:

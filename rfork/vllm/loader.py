@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from rfork.vllm import versions
 
 if TYPE_CHECKING:
-    from rfork.loading.worker_guard import WorkerGuard
+    from rfork.engine.agent import WorkerAgent
 
 
 class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
@@ -34,8 +34,7 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
         """Fork the model, or read storage, and offer it."""
         from rfork.vllm.model_load import load_model
 
-        storage = self._storage(model_config)
-        model = load_model(storage, self.settings, vllm_config, model_config, prefix, unknown)
+        model = load_model(self.load_config, self.settings, vllm_config, model_config, prefix, unknown)
         self._loaded = weakref.ref(model)
         versions.bind_loader(model, self)
         return model
@@ -67,33 +66,30 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
         self._withdraw(model)
         self._storage(model_config).reload_model(vllm_config, model_config, model, *args, **kwargs)
 
-    def on_sleep(self, *_: object, **__: object) -> None:
+    def on_sleep(self, level: int = 1, *_: object, **__: object) -> None:
         """Withdraw before vLLM unmaps the weights. vLLM calls this since 0.35."""
-        if guard := self._guard():
-            guard.before_sleep()
+        if agent := _agent_of(self._loaded()):
+            agent.before_sleep(level)
 
     def on_wake_up(self, tags: list[str] | None = None, *_: object, **__: object) -> None:
         """Offer again if the weights are back. vLLM calls this since 0.35."""
-        if guard := self._guard():
-            guard.after_waking(tags)
+        if agent := _agent_of(self._loaded()):
+            agent.after_waking(tags)
 
     def _storage(self, model_config: ModelConfig) -> BaseModelLoader:
         from rfork.vllm.storage import storage_loader
 
         return storage_loader(self.load_config, self.settings, model_config)
 
-    def _guard(self) -> "WorkerGuard | None":
-        from rfork.loading.seeding import Seeding
-        from rfork.loading.worker_guard import WorkerGuard
-
-        model = self._loaded()
-        return WorkerGuard(seeding) if model is not None and (seeding := Seeding.of(model)) else None
-
     def _withdraw(self, model: nn.Module) -> None:
-        from rfork.loading.seeding import Seeding
+        if agent := _agent_of(model):
+            agent.withdraw_for_update()
 
-        if seeding := Seeding.of(model):
-            seeding.withdraw_for_update()
+
+def _agent_of(model: nn.Module | None) -> "WorkerAgent | None":
+    from rfork.vllm import agents
+
+    return None if model is None else agents.of(model)
 
 
 # If a later vLLM asks for another method, `versions.unsupported` names it and this class still reads storage.

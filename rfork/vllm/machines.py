@@ -1,16 +1,10 @@
 """An instance whose workers run on other machines than its front end, as under Ray or with `--nnodes`."""
 
 import asyncio
-import socket
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import BaseModel
-
-from rfork.net.addresses import detect_host, is_wildcard, join_host_port
-from rfork.settings import Settings
-from rfork.transfer.hardware import machine_id
 from rfork.util.log import logger
 from rfork.vllm import patching
 from rfork.vllm.patches import LEAVING_METHOD
@@ -19,28 +13,6 @@ from rfork.vllm.patches import LEAVING_METHOD
 ADDRESSES_KEY = "_front_end_addresses"
 
 _LEAVING_SECONDS = 5
-
-
-class FrontEndAddresses(BaseModel):
-    """The settings that are true of the front end's machine alone. Ray hands them to every worker."""
-
-    machine: str
-    addresses: dict[str, str]
-
-    @classmethod
-    def of(cls, settings: Settings) -> "FrontEndAddresses":
-        """On the front end."""
-        named = {"host": settings.host, "bind_host": settings.bind_host}
-        addresses = {key: value for key, value in named.items() if value and not is_wildcard(value)}
-        return cls(machine=_this_machine(), addresses=addresses)
-
-    def replacements(self, settings: Settings) -> dict[str, str]:
-        """On another machine, for each that it has inherited, its own address on the same network."""
-        return {
-            key: detect_host([f"http://{join_host_port(address, 1)}"], settings.stall_timeout)
-            for key, address in self.addresses.items()
-            if self.machine != _this_machine() and getattr(settings, key) == address
-        }
 
 
 def drain_before_shutdown(engine_client: Any) -> None:
@@ -64,8 +36,3 @@ def drain_before_shutdown(engine_client: Any) -> None:
         shutdown(*args, **kwargs)
 
     undo = patching.replace(engine_client, "shutdown", drain_first)
-
-
-def _this_machine() -> str:
-    """Two pods of one node count as two."""
-    return f"{machine_id()} {socket.gethostname()}"

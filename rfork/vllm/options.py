@@ -4,18 +4,15 @@ Each one counts unless it is listed here, so what a later release adds is taken 
 is safe if only a model's constructor reads it, because all that the constructor makes is compared as well.
 """
 
-import dataclasses
 import os
 import re
-from collections.abc import Iterator
-from enum import Enum
 from importlib.metadata import entry_points
-from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
 
-from rfork.protocol.configs import as_json, config_field
+from rfork.engine.traits import changed_options, safe_to_show
+from rfork.protocol.configs import config_field
 from rfork.protocol.identity import digest_of
 from rfork.weights.code_digests import package_digest
 from rfork.weights.model_code import is_outside
@@ -71,31 +68,29 @@ _HARMLESS_VARIABLES = re.compile(
     r"|^VLLM_(PLUGINS|PROCESS_NAME_PREFIX|GPU_NIC_PCIE_MAPPING|NIC_SELECTION_VARS)$"
 )
 _PLUGIN_GROUPS = ("vllm.general_plugins", "vllm.platform_plugins")
-_SECRET = re.compile("(key|token|secret|password)$", re.IGNORECASE)
-_WORD = re.compile(r"[\w.,+-]{0,48}")
 
 
 def weight_options(config: VllmConfig) -> str:
     """The options that may shape the weights as they are loaded."""
-    return config_field(dict(_options(config, "", [_NEVER_COUNT, _ONLY_GRAPHS, _ONLY_PROCESSED])))
+    return config_field(dict(changed_options(config, "", [_NEVER_COUNT, _ONLY_GRAPHS, _ONLY_PROCESSED])))
 
 
 def processing_options(config: VllmConfig) -> str:
     """The further options that may shape the weights as they are post-processed."""
-    counted = _options(config, "", [_NEVER_COUNT, _ONLY_GRAPHS])
+    counted = changed_options(config, "", [_NEVER_COUNT, _ONLY_GRAPHS])
     return config_field({name: value for name, value in counted if _ONLY_PROCESSED.fullmatch(name)})
 
 
 def graph_options(config: VllmConfig) -> str:
     """The options that may shape a compiled graph, whether or not vLLM's own key has them."""
-    return digest_of(dict(_options(config, "", [_NEVER_COUNT])))
+    return digest_of(dict(changed_options(config, "", [_NEVER_COUNT])))
 
 
 def variables() -> str:
     """Only names that vLLM declares: a Kubernetes Service named `vllm-gemma` sets VLLM_GEMMA_PORT and more."""
     declared = {*envs.compile_factors(), "VLLM_ZENTORCH_WEIGHT_PREPACK"} & os.environ.keys()
     counted = (name for name in declared if name.startswith("VLLM_") and not _HARMLESS_VARIABLES.search(name))
-    return config_field({name: _shown(name, os.environ[name]) for name in counted})
+    return config_field({name: safe_to_show(name, os.environ[name]) for name in counted})
 
 
 def plugin_modules() -> dict[str, str]:
@@ -111,38 +106,3 @@ def plugin_modules() -> dict[str, str]:
 def plugins() -> str:
     """A plugin can change anything in vLLM, so every file of its package counts."""
     return config_field({name: package_digest(module) for name, module in plugin_modules().items()})
-
-
-def _options(section: Any, prefix: str, ignored: list[re.Pattern[str]]) -> Iterator[tuple[str, object]]:
-    """Each field that is neither empty nor at its default, by its dotted name."""
-    for field in dataclasses.fields(section):
-        name, value = prefix + field.name, getattr(section, field.name, None)
-        if any(pattern.fullmatch(name) for pattern in ignored):
-            continue
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            yield from _options(value, f"{name}.", ignored)
-        elif _as_data(value) not in ([], {}, _as_data(getattr(field.default, "default", field.default))):
-            yield name, _shown(name, value)
-
-
-def _shown(name: str, value: object) -> object:
-    """An identity is logged and shown to peers, so whatever could be a secret becomes a digest."""
-    value = _as_data(value)
-    if value is None or (isinstance(value, bool | int | float) and not _SECRET.search(name)):
-        return value
-    is_word = isinstance(value, str) and _WORD.fullmatch(value) and not _SECRET.search(name)
-    return value if is_word else digest_of(value)[:16]
-
-
-def _as_data(value: Any) -> object:
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, Enum):
-        return value.name
-    if isinstance(value, dict):
-        return {str(key): _as_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_data, value))
-    if isinstance(value, set | frozenset):
-        return sorted(as_json(_as_data(item)) for item in value)
-    return re.sub(" at 0x[0-9a-f]+", "", str(value))

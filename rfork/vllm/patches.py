@@ -37,8 +37,10 @@ class When(Enum):
     """From the choice of `--load-format rfork`, until the process configures an engine with another format."""
     WITH_BACKEND = auto()
     """Likewise, from the choice of rfork as the weight-transfer back end."""
+    WHILE_CONFIGURING = auto()
+    """While a front end that has chosen rfork makes its configuration."""
     IN_WORKER = auto()
-    """The same, but only in a process that runs a worker."""
+    """In a process whose worker has chosen rfork."""
     AROUND_WORKER = auto()
     """On one worker object that chose rfork. The wrapper is a context manager around the method."""
     ADDED_TO_WORKER = auto()
@@ -69,8 +71,8 @@ class Patch(Row):
     when: When
     by: str
     """`module:function` under `rfork.vllm`, which is called instead with the original as its first argument.
-    Several, outermost first, are separated by spaces. `role.method` names a method of an object that each
-    worker gets.
+    Several, outermost first, are separated by spaces. A name without a module is a method of the worker's
+    agent or of one of its parts, or else of the front end that is being configured.
     """
     is_value: bool = False
     """Whether the target is a variable, whose new value `by` makes."""
@@ -79,9 +81,13 @@ class Patch(Row):
 
 
 def _worker(
-    feature: Feature, method: str, by: str, takes: str = "self, ...", hook: str | None = None
+    method: str,
+    event: str,
+    takes: str = "self, ...",
+    hook: str | None = None,
+    feature: Feature = Feature.SEEDING,
 ) -> Patch:
-    return Patch(feature, f"{WORKER}:{method}", takes, when=When.AROUND_WORKER, by=by, public_hook=hook)
+    return Patch(feature, f"{WORKER}:{method}", takes, when=When.AROUND_WORKER, by=event, public_hook=hook)
 
 
 _LOADERS = "vllm.model_executor.model_loader"
@@ -92,6 +98,11 @@ _OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
 _ENGINES = "vllm.v1.engine.utils:CoreEngineProcManager"
 
 # fmt: off
+_RUN_THE_MODEL = ("determine_available_memory", "compile_or_warm_up_model")
+_UPDATES_FOLLOW = (
+    "load_model", "compile_or_warm_up_model", "start_weight_update", "reset_weights", "elastic_ep_execute", "shutdown",
+)
+
 # A process has three of these four hooks: the first under `vllm serve`, and otherwise the second.
 SERVE = Patch(
     Feature.START, "vllm.entrypoints.cli.serve:ServeSubcommand.cmd", "args, ...",
@@ -126,56 +137,40 @@ PATCHES = (
     Patch(Feature.START, "vllm.entrypoints.launchers.api_server.entry:serve_http", "app, ...",
           when=When.CHOSEN, by="engine_hooks:add_version_header start.front_end:serve"),
     Patch(Feature.SMALL_FILES, "vllm.config.model:ModelConfig.__post_init__", "self, ...",
-          when=When.CHOSEN, by="small_files.patches:configure_model"),
+          when=When.WHILE_CONFIGURING, by="configure_model"),
     Patch(Feature.SMALL_FILES,
           "vllm.model_executor.models.registry:_LazyRegisteredModel._load_modelinfo_from_cache",
-          "self, module_hash", when=When.CHOSEN, by="small_files.patches:cached_model_info"),
+          "self, module_hash", when=When.WHILE_CONFIGURING, by="cached_model_info"),
     Patch(Feature.SMALL_FILES, "vllm.transformers_utils.repo_utils:_hf_api",
           when=When.CHOSEN, by="small_files.patches:hub_client", is_value=True),
 
     Patch(Feature.CACHES, "vllm.compilation.decorators:_try_load_aot_compiled_fn", "model, aot_compilation_path",
           when=When.IN_WORKER, by="caches.load_artifact"),
     Patch(Feature.START, "vllm.compilation.decorators:monitor_torch_compile", "...",
-          when=When.IN_WORKER, by="start.compiling"),
+          when=When.IN_WORKER, by="timeline.compiling"),
     Patch(Feature.START, "torch._inductor.codecache:_precompile_header", "header, ...",
-          when=When.IN_WORKER, by="start.precompiled_header:defer"),
+          when=When.IN_WORKER, by="rfork.engine.precompiled_header:defer"),
     Patch(Feature.START, "torch._inductor.cpp_builder:CppBuilder.build", "self",
-          when=When.IN_WORKER, by="start.precompiled_header:build_first"),
+          when=When.IN_WORKER, by="rfork.engine.precompiled_header:build_first"),
 
-    # The roles are `WorkerGuard`, `WorkerStart`, `WorkerCaches` and `WorkerUpdates`. Later rows wrap earlier ones.
-    _worker(Feature.SEEDING, "load_model", "guard.load"),
-    _worker(Feature.SEEDING, "sleep", "guard.sleep", hook="on_sleep"),
-    _worker(Feature.SEEDING, "discard", "guard.discard", "self, tags, ..."),
-    _worker(Feature.SEEDING, "wake_up", "guard.wake", "self, tags, ...", hook="on_wake_up"),
-    _worker(Feature.SEEDING, "checkpoint_prepare", "guard.freeze"),
-    _worker(Feature.SEEDING, "checkpoint_restore", "guard.thaw"),
-    _worker(Feature.SEEDING, "start_weight_update", "guard.change"),
-    _worker(Feature.SEEDING, "start_draft_weight_update", "guard.change"),
-    _worker(Feature.SEEDING, "update_weights", "guard.change"),
-    _worker(Feature.SEEDING, "reset_weights", "guard.change"),
-    _worker(Feature.SEEDING, "elastic_ep_execute", "guard.change"),
-    _worker(Feature.SEEDING, "reload_weights", "guard.finish_change"),
-    _worker(Feature.SEEDING, "finish_weight_update", "guard.finish_change"),
-    _worker(Feature.SEEDING, "shutdown", "guard.stop"),
-    _worker(Feature.START, "load_model", "start.loading"),
-    _worker(Feature.START, "determine_available_memory", "start.running_model"),
-    _worker(Feature.START, "compile_or_warm_up_model", "start.running_model"),
-    _worker(Feature.CACHES, "determine_available_memory", "caches.profile"),
-    _worker(Feature.CACHES, "compile_or_warm_up_model", "caches.warm_up"),
-    _worker(Feature.START, "determine_available_memory", "start.fetching_caches"),
-    _worker(Feature.START, "compile_or_warm_up_model", "start.fetching_caches"),
-    _worker(Feature.START, "compile_or_warm_up_model", "start.warming_up"),
-    _worker(Feature.UPDATES, "load_model", "updates.load"),
-    _worker(Feature.UPDATES, "compile_or_warm_up_model", "updates.warm_up"),
-    _worker(Feature.UPDATES, "reload_weights", "updates.reload", "self, weights_iterator, weights_path, ..."),
-    _worker(Feature.UPDATES, "start_weight_update", "updates.transfer"),
-    _worker(Feature.UPDATES, "reset_weights", "updates.reset"),
-    _worker(Feature.UPDATES, "elastic_ep_execute", "updates.change"),
-    _worker(Feature.UPDATES, "sleep", "updates.sleep", "self, level, ..."),
-    _worker(Feature.UPDATES, "discard", "updates.discard", "self, tags, ..."),
-    _worker(Feature.UPDATES, "shutdown", "updates.stop"),
-    Patch(Feature.START, f"{WORKER}:{SERVING_METHOD}", when=When.ADDED_TO_WORKER, by="start.serving"),
-    Patch(Feature.DRAINING, f"{WORKER}:{LEAVING_METHOD}", when=When.ADDED_TO_WORKER, by="guard.leave"),
+    _worker("load_model", "load"),
+    _worker("determine_available_memory", "profile", feature=Feature.START),
+    _worker("compile_or_warm_up_model", "warm_up", feature=Feature.START),
+    _worker("sleep", "sleep", hook="on_sleep"),
+    _worker("discard", "discard", "self, tags, ..."),
+    _worker("wake_up", "wake", "self, tags, ...", hook="on_wake_up"),
+    _worker("checkpoint_prepare", "freeze"),
+    _worker("checkpoint_restore", "thaw"),
+    _worker("start_weight_update", "begin_transfer"),
+    _worker("start_draft_weight_update", "change"),
+    _worker("update_weights", "change"),
+    _worker("finish_weight_update", "finish_transfer"),
+    _worker("reload_weights", "reload"),
+    _worker("reset_weights", "reset"),
+    _worker("elastic_ep_execute", "rearrange"),
+    _worker("shutdown", "stop"),
+    Patch(Feature.START, f"{WORKER}:{SERVING_METHOD}", when=When.ADDED_TO_WORKER, by="serving"),
+    Patch(Feature.DRAINING, f"{WORKER}:{LEAVING_METHOD}", when=When.ADDED_TO_WORKER, by="leave"),
     Patch(Feature.UPDATES, f"{WORKER}:{UPDATE_METHOD}", when=When.ADDED_TO_WORKER, by="updates.call"),
 
     Patch(Feature.FORKING, f"{_LOADERS}.weight_utils:hf_api", "", when=When.BY_CALLER, by="dry_download"),
@@ -241,8 +236,9 @@ USES = (
     Row(Feature.FORKING, "torch:Tensor._version"),
     Row(Feature.FORKING, "torch:_C._swap_tensor_impl"),
     Row(Feature.FORKING, "rfork.vllm.building:_Continuation"),
-    Row(Feature.FORKING, "rfork.vllm.sink:ModelSink"),
-    Row(Feature.FORKING, "rfork.vllm.ranks:VllmRanks"),
+    Row(Feature.FORKING, "rfork.vllm.configuration:VllmConfiguration"),
+    Row(Feature.FORKING, "rfork.vllm.storage_loader:VllmStorage"),
+    Row(Feature.FORKING, "rfork.vllm.ranks:loading_ranks"),
     Row(Feature.FORKING, "rfork.vllm.small_files.worker:offer_files"),
 
     Row(Feature.SEEDING, "vllm.v1.worker.worker_base:WorkerBase"),
@@ -251,6 +247,7 @@ USES = (
     Row(Feature.SMALL_FILES, "vllm.transformers_utils.utils:maybe_model_redirect", "model"),
     Row(Feature.SMALL_FILES, "rfork.vllm.small_files.front_end:FrontEnd"),
 
+    *(Row(Feature.CACHES, f"{WORKER}:{name}", "self, ...") for name in _RUN_THE_MODEL),
     Row(Feature.CACHES, "vllm.compilation.caching:aot_compile_hash_factors", "vllm_config"),
     Row(Feature.CACHES, "vllm.compilation.decorators:_model_hash_key", "fn"),
     Row(Feature.CACHES, "vllm.compilation.counter:compilation_counter.num_aot_compiles"),
@@ -265,6 +262,10 @@ USES = (
     Row(Feature.START, "torch._dynamo.callback:callback_handler.remove_start_callback", "callback"),
     Row(Feature.START, "torch._dynamo.callback:callback_handler.remove_end_callback", "callback"),
 
+    *(Row(Feature.UPDATES, f"{WORKER}:{name}", "self, ...") for name in _UPDATES_FOLLOW),
+    Row(Feature.UPDATES, f"{WORKER}:reload_weights", "self, weights_iterator, weights_path, ..."),
+    Row(Feature.UPDATES, f"{WORKER}:sleep", "self, level, ..."),
+    Row(Feature.UPDATES, f"{WORKER}:discard", "self, tags, ..."),
     Row(Feature.UPDATES, f"{_LOADERS}.reload.inplace:reload_weights",
         "vllm_config, model, weights_iterator, weights_path, is_checkpoint_format"),
     Row(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:_place_kernel_tensors", "layer, info"),

@@ -3,9 +3,10 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from operator import attrgetter
+from typing import Any, cast
 
 from rfork.vllm import versions
 from rfork.vllm.patches import PATCHES, Patch, When
@@ -18,9 +19,9 @@ _BY_CALLERS = {p.target.replace(":", ".").rpartition(".")[2] for p in PATCHES if
 _undo: dict[Patch, Callable[[], None]] = {}
 
 
-def wrapper_of(patch: Patch, roles: Mapping[str, object] | None = None) -> Wrapper:
-    """What the row's `by` names, as one function. `roles` are a worker's objects."""
-    *outer, wrapper = (_resolve(name, roles or {}) for name in patch.by.split())
+def wrapper_of(patch: Patch, owner: object = None) -> Wrapper:
+    """What the row's `by` names, as one function. A name without a module is a path in `owner`."""
+    *outer, wrapper = (_resolve(name, owner) for name in patch.by.split())
     for each in reversed(outer):
         wrapper = functools.partial(_nest, each, wrapper)
     return wrapper
@@ -82,15 +83,11 @@ def _swap(owner: object, name: str, value: object) -> Callable[[], None]:
     return undo
 
 
-def _resolve(name: str, roles: Mapping[str, object]) -> Wrapper:
-    if ":" in name:
-        module, _, attribute = name.partition(":")
-        owner: object = importlib.import_module(f"rfork.vllm.{module}")
-    else:
-        role, _, attribute = name.partition(".")
-        owner = roles[role]
-    wrapper: Wrapper = getattr(owner, attribute)
-    return wrapper
+def _resolve(name: str, owner: object) -> Wrapper:
+    module, _, path = name.rpartition(":")
+    if module:
+        owner = importlib.import_module(module if module.startswith("rfork.") else f"rfork.vllm.{module}")
+    return cast(Wrapper, attrgetter(path)(owner))
 
 
 def _nest(outer: Wrapper, inner: Wrapper, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

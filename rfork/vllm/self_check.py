@@ -12,7 +12,7 @@ def missing_features(worker_class: type) -> dict[Feature, str]:
     """Each feature that such a worker must do without, with the reason that its load would log."""
     obstacles = {feature: versions.unsupported(feature, worker_class) for feature in Feature}
     if obstacles[Feature.FORKING] is None:
-        from rfork.vllm.worker_hooks import unguarded_methods
+        from rfork.vllm.agents import unguarded_methods
 
         obstacles[Feature.SEEDING] = unguarded_methods(worker_class)
     return {feature: obstacle.detail for feature, obstacle in obstacles.items() if obstacle}

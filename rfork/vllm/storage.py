@@ -7,10 +7,14 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rfork.checkpoint.object_stores import is_object_uri
+from rfork.engine.addresses import FrontEndAddresses
 from rfork.errors import SettingsError
 from rfork.settings import Settings
-from rfork.vllm.machines import ADDRESSES_KEY, FrontEndAddresses
+from rfork.vllm.machines import ADDRESSES_KEY
 from rfork.vllm.small_files.summary import SUMMARY_KEY
+
+AGENT_KEY = "_worker_agent"
+"""In a worker, this key of the extra config names the worker's agent to its loaders."""
 
 
 def settings_of(load_config: LoadConfig) -> Settings:
@@ -18,7 +22,7 @@ def settings_of(load_config: LoadConfig) -> Settings:
     given = load_config.model_loader_extra_config or {}
     if not isinstance(given, dict):
         raise SettingsError("--model-loader-extra-config must be a JSON object of rfork's settings")
-    own = {key: value for key, value in given.items() if key not in (SUMMARY_KEY, ADDRESSES_KEY)}
+    own = {key: value for key, value in given.items() if key not in (SUMMARY_KEY, ADDRESSES_KEY, AGENT_KEY)}
     settings = Settings.resolve(own)
     if ADDRESSES_KEY in given:
         inherited = FrontEndAddresses.model_validate_json(given[ADDRESSES_KEY])

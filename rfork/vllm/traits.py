@@ -1,10 +1,8 @@
 """The fields of an identity under vLLM. None has a default: a renamed one must fail, not merge two pools."""
 
 import os
-import re
 
 import torch
-from torch import nn
 from vllm import distributed
 from vllm.config import CompilationMode, ModelConfig, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
@@ -13,11 +11,6 @@ from rfork.errors import ForkError, Reason
 from rfork.protocol.configs import as_json, config_field, without_origin
 from rfork.protocol.identity import digest_of
 from rfork.vllm import direct_reload, options, versions
-from rfork.weights.attribute_digests import attribute_digests
-from rfork.weights.code_digests import code_digests, source_digest
-from rfork.weights.layouts.state import weight_names
-from rfork.weights.model_code import classes_of, outside_code
-from rfork.weights.walk import Contents
 
 # Which files they pick is in the content.
 _DIFFER_ONLY_IN_FILES = {
@@ -30,7 +23,6 @@ _DIFFER_ONLY_IN_FILES = {
     "instanttensor",
     "runai_streamer",
 }
-_KERNEL_HOLDERS = re.compile(r"(^|\.)(quant_method|scheme|impl)(\.\w+)?$")
 _LONGEST_TRAIT = 4096
 
 
@@ -77,40 +69,10 @@ def surrounding_traits(vllm_config: VllmConfig) -> dict[str, str]:
     }
 
 
-def code_traits(model: nn.Module, contents: Contents, model_config: ModelConfig) -> dict[str, str]:
-    """The code from outside vLLM in a model that has just been built, and the values that its constructor set."""
-    return {
-        "code": config_field(code_digests(outside_code(model))),
-        "attributes": config_field(attribute_digests(contents, places_of(model_config), for_graphs=False)),
-    }
-
-
 def places_of(model_config: ModelConfig) -> set[str]:
     """The paths and names that the model goes by, none of which counts."""
     names = ("model", "model_weights", "tokenizer", "hf_config_path", "served_model_name")
     return {str(place).rstrip("/") for name in names if (place := getattr(model_config, name))}
-
-
-def structure_digest(contents: Contents) -> str:
-    """A digest of a built model's tensors, its classes with their source files, and its choice of kernels."""
-    tensors = [
-        (n, str(contents.tensors[n].dtype), list(contents.tensors[n].shape)) for n in weight_names(contents)
-    ]
-    model = contents.owners[""]
-    names = dict(model.named_modules(remove_duplicate=False))
-    named = set(map(id, names.values()))
-    classes = {
-        path: type(owner).__qualname__
-        # Under every path: which objects are shared differs in a model that was built a second time.
-        for path, owner in (contents.owners | contents.objects).items()
-        # But not each way back to a module, since compiling adds and removes bound methods.
-        if (isinstance(owner, nn.Module) and (path in names or id(owner) not in named))
-        or (_KERNEL_HOLDERS.search(path) and not callable(owner))
-    }
-    choices = {path: token for path, token in contents.tokens.items() if _KERNEL_HOLDERS.search(path)}
-    # An image may patch vLLM's files and keep its version.
-    sources = sorted({source_digest(kind.__module__) for kind in classes_of(model)})
-    return digest_of([tensors, classes, choices, sources])
 
 
 def processing_traits(vllm_config: VllmConfig) -> dict[str, str]:

@@ -17,11 +17,22 @@ _RELEASES = (resources.files(__package__) / "releases.txt").read_text()
 TESTED_VERSIONS: tuple[str, ...] = tuple(re.findall(r"^vllm==(\d+\.\d+)", _RELEASES, re.MULTILINE))
 """Such as "0.32", oldest first."""
 TESTED_RANGE = f"{TESTED_VERSIONS[0]} to {TESTED_VERSIONS[-1]}"
+# vLLM's models that open files of weights themselves. A test looks for others in each tested release.
+MODELS_THAT_READ_FILES = {  # By module, with the start of the classes' names.
+    "jina": "JinaEmbeddingsV5",
+    "mimo_audio": "MimoAudioEncoder",
+    "qwen3_dflash": "DFlashQwen3ForCausalLM",
+}
 
 
 def vllm_version() -> str:
     """Of the vLLM that is installed."""
     return str(importlib.import_module("vllm.version").__version__)
+
+
+def is_tested_release() -> bool:
+    """Return whether this is exactly a release that the tests run on, and not a nightly or a patch release."""
+    return f"vllm=={vllm_version().partition('+')[0]} " in _RELEASES
 
 
 def unsupported(feature: Feature, worker_class: type | None = None) -> ForkError | None:

@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rfork.checkpoint.selection import WEIGHT_SUFFIXES
 from rfork.weights.model_code import is_engine_model_code, package_of
 
 # What these open is their own: modules, the checkpoint, and the Hub client's tokens, locks and records.
@@ -36,24 +37,30 @@ _LOOKS_AT_MAPPINGS = 2
 _watching: list["_Watcher"] = []
 
 
-@contextmanager
-def files_read(packages: Collection[str]) -> Iterator[list[Path]]:
-    """Gives a list that, at the end, has the files which model code has read inside, in order.
+class FileReads:
+    """This class collects the files that model code reads while it is being watched."""
 
-    Model code is that of the engine's models, and all that is in `packages`. Source code and the files of
-    installed libraries are left out.
-    """
-    _add_audit_hook()
-    watcher, profiler, found = _Watcher(packages), sys.getprofile(), list[Path]()
-    _watching.append(watcher)
-    sys.setprofile(watcher.on_call)
-    try:
-        yield found
-    finally:
-        sys.setprofile(profiler if callable(profiler) else None)
-        _watching.remove(watcher)
-    paths = dict.fromkeys(Path(name).resolve() for name in watcher.names if _is_regular(name))
-    found += filter(_is_data, paths)
+    def __init__(self) -> None:
+        self.paths: list[Path] = []
+        """In order. Source code and the files of installed libraries are left out."""
+        self.weight_files: list[str] = []
+        """The names of files of weights that it has read or looked for, whether or not they exist."""
+
+    @contextmanager
+    def watching(self, packages: Collection[str]) -> Iterator[None]:
+        """Watch the code of the engine's models, and all that is in `packages`."""
+        _add_audit_hook()
+        watcher, profiler = _Watcher(packages), sys.getprofile()
+        _watching.append(watcher)
+        sys.setprofile(watcher.on_call)
+        try:
+            yield
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            _watching.remove(watcher)
+        paths = dict.fromkeys(Path(name).resolve() for name in watcher.names if _is_regular(name))
+        self.paths += filter(_is_data, paths)
+        self.weight_files += (name for name in watcher.names if name.endswith(WEIGHT_SUFFIXES))
 
 
 class _Watcher:
@@ -93,7 +100,7 @@ class _Watcher:
         for held in list(frame.f_locals.values()):
             is_list_of_paths = type(held) is list and held and isinstance(held[0], str | PurePath)
             for value in held if is_list_of_paths else (held,):
-                if isinstance(value, PurePath) or (type(value) is str and "/" in value[:_LONGEST_PATH]):
+                if isinstance(value, PurePath) or (type(value) is str and _may_be_a_path(value)):
                     self.names[str(value)] = None
 
 
@@ -107,6 +114,10 @@ def _add_audit_hook() -> None:
                 watcher.on_open(arguments[0], arguments[2])
 
     sys.addaudithook(on_event)
+
+
+def _may_be_a_path(text: str) -> bool:
+    return "/" in text[:_LONGEST_PATH] or text.endswith(WEIGHT_SUFFIXES)
 
 
 def _module_of(frame: FrameType) -> str:

@@ -1,6 +1,5 @@
-"""The code that a model runs: which of it comes from outside the engine, and what it appears to read."""
+"""The code that a model runs: which of it comes from outside the engine."""
 
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -14,16 +13,6 @@ _ENGINE_PACKAGES = {"vllm", "transformers", "torch", "numpy", "typing_extensions
 # heads made from tokens and encoder scales.
 _ENGINE_MODELS = re.compile(r"vllm\.(model_executor\.)?models\.(?!(adapters|registry)$)")
 _HELPERS = ("quant_method", "scheme", "impl")
-_READERS = {
-    *("get_hf_file_bytes", "hf_hub_download", "snapshot_download", "download_weights_from_hf"),
-    *("load_file", "safe_open", "read_bytes", "read_text", "fromfile"),
-}
-# These names mean other things too, so the call itself is looked at.
-_MAYBE_READERS = {"load", "open", "from_pretrained"}
-_READING_CALL = re.compile(
-    r"(\b(torch|np|numpy|json|pickle)\.load|Model\w*\.from_pretrained|(?<![.\w])open)"
-    r"""\((?!["']/proc/|[^()]*, ["'](w|a|r\+)b?["'])"""
-)
 
 
 def package_of(module: str | None) -> str:
@@ -72,11 +61,6 @@ def outside_code_in(classes: Iterable[type], members: Iterable[object] = ()) -> 
     return {code for code in found if is_outside(module_of(code))}
 
 
-def opens_its_own_files(model: nn.Module) -> bool:
-    """Whether the model's code has a call that reads a file."""
-    return any(map(_reads, _model_functions(model)))
-
-
 def consults_its_tokenizer(model: nn.Module) -> bool:
     """Whether the model may build values from its vocabulary."""
     return any("cached_tokenizer_from_config" in names_in(f.__code__) for f in _model_functions(model))
@@ -122,16 +106,6 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(
         *(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
     )
-
-
-def _reads(function: FunctionType) -> bool:
-    names = names_in(function.__code__)
-    if names & _READERS:
-        return True
-    try:
-        return bool(names & _MAYBE_READERS and _READING_CALL.search(inspect.getsource(function.__code__)))
-    except OSError:
-        return True
 
 
 def _model_functions(model: nn.Module) -> Iterator[FunctionType]:

@@ -16,9 +16,9 @@ def as_on_a_gpu():
 
 def status(worker):
     """What this process offers, as a peer sees it."""
-    from rfork.loading.seeding import Seeding
+    from rfork.vllm import agents
 
-    return Seeding.of(worker.get_model()).node.seeder.status().model_dump()
+    return agents.of(worker.get_model()).node.seeder.status().model_dump()
 
 
 class Forks:

@@ -53,6 +53,6 @@ def _at_home(home):
 
 
 def _outcome(worker):
-    from rfork.loading.seeding import Seeding
+    from rfork.vllm import agents
 
-    return Seeding.of(worker.get_model()).node.seeder.reports[0].caches["compiled"].model_dump()
+    return agents.of(worker.get_model()).node.seeder.reports[0].caches["compiled"].model_dump()

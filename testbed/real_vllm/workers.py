@@ -108,21 +108,21 @@ def _digest(tensor):
 
 def overwrite_what_is_offered(worker):
     """Everything, so that a fallback which kept anything of the failed fork would show it."""
-    from rfork.loading.seeding import Seeding
+    from rfork.vllm import agents
 
-    for publication in Seeding.of(worker.get_model()).node.seeder.offered():
+    for publication in agents.of(worker.get_model()).node.seeder.offered():
         for extent in publication.segments:
             extent.as_bytes().fill_(0x55)
 
 
 def model_for_updates(worker):
     """The loaded model of a worker that has no engine, as rfork's updates see it."""
-    from rfork.loading.seeding import Seeding
+    from rfork.engine.agent import WorkerAgent
     from rfork.settings import Settings
     from rfork.util.ranks import Ranks
     from rfork.vllm.updates.model import VllmModel
 
     worker._weight_update_active, worker.synchronize_device = True, lambda: None
-    model = VllmModel(worker, Seeding(), Settings())
+    model = VllmModel(worker, WorkerAgent(), Settings())
     model.note_loaded(Ranks())
     return model

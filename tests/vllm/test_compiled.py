@@ -24,7 +24,7 @@ def precompiled_headers(worker):
     """How many this process has built, and whether the compiler would be given one for a new kernel."""
     from torch._inductor import codecache, cpp_builder
 
-    from rfork.vllm.start import precompiled_header
+    from rfork.engine import precompiled_header
 
     options, commands = cpp_builder.CppOptions(), []
     options.precompiled_header = precompiled_header.defer(lambda header: f"/built/{header}", "prefix.h")

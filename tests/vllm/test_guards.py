@@ -51,13 +51,13 @@ def test_an_unguarded_worker_forks_but_does_not_seed(checkpoint, forks, expected
 
 
 def gather(worker, steps):
-    from rfork.vllm.ranks import VllmRanks
+    from rfork.vllm.ranks import loading_ranks
 
     if (step := steps[worker.rank]) is None:
         return None
     draft, tag = step
     try:
-        return VllmRanks(draft).gather(tag, worker.rank)
+        return loading_ranks(worker.parallel_config, is_draft=draft).gather(tag, worker.rank)
     except Exception as error:  # noqa: BLE001 - vLLM would end the worker
         return f"{type(error).__name__}: {error}"
 

@@ -64,9 +64,9 @@ def test_dummy_weights_are_never_taken_for_real_ones(checkpoint, forks):
 
 
 def hide_sibling_ranks(worker):
-    from rfork.loading.seeding import Seeding
+    from rfork.vllm import agents
 
-    Seeding.of(worker.get_model()).node.seeder.siblings = []
+    agents.of(worker.get_model()).node.seeder.siblings = []
 
 
 @pytest.mark.parametrize(

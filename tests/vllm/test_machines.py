@@ -15,11 +15,11 @@ def with_workers_on_another_machine():
     """As under Ray, which vLLM does not run on a CPU: the workers get the front end's settings."""
     import os
 
-    from rfork.vllm import machines
+    from rfork.engine import addresses
 
     front_end = os.getpid()
-    machines._this_machine = lambda: "head" if os.getpid() == front_end else "worker"
-    machines.detect_host = lambda peers, _: "127.0.0.2" if HEAD in peers[0] else None
+    addresses._this_machine = lambda: "head" if os.getpid() == front_end else "worker"
+    addresses.detect_host = lambda peers, _: "127.0.0.2" if HEAD in peers[0] else None
 
 
 def test_workers_do_not_inherit_the_heads_address(checkpoint, forks, expected):

@@ -1,15 +1,21 @@
 """A file that a model's own code reads is in its identity, however and wherever it is read."""
 
+import re
 import shutil
+import sys
+from pathlib import Path
 
 import numpy
 import pytest
 import torch
 from safetensors.torch import save_model
 
+from rfork.vllm.versions import MODELS_THAT_READ_FILES, TESTED_VERSIONS
 from testbed.real_vllm import plugins
 from testbed.real_vllm.checkpoints import HIDDEN
 from testbed.real_vllm.forks import assert_forked
+from testbed.real_vllm.processes import VllmError
+from testbed.warm_seed.processes import running_seed
 
 # A model class from a plugin. It overwrites its last norm, so a fork that misses the file has the seed's.
 MODEL = """
@@ -117,3 +123,59 @@ def test_a_file_that_the_constructor_reads_elsewhere_counts(deploy):
     deploy("seed", 1.0, **options)
     assert_forked(deploy("same", 1.0, **options))
     assert "files_read is" in deploy("other", 2.0, **options).reports()[0]["detail"]
+
+
+OPTIONAL_HEAD = """
+import os
+
+import torch
+from vllm import ModelRegistry
+from vllm.model_executor.models.llama import LlamaForCausalLM
+
+
+class Normed(LlamaForCausalLM):
+    def load_weights(self, weights):
+        loaded = super().load_weights(weights)
+        if os.path.exists(path := os.path.join(self.config.name_or_path, "norm.pt")):
+            self.model.norm.weight.data.copy_(torch.load(path))
+        return loaded
+
+
+def register():
+    ModelRegistry.register_model("LlamaForCausalLM", Normed)
+"""
+
+
+def test_a_model_that_looks_for_weights_itself_is_fed_only_where_it_has_its_files(
+    checkpoint, forks, host_tmpdir, tmp_path
+):
+    prepare = plugins.with_site(plugins.install(tmp_path / "site", "optional", OPTIONAL_HEAD))
+    model, version = shutil.copytree(checkpoint("llama"), tmp_path / "model"), {"weights_version": "v1"}
+    torch.save(torch.full((HIDDEN,), 3.0), model / "norm.pt")
+    empty = shutil.copytree(model, tmp_path / "empty", ignore=shutil.ignore_patterns("*.pt", "*.safetensors"))
+    with running_seed(model, "--weights-version=v1", env={"TMPDIR": str(host_tmpdir)}):
+        with pytest.raises(VllmError, match=r"looks for .*norm\.pt itself"):
+            forks(empty, version, prepare=prepare).wait_ready()
+        replica = forks(model, version, prepare=prepare)
+        assert_forked(replica, "checkpoint")
+        assert replica.rpc(last_norm) == [3.0]
+
+
+READS_WEIGHTS = re.compile(
+    r"\b(get_hf_file_bytes|hf_hub_download|snapshot_download|download_weights_from_hf|load_file|safe_open|fromfile"
+    r"|(torch|np|numpy)\.load|\w*Model\w*\.from_pretrained)\("
+)
+# Dense modules are side files, and the other two are a loader and a command that no model calls.
+NOT_MODELS = {"adapters", "gguf_nvfp4", "expert_placement_plan"}
+
+
+def test_every_model_of_a_tested_release_that_opens_weight_files_is_listed():
+    releases = [Path(sys.prefix, "official-vllm", version, "vllm") for version in TESTED_VERSIONS]
+    sources = (
+        path
+        for root in releases
+        for part in ("models", "model_executor/models")
+        for path in (root / part).rglob("*.py")
+    )
+    readers = {path.stem for path in sources if READS_WEIGHTS.search(path.read_text())}
+    assert readers - NOT_MODELS == set(MODELS_THAT_READ_FILES)

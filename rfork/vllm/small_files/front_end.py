@@ -66,8 +66,10 @@ class FrontEnd:
                 setattr(args, field, str(hub.snapshot))
             self._obtain_code(name, hub, args)
 
-    def prepare_model(self, config: ModelConfig) -> None:
-        """Have the files of each repository that it names."""
+    def configure_model(
+        self, original: Callable[..., None], config: ModelConfig, *args: Any, **kwargs: Any
+    ) -> None:
+        """Fetch the files that a `ModelConfig` names, as it is made. Only then is it known what a draft needs."""
         tokenizer = None if config.skip_tokenizer_init else config.tokenizer or config.model
         for name, revision in (
             (config.model, config.revision),
@@ -76,6 +78,11 @@ class FrontEnd:
         ):
             if is_hub_id(name):
                 self._obtain_code(str(name), self._obtain(_revision(str(name), revision)), config)
+        original(config, *args, **kwargs)
+
+    def cached_model_info(self, original: Callable[..., Any], model: Any, module_hash: str) -> Any:
+        """Stand in for vLLM's look into `modelinfos`."""
+        return self.model_info(model._get_cache_filename(), module_hash, lambda: original(model, module_hash))
 
     def model_info(self, name: str, module_hash: str, read: Callable[[], _Info | None]) -> _Info | None:
         """What `read` gives, after a peer's file has been installed if there is none."""

@@ -1,22 +1,18 @@
 """What stands in for vLLM's functions once rfork is chosen. Each gets the original first."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import closing
-from contextvars import ContextVar
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rfork.util.log import logger
-from rfork.vllm import LOAD_FORMAT, versions
-from rfork.vllm.patches import Feature
+from rfork.vllm import LOAD_FORMAT, hooks, patching, versions
+from rfork.vllm.patches import PATCHES, Feature, When
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
-    from rfork.vllm.small_files.front_end import FrontEnd
 
-_front_end: ContextVar["FrontEnd | None"] = ContextVar("rfork_front_end", default=None)
 _put_off: set[str] = set()
 
 
@@ -42,10 +38,7 @@ def snapshot_path(original: Callable[..., str], name: str, *args: Any, **kwargs:
     `EngineArgs` may be loading this plugin at that very moment, so its own method cannot be patched. To log
     the arguments, `vllm.LLM` then makes a second one that has only the model.
     """
-    frame = inspect.currentframe()
-    while (frame := frame and frame.f_back) and frame.f_code.co_name != "__post_init__":
-        continue
-    engine_args = frame.f_locals.get("self") if frame else None
+    engine_args = hooks.callers_options()
     if getattr(engine_args, "load_format", None) == LOAD_FORMAT and is_hub_id(name):
         _put_off.add(name)
     return name if name in _put_off else original(name, *args, **kwargs)
@@ -59,13 +52,12 @@ def configure(original: Callable[..., "VllmConfig"], engine_args: Any, *args: An
         return original(engine_args, *args, **kwargs)
     from rfork.vllm.small_files.front_end import FrontEnd
 
-    with closing(FrontEnd(engine_args)) as front_end:
-        token = _front_end.set(front_end)
-        try:
-            front_end.prepare_arguments(engine_args)
-            config = original(engine_args, *args, **kwargs)
-        finally:
-            _front_end.reset(token)
+    with closing(FrontEnd(engine_args)) as front_end, ExitStack() as patches:
+        for patch in (each for each in PATCHES if each.when is When.WHILE_CONFIGURING):
+            patching.install(patch, patching.wrapper_of(patch, front_end))
+            patches.callback(patching.uninstall, patch)
+        front_end.prepare_arguments(engine_args)
+        config = original(engine_args, *args, **kwargs)
         front_end.summary().attach(config.load_config)
     return config
 
@@ -75,19 +67,3 @@ def hub_client() -> object:
     from rfork.vllm.small_files.recorded_hub import RecordedHub
 
     return RecordedHub(library_name="vllm", library_version=versions.vllm_version())
-
-
-def configure_model(original: Callable[..., None], config: "ModelConfig", *args: Any, **kwargs: Any) -> None:
-    """Around the making of each `ModelConfig`: only then is it known what a draft needs."""
-    if front_end := _front_end.get():
-        front_end.prepare_model(config)
-    original(config, *args, **kwargs)
-
-
-def cached_model_info(original: Callable[..., Any], model: Any, module_hash: str) -> Any:
-    """In place of vLLM's look into `modelinfos`."""
-    if front_end := _front_end.get():
-        return front_end.model_info(
-            model._get_cache_filename(), module_hash, lambda: original(model, module_hash)
-        )
-    return original(model, module_hash)

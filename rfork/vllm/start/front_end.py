@@ -7,8 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import psutil
-
+from rfork.engine.timeline import process_started_at
 from rfork.util.log import logger
 from rfork.vllm import hooks
 from rfork.vllm.patches import SERVING_METHOD
@@ -24,14 +23,14 @@ _imported_at = [hooks.LOADED_AT]
 def stages_so_far() -> list[tuple[str, float]]:
     """With no front end among its ancestors, as under Ray, a worker's start is that of its own process."""
     inherited = json.loads(os.environ.get(_VARIABLE, "[]"))
-    return [(name, began) for name, began in inherited] or [("imports", _process_started_at())]
+    return [(name, began) for name, began in inherited] or [("imports", process_started_at())]
 
 
 def configure(create_engine_config: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     """Around `EngineArgs.create_engine_config`, which only a front end calls."""
     stages = [("config", time.time())]
     if _imported_at:
-        stages = [("imports", _process_started_at()), ("config", _imported_at.pop())]
+        stages = [("imports", process_started_at()), ("config", _imported_at.pop())]
     os.environ[_VARIABLE] = json.dumps(stages)
     return create_engine_config(engine_args, *args, **kwargs)
 
@@ -54,9 +53,3 @@ async def serve(serve_http: Callable[..., Awaitable[Any]], app: Any, *args: Any,
         except Exception as error:  # noqa: BLE001 - vLLM raises a worker's failure as a bare Exception
             logger.warning("rfork: the timeline ends at warm-up, as the workers were not told: %r", error)
     return await serve_http(app, *args, **kwargs)
-
-
-def _process_started_at() -> float:
-    """psutil dates it from the time of boot, which the kernel gives only in whole seconds."""
-    since_boot: float = psutil.Process().create_time() - psutil.boot_time()
-    return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot, 0)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch import nn
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from rfork.checkpoint.locations import Location
+from rfork.engine.agent import WorkerAgent
 from rfork.errors import ForkError, Reason
-from rfork.loading.seeding import Seeding
 from rfork.settings import Settings
 from rfork.updates.compatibility import Outline
 from rfork.updates.graphs import GraphInputs
@@ -22,8 +23,9 @@ from rfork.util.ranks import Ranks
 from rfork.vllm.updates import meaning
 from rfork.vllm.updates.reloading import LostWeight, Reloader, tied_heads
 from rfork.vllm.updates.twin import Twins
+from rfork.weights.file_reads import FileReads
 from rfork.weights.layouts.state import walk_model
-from rfork.weights.model_code import outside_code
+from rfork.weights.model_code import module_of, outside_code, package_of
 from rfork.weights.walk import Contents
 
 # What a model makes as it runs and that holds no weights: the kernels' own state, caches of keys, positions and masks.
@@ -38,11 +40,11 @@ class VllmModel(Model):
 
     takes_other_tensors = True
 
-    def __init__(self, worker: Any, seeding: Seeding, settings: Settings) -> None:
+    def __init__(self, worker: Any, agent: WorkerAgent, settings: Settings) -> None:
         """Call before the model is built."""
         self.runs_outside_code = False
         self._worker = worker
-        self._seeding = seeding
+        self._agent = agent
         self._settings = settings
         self._config: VllmConfig = worker.vllm_config
         self._twins = Twins(self._config)
@@ -69,9 +71,14 @@ class VllmModel(Model):
         )
 
     def rehearse(self, outline: Outline, real: Mapping[str, torch.Tensor]) -> None:
+        reads, packages = FileReads(), {package_of(module_of(code)) for code in outside_code(self._model)}
         try:
-            with as_fork_error(Reason.CANNOT_UPDATE):
+            with as_fork_error(Reason.CANNOT_UPDATE), reads.watching(packages) if packages else nullcontext():
                 self._twins.rehearse(self._model, outline, real, ties_head=self.ties_head)
+            for name in reads.weight_files:
+                raise ForkError(
+                    Reason.CANNOT_UPDATE, f"its code reads {name} itself, which no version would replace"
+                )
         except ForkError as error:
             detail = f"{type(self._model).__name__} does not survive this vLLM's reload: {error.detail}"
             raise ForkError(Reason.CANNOT_UPDATE, detail) from None
@@ -86,7 +93,7 @@ class VllmModel(Model):
             contents = walk_model(self._model)
             self._check_nothing_was_derived(contents)
             self._graph_inputs = GraphInputs(self._model, contents, self._is_captured)
-        self._seeding.forget_weights()
+        self._agent.forget_weights()
         if getattr(worker, "_weight_update_active", False):  # Its session does what the worker would add.
             self._reloader.load(tensors)
         else:

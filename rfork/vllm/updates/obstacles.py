@@ -3,7 +3,7 @@
 from vllm.config import VllmConfig
 
 from rfork.errors import ForkError, Reason
-from rfork.vllm.built_model import check_weights_stay_put
+from rfork.vllm.configuration import check_weights_stay_put
 
 # These keep blocks in the engine's own host memory, and drop them when they are asked to.
 _LOCAL_CONNECTORS = {"OffloadingConnector", "SimpleCPUOffloadConnector"}

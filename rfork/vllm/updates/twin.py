@@ -22,6 +22,7 @@ from vllm.model_executor.models.interfaces import supports_pp
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from rfork.engine.interface import Builder
 from rfork.errors import ForkError, Reason
 from rfork.updates.compatibility import Outline, some_of
 from rfork.updates.observation import Observation, ZeroedMemory, made_up_tensors, plain_values
@@ -29,7 +30,7 @@ from rfork.updates.version import NamedTensors
 from rfork.util.log import format_bytes
 from rfork.util.memory import available_memory
 from rfork.vllm import patching
-from rfork.vllm.building import Builder
+from rfork.vllm.building import VllmBuilder
 from rfork.vllm.updates import BACKEND
 from rfork.vllm.updates.reloading import Reloader
 from rfork.weights.manifest import DTYPES
@@ -117,7 +118,7 @@ class Twins:
     @contextmanager
     def _twin(self, layers: int | None, device: str | None = None) -> Iterator[tuple[Builder, VllmConfig]]:
         config, ropes = self._own_config(device), dict(rotary_embedding._ROPE_DICT)
-        builder = Builder(DefaultModelLoader(config.load_config), config, config.model_config, "")
+        builder = VllmBuilder(DefaultModelLoader(config.load_config), config, config.model_config, "")
         whole_stage = distributed_utils.get_pp_indices
 
         def first_layers(*args: Any, **kwargs: Any) -> tuple[int, int]:

@@ -1,23 +1,25 @@
-"""One worker's part in updates. `worker_hooks.py` runs its context managers around the worker's methods."""
+"""One worker's part in updates."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-import torch
+from fastapi import FastAPI
 from torch import nn
-from vllm import distributed
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 
 from rfork.discovery.peers import PeerTable
+from rfork.engine.agent import Instead, LiveUpdates, WorkerAgent
+from rfork.engine.built_model import BuiltModel
+from rfork.engine.inputs import Inputs
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.seeding import Seeding
 from rfork.protocol.groups import Target
 from rfork.protocol.identity import digest_of
 from rfork.protocol.updates import Order, Progress
 from rfork.settings import Settings
+from rfork.swarm.offering.seeder import Seeder
 from rfork.updates.model import Broken
 from rfork.updates.replica import Replica
 from rfork.updates.routes import add_routes
@@ -25,12 +27,11 @@ from rfork.updates.source import VersionSource, as_fork_error
 from rfork.updates.updater import UNKNOWN, Updater
 from rfork.updates.version import NamedTensors
 from rfork.util.log import logger
-from rfork.util.ranks import Ranks
 from rfork.vllm import LOAD_FORMAT
-from rfork.vllm.built_model import BuiltModel
-from rfork.vllm.inputs import Inputs
-from rfork.vllm.ranks import VllmRanks
+from rfork.vllm.configuration import VllmConfiguration
+from rfork.vllm.ranks import EngineRanks, loading_ranks
 from rfork.vllm.storage import settings_of, storage_loader, weights_location
+from rfork.vllm.storage_loader import VllmStorage
 from rfork.vllm.updates import takes_orders, uses_backend
 from rfork.vllm.updates.engine_loop import EngineLink, Outcome, Step
 from rfork.vllm.updates.model import VllmModel
@@ -40,38 +41,19 @@ _NEW_GROUP = (
     "Bring that version back. Or start a new group, on another checkpoint or with another `weights_version`."
 )
 
-_Value = TypeVar("_Value")
 
-
-class EngineRanks(Ranks):
-    """The ranks of one engine. Data-parallel engines are called one by one, and must not wait for each other."""
-
-    def __init__(self) -> None:
-        groups = distributed.get_tp_group(), distributed.get_pcp_group(), distributed.get_pp_group()
-        self._groups = [group for group in groups if group.world_size > 1]
-        own = distributed.get_world_group().rank
-        self.rank = self.gather("rank", own).index(own)
-        self.leads = self.rank == 0
-
-    def gather(self, tag: str, value: _Value) -> list[_Value]:
-        values = [value]
-        for group in self._groups:
-            parts: list[list[_Value]] = [[]] * int(group.world_size)
-            torch.distributed.all_gather_object(parts, values, group=group.cpu_group)
-            values = [each for part in parts for each in part]
-        return values
-
-
-class WorkerUpdates:
+class WorkerUpdates(LiveUpdates):
     """For a worker with `updates`, or with rfork as its weight-transfer back end under any load format."""
 
-    def __init__(self, worker: Any, seeding: Seeding) -> None:
+    is_enabled = True
+
+    def __init__(self, worker: Any, agent: WorkerAgent) -> None:
         self._updater: Updater | None = None
         """None until the model is built. A worker that elastic EP adds loads in a way of its own, and has none."""
         self._replica: Replica | None = None
         self._worker = worker
         self._config: VllmConfig = worker.vllm_config
-        self._seeding = seeding
+        self._agent = agent
         load_config = self._config.load_config
         self._loads_through_rfork = load_config.load_format == LOAD_FORMAT
         self._settings = (
@@ -79,19 +61,19 @@ class WorkerUpdates:
             if self._loads_through_rfork
             else Settings.resolve({"storage_format": load_config.load_format})
         )
+
+    def add_routes(self, app: FastAPI, seeder: Seeder) -> None:
         if takes_orders(self._config):
-            seeding.more_routes = lambda app, _: add_routes(app, lambda: self._replica)
+            add_routes(app, lambda: self._replica)
 
     @contextmanager
-    def load(self, *_: object, **__: object) -> Iterator[None]:
+    def loading(self) -> Iterator[None]:
         """Load the group's target if it has one, note which checkpoint the model runs, and try a reload out."""
-        self._model, self._ranks = VllmModel(self._worker, self._seeding, self._settings), EngineRanks()
+        self._model, self._ranks = VllmModel(self._worker, self._agent, self._settings), EngineRanks()
         self._updater = None
-        if takes_orders(self._config):
-            self._seeding.load_target = self._load_target
         yield
         model = self._worker.get_model()
-        inputs = Inputs.of_loaded.get(model)
+        inputs = loaded.inputs if (loaded := self._agent.find(model)) else None
         updater = self._updater or self._open(model, inputs)
         self._model.note_loaded(self._ranks)
         if isinstance(start := updater.start, ForkError):
@@ -110,76 +92,50 @@ class WorkerUpdates:
         if uses_backend(self._config):
             self._worker.weight_transfer_engine.updater = updater
 
-    @contextmanager
-    def warm_up(self, *_: object, **__: object) -> Iterator[None]:
-        """Hold the checkpoint afterwards, so that the start is no slower for it."""
-        yield
+    def after_warm_up(self) -> None:
+        """Only now is the checkpoint brought into host memory, so that the start is no slower for it."""
         if self._updater:
             self._updater.hold()
 
     @contextmanager
-    def reload(
-        self, weights_iterator: object = None, weights_path: str | None = None, *_: object, **__: object
-    ) -> Iterator[Callable[[], None] | None]:
+    def reloading(self, tensors: object, path: str | None) -> Iterator[Instead]:
         """After vLLM's own reload from storage, seed that checkpoint. Its files are noted before vLLM reads them.
 
         With no argument, as after a level-2 sleep, a replica that was updated reloads that version instead.
         """
         updater = self._updater
-        if updater is None or (updater.was_updated and weights_iterator is weights_path is None):
+        if updater is None or (updater.was_updated and tensors is path is None):
             yield updater.reload if updater else None
             return
         config = copy.copy(self._config.model_config)
-        if weights_path is not None:
-            config.model, config.model_weights, config.revision = weights_path, "", None
+        if path is not None:
+            config.model, config.model_weights, config.revision = path, "", None
         model = self._worker.get_model()
-        source = self._source_of(config, None, model, labelled=False) if weights_iterator is None else None
-        self._forget()
+        source = self._source_of(config, None, model, labelled=False) if tensors is None else None
+        self.weights_replaced()
         yield None
         if isinstance(source, VersionSource):
             updater.replaced(source)
 
-    @contextmanager
-    def change(self, *_: object, **__: object) -> Iterator[None]:
-        """Nobody can name the weights afterwards."""
-        self._forget()
-        yield
-
-    @contextmanager
-    def reset(self, *_: object, **__: object) -> Iterator[None]:
-        """The weights are wiped."""
-        self._blank()
-        yield
-
-    @contextmanager
-    def transfer(self, *_: object, **__: object) -> Iterator[None]:
-        """Only rfork's own back end says what it loads."""
-        self._seeding.forget_weights()
+    def before_transfer(self) -> None:
+        """Only rfork's own backend says what it loads."""
+        self._agent.forget_weights()
         if not uses_backend(self._config):
-            self._forget()
-        yield
+            self.weights_replaced()
 
-    @contextmanager
-    def sleep(self, level: int = 1, *_: object, **__: object) -> Iterator[None]:
-        """At level 2 the weights do not come back."""
-        if level == 2:
-            self._blank()
-        yield
+    def weights_replaced(self) -> None:
+        self._agent.forget_weights()
+        if self._updater:
+            self._updater.replaced(None)
 
-    @contextmanager
-    def discard(self, tags: Collection[str] | None = None, *_: object, **__: object) -> Iterator[None]:
-        """Nor do those that are discarded."""
-        if tags is None or "weights" in tags:
-            self._blank()
-        yield
+    def weights_blanked(self) -> None:
+        self._agent.forget_weights()
+        if self._updater:
+            self._updater.blanked()
 
-    @contextmanager
-    def stop(self, *_: object, **__: object) -> Iterator[None]:
-        """Under another load format, nothing else leaves the swarm."""
+    def stop(self) -> None:
         if self._replica:
             self._replica.close()
-        yield
-        self._seeding.close()
 
     def call(self, link: tuple[str, str] | None = None, step: str | None = None) -> str | None:
         """What the engine's loop calls: with the `link` to it, with a `step` of an update, or for the version.
@@ -224,10 +180,8 @@ class WorkerUpdates:
         return Progress()
 
     def _open(self, model: nn.Module, inputs: Inputs | None) -> Updater:
-        config, loading_ranks = self._config, VllmRanks(draft=False)
-        node = self._seeding.join(
-            self._settings, loading_ranks.port_slot(config.parallel_config), loading_ranks
-        )
+        config = self._config
+        node = self._agent.join(self._settings, loading_ranks(config.parallel_config, is_draft=False))
         self._model.note_built(model)
         start = self._source_of(config.model_config, inputs, model)
         start = (
@@ -243,11 +197,13 @@ class WorkerUpdates:
             self._replica = replica
         return updater
 
-    def _load_target(self, built: BuiltModel) -> bool:
+    def load_target(self, built: BuiltModel) -> bool:
         """In place of the checkpoint, if the group has a target. Raises ForkError if that cannot be had."""
+        if not takes_orders(self._config):
+            return False
         built.build()
         # vLLM has built a head for a copy that the target may lack, so the switch is left to the engine's start.
-        if built.config.word_embeddings_untied_by_checkpoint:
+        if self._config.model_config.word_embeddings_untied_by_checkpoint:
             return False
         updater, journal = self._open(built.builder.model, built.inputs), built.journal
         with journal.phase("discover"):
@@ -274,7 +230,7 @@ class WorkerUpdates:
 
     def _rehearse(self, updater: Updater) -> None:
         """Now, while the device has room for a twin, unless a seed of this very kind has done so."""
-        traits = BuiltModel.traits_of.get(self._worker.get_model())
+        traits = loaded.traits if (loaded := self._agent.find(self._worker.get_model())) else None
         kind, fit = digest_of(traits) if traits else None, updater.fit
         if self._ranks.gather(
             "rehearsed", bool(updater.leads and kind and kind in self._rehearsed_by_seeds(updater.node.peers))
@@ -295,16 +251,6 @@ class WorkerUpdates:
         statuses = survey.wait(lambda so_far: bool(so_far.statuses)).statuses.values()
         return {status.replica.rehearsed for status in statuses if status.replica}
 
-    def _forget(self) -> None:
-        self._seeding.forget_weights()
-        if self._updater:
-            self._updater.replaced(None)
-
-    def _blank(self) -> None:
-        self._seeding.forget_weights()
-        if self._updater:
-            self._updater.blanked()
-
     def _source_of(
         self, config: ModelConfig, inputs: Inputs | None, model: nn.Module, *, labelled: bool = True
     ) -> VersionSource | ForkError:
@@ -321,7 +267,11 @@ class WorkerUpdates:
                         if is_ours
                         else get_model_loader(load_config)
                     )
-                    inputs = Inputs(storage, self._config, config, settings)
+                    inputs = Inputs(
+                        VllmConfiguration(self._config, config, "", settings),
+                        VllmStorage(storage, self._config, config, settings),
+                        settings,
+                    )
                 inputs.identify(model)
                 if inputs.content is None or not (inputs.checkpoint or settings.storage_format == "dummy"):
                     raise ForkError(

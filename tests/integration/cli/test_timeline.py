@@ -5,9 +5,9 @@ import json
 import pytest
 
 from rfork import Reason
+from rfork.engine.timeline import savings_of
 from rfork.report import CacheOutcome, Report
 from rfork.report.timeline import Saving, Timeline
-from rfork.vllm.start.savings import savings_of
 from testbed.cli import HOSTILE_NAME, lines_with, run
 
 COLD = {"imports": 20, "weights": 4, "caches": 0, "compilation": 60, "warm_up": 12}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rfork.caches.platform import instruction_set, platform_traits
-from rfork.vllm.device_traits import device_traits
+from rfork.engine.device_traits import device_traits
 from testbed.kernels.flashinfer_roles import toolkit
 from testbed.swarm.file_sets import write_tree
 

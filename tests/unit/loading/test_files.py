@@ -10,8 +10,8 @@ from rfork.caches.file_set import pack
 from rfork.caches.install import install
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import files_identity
+from rfork.engine.compile_once import CompileOnce
 from rfork.errors import Reason
-from rfork.loading.compile_once import CompileOnce
 from rfork.payload import Payload
 from rfork.payload.chunks import as_hex
 from rfork.payload.manifest import Storage

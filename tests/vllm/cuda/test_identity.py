@@ -55,9 +55,10 @@ def test_an_unused_parameter_on_the_meta_device_does_not_matter(layout, forks, s
 
 def graph_stamp(engine):
     from rfork.protocol.identity import Identity
+    from rfork.vllm import agents
     from rfork.vllm.cache_identity import compiled_for
 
-    return compiled_for(Identity(content=None), engine.vllm_config, [engine.get_model()])
+    return compiled_for(Identity(content=None), engine.vllm_config, agents.of(engine.get_model()).models)
 
 
 @pytest.mark.parametrize("name", ["fp8_online", "fp8_tensor", "gptq", "deepseek_v32"])

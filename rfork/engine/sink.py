@@ -1,11 +1,14 @@
-"""A vLLM model as the sink of a load, and the sources that can fill it."""
+"""An engine's model as the sink of a load, and the sources that can fill it."""
 
 from collections.abc import Sequence
 from typing import cast
 
 from rfork.discovery.peers import Survey
+from rfork.engine.built_model import BuiltModel
+from rfork.engine.checkpoint_load import CheckpointFeed, FeedRefused, load_checkpoint
+from rfork.engine.headers import learn_from_seeds
+from rfork.engine.kept_weights import KeptWeights
 from rfork.errors import ForkError, Reason
-from rfork.loading.kept_weights import KeptWeights
 from rfork.loading.load import Load, Source, SourceFailed
 from rfork.loading.retention import seeds_need_no_copy
 from rfork.loading.search import LoadRequest, Search
@@ -15,10 +18,6 @@ from rfork.payload import Payload
 from rfork.protocol.configs import SMALL_FILES
 from rfork.protocol.identity import Identity
 from rfork.swarm.finder import Finder
-from rfork.vllm import direct_reload, headers
-from rfork.vllm.built_model import BuiltModel
-from rfork.vllm.checkpoint_feed import CheckpointFeed, FeedRefused
-from rfork.vllm.checkpoint_load import load_checkpoint
 from rfork.weights.extent import Extent
 from rfork.weights.inspecting import inspecting, together
 from rfork.weights.layouts.loaded import LoadedLayout
@@ -57,7 +56,11 @@ class ModelSink(Sink[TensorManifest]):
         self._searches += 1
         inputs = built.inputs
         return LoadRequest(
-            built.identity, inputs.content, inputs.checkpoint, built.obstacle, not inputs.has_no_files
+            built.identity,
+            inputs.content,
+            inputs.checkpoint,
+            built.unsupported_reason,
+            not inputs.has_no_files,
         )
 
     def allocate(self, manifest: TensorManifest) -> Sequence[Extent]:
@@ -65,7 +68,7 @@ class ModelSink(Sink[TensorManifest]):
             return ()
         with inspecting("making room for the seed's tensors"):
             if layouts.placed is None and layouts[manifest.layout] is layouts.processed:
-                direct_reload.record_layouts(self._built.builder.model)
+                self._built.builder.expect_processed_tensors()
             return layouts.place(manifest)
 
     def commit(self, search: Search[TensorManifest]) -> None:
@@ -84,7 +87,7 @@ class ModelSink(Sink[TensorManifest]):
             else:
                 built.builder.fill_and_process(lambda: None)
         # The seed may have small files that this replica lacks, and its graphs are filed under those.
-        built.traits_of[built.builder.model][SMALL_FILES] = manifest.identity.traits[SMALL_FILES]
+        built.traits = (built.traits or {}) | {SMALL_FILES: manifest.identity.traits[SMALL_FILES]}
 
     def reset(self) -> None:
         written = self._is_half_fed or bool(self._built.layouts and self._built.layouts.placed)
@@ -101,7 +104,7 @@ class ModelSink(Sink[TensorManifest]):
     def _adapt(self, search: Search[TensorManifest]) -> bool:
         """Build the model anew if a seed's headers, or the other layout, could make a second search succeed."""
         built = self._built
-        if self._searches == 1 and not self._forked and headers.learn_from_seeds(built, search):
+        if self._searches == 1 and not self._forked and learn_from_seeds(built, search):
             return True
         refused = self._forked or bool(built.layouts and built.layouts.refused)
         if search.found_checkpoint or built.loaded_only or not any(built.ranks.gather("retry", refused)):
@@ -115,7 +118,7 @@ class ModelSink(Sink[TensorManifest]):
         built, self._fed, self._is_half_fed = self._built, True, True
         identity = cast(Identity, built.inputs.checkpoint)
         try:
-            feed = CheckpointFeed(built.storage, built.vllm_config, identity, finder, survey)
+            feed = CheckpointFeed(built.storage, identity, finder, survey)
             load_checkpoint(built, self._kept, feed)
         except FeedRefused as refusal:
             raise SourceFailed(refusal) from None
@@ -167,5 +170,5 @@ class ModelSink(Sink[TensorManifest]):
             raise extents.detached()
         if {extent.address for extent in extents} != forked:
             self._kept.release_registration()
-        # vLLM deletes a draft's embedding and head when it can share the target's.
+        # The engine deletes a draft's embedding and head when it can share the target's.
         self._kept.take(lambda: (manifest, extents), copy=built.is_draft)

@@ -2,43 +2,42 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from torch import nn
-from vllm.config import ModelConfig
-from vllm.model_executor.model_loader.utils import get_model_cls
 
 from rfork.checkpoint.file_digests import digest_of_file, file_digests
 from rfork.checkpoint.files import Files
 from rfork.checkpoint.locations import HubCommit, Location
+from rfork.engine.interface import Configuration
 from rfork.errors import ForkError, Reason
 from rfork.protocol.configs import SMALL_FILES, config_field
 from rfork.protocol.identity import digest_of
 from rfork.settings import Settings
-from rfork.vllm import options
-from rfork.weights.file_reads import files_read
+from rfork.weights.file_reads import FileReads
 from rfork.weights.model_code import module_of, outside_code, outside_code_in, package_of
 
 _MOVE_IT = "Put that file into the model's directory, where it counts, or read it in the model's constructor."
 
 
 class OwnFiles:
-    """Lasts for one load. Code from outside vLLM is taken to read every file of the model, and is watched.
+    """Lasts for one load. Code from outside the engine is taken to read every file of the model, and is watched.
 
     Each replica runs the constructor, so whatever that reads can be compared. Only a seed runs `load_weights`,
     so a file that is read there has to be one that the identity covers already.
     """
 
-    def __init__(self, model_config: ModelConfig, settings: Settings) -> None:
-        self._model_config = model_config
+    def __init__(self, configuration: Configuration, settings: Settings) -> None:
+        self.opens_weight_files = False
+        """Whether the model is known to open a file of weights itself, which no peer could feed it."""
+        self._configuration = configuration
         self._settings = settings
         self._digests: dict[str, str] = {}
         self._weights: set[str] = set()
         self._packages: set[str] = set()
         self._was_built = self._reads_any_file = False
-        self._read_by_constructor: list[Path] = []
-        self._read_by_load: list[Path] = []
+        self._read_by_constructor, self._read_by_load = FileReads(), FileReads()
 
     def small_files(self, location: Location) -> str:
         """The field for the files of the model's directory, as they are now. Raises CheckpointError."""
@@ -49,52 +48,56 @@ class OwnFiles:
 
     @contextmanager
     def watching_constructor(self) -> Iterator[None]:
-        """Watching slows the build, so only the first is watched, and only if outside code may run in it."""
-        packages = set() if self._was_built else self._likely_packages()
-        self._was_built = True
-        if not packages:
-            yield
-            return
-        with files_read(packages) as self._read_by_constructor:
+        """Watching slows the build, so only the first is watched, and only if unknown code may run in it."""
+        is_first, self._was_built = not self._was_built, True
+        packages = self._likely_packages() if is_first else set()
+        is_watched = packages or (is_first and not self._configuration.knows_its_models())
+        with self._read_by_constructor.watching(packages) if is_watched else nullcontext():
             yield
 
-    def identify(
-        self, model: nn.Module, location: Location, weights: Callable[[], Files], opens_files: bool
-    ) -> dict[str, str]:
+    def identify(self, model: nn.Module, location: Location, weights: Callable[[], Files]) -> dict[str, str]:
         """The fields that depend on the model's code. Raises CheckpointError."""
         self._packages = {package_of(module_of(code)) for code in outside_code(model)}
-        self._reads_any_file = opens_files or bool(self._packages)
-        self._packages |= set(map(package_of, options.plugin_modules().values()))
+        self.opens_weight_files = self._configuration.reads_own_files(model) or bool(
+            self._read_by_constructor.weight_files
+        )
+        self._reads_any_file = self.opens_weight_files or bool(self._packages)
+        self._packages |= set(map(package_of, self._configuration.plugin_modules()))
         traits = {}
         if self._reads_any_file:
             self._weights = set(weights())
             traits[SMALL_FILES] = self.small_files(location)
-        if others := self._not_covered(self._read_by_constructor, location, weights):
+        if others := self._not_covered(self._read_by_constructor.paths, location, weights):
             traits["files_read"] = digest_of([digest_of_file(path, self._settings) for path in others])
         return traits
 
     @contextmanager
     def watching_load(self) -> Iterator[None]:
         """Around a step that a forking replica skips, such as `load_weights`."""
-        if not (self._reads_any_file or self._packages):
+        is_watched = self._reads_any_file or self._packages or not self._configuration.knows_its_models()
+        with self._read_by_load.watching(self._packages) if is_watched else nullcontext():
             yield
-            return
-        with files_read(self._packages) as found:
-            yield
-        self._read_by_load += found
+
+    def check_needs_no_weight_file(self) -> None:
+        """Raise ForkError if the load looked for a file of weights itself. It may have made do without."""
+        for name in self._read_by_load.weight_files:
+            detail = f"the model's code looks for {name} itself, and this replica has no weight files"
+            raise ForkError(Reason.UNSUPPORTED_MODEL, detail).with_remedy(
+                "Give it the files, or a live seed."
+            )
 
     def check_nothing_else_was_read(self, location: Location, weights: Callable[[], Files]) -> None:
         """Raises ForkError if the load read a file that could differ on another replica, unnoticed."""
-        for path in self._not_covered(self._read_by_load, location, weights):
+        for path in self._not_covered(self._read_by_load.paths, location, weights):
             detail = f"the model's code read {path} while it loaded, and no replica would know to compare it"
             raise ForkError(Reason.UNSUPPORTED_MODEL, detail).with_remedy(_MOVE_IT)
 
     def _likely_packages(self) -> set[str]:
         """Those of the plugins, and of outside code in the layers that the model's own modules name."""
-        modules = ["transformers_modules"] if self._model_config.trust_remote_code else []
+        modules = ["transformers_modules"] if self._configuration.runs_remote_code else []
         with suppress(Exception):  # Identifying the model, or its constructor, raises it again.
-            modules += options.plugin_modules().values()
-            bases = get_model_cls(self._model_config).__mro__
+            modules += self._configuration.plugin_modules()
+            bases = self._configuration.model_class().__mro__
             homes = filter(None, (sys.modules.get(base.__module__) for base in bases))
             named = [value for home in homes for value in vars(home).values()]
             layers = [kind for kind in named if isinstance(kind, type) and nn.Module in kind.__mro__]
@@ -110,7 +113,7 @@ class OwnFiles:
         covered = {path.resolve() for path in (*parsed, *loaded, *(root / name for name in self._digests))}
         plugins = [
             Path(directory).resolve()
-            for module in options.plugin_modules().values()
+            for module in self._configuration.plugin_modules()
             for directory in getattr(sys.modules.get(package_of(module)), "__path__", ())
         ]
         return [path for path in read if path not in covered and not any(map(path.is_relative_to, plugins))]
