@@ -15,9 +15,9 @@ from benchmarks.pod import Pod
 from benchmarks.vllm_runs import download
 from benchmarks.weights import print_machine, print_table, spread, verdict
 from testbed import ROOT
+from testbed import hub as stand_in
 from testbed.planner.processes import running_planner
 from testbed.processes import eventually
-from testbed.warm_seed import hub as stand_in
 from testbed.warm_seed.processes import running_seed
 
 FRESH, RESTARTED = "default loader, fresh pod", "default loader, restart on its own caches"

@@ -20,7 +20,7 @@ from contextlib import ExitStack, closing
 
 import psutil
 
-from rfork.discovery.planner import Planner
+from rfork.discovery.planner.client import Planner
 from rfork.net.addresses import split_url
 from rfork.protocol import planner as wire
 from rfork.protocol.identity import Identity, digest_of
@@ -107,7 +107,7 @@ def watch_memory(planner, redis, seconds):
         for elapsed in range(0, seconds, SCRAPE_SECONDS):
             seeds = metrics_of(http)["rfork_planner_seeds",]
             sizes = ", ".join(
-                f"{name} {format_bytes(psutil.Process(server.process.pid).memory_info().rss)}"
+                f"{name} {format_bytes(psutil.Process(server.pid).memory_info().rss)}"
                 for name, server in servers.items()
             )
             print(f"  {elapsed:4d} s  {seeds:6.0f} seeds  RSS: {sizes}", flush=True)

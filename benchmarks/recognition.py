@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rfork.checkpoint.stored.folder import Folder
+from rfork.checkpoint.stored import Folder
 from rfork.settings import Settings
 
 GIB, MIB = 1 << 30, 1 << 20

@@ -16,9 +16,8 @@ from pathlib import Path
 
 from benchmarks.vllm_runs import instances, through_rfork
 from benchmarks.weights import MIB, print_machine, print_table, processes
-from rfork.loading.load import load
+from rfork.loading.load import Sink, load
 from rfork.loading.search import LoadRequest
-from rfork.loading.sink import Sink
 from rfork.loading.sources import LiveSeeds
 from rfork.report.journal import Journal
 from rfork.settings import Settings

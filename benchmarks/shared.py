@@ -19,10 +19,10 @@ from benchmarks.vllm_load import set_page_cache
 from benchmarks.vllm_runs import instances, load_seconds, source_of, through_rfork
 from benchmarks.weights import GIB, MIB, print_machine, print_table, processes, verdict
 from testbed.hosts import NoNamespaces, network
+from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.real_vllm.checkpoints import llama_135m, without_weights
 from testbed.stores import running_store
 from testbed.warm_seed import checkpoints, readers
-from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 from testbed.warm_seed.processes import running_seed
 
 TENSORS = 64

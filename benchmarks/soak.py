@@ -73,7 +73,7 @@ def seed_port(server):
 
 class Soak:
     def __init__(self, stack, scratch):
-        self.counts, self._stack, self._scratch = Counter(), stack, scratch
+        self.counts, self._stack, self.scratch = Counter(), stack, scratch
         self._secrets = Secrets(scratch / "secret")
         self._folders = [checkpoints.llama(scratch / f"version-{seed}", seed) for seed in range(3)]
         self._expected = {}
@@ -115,7 +115,7 @@ class Soak:
         config = self._settings | settings | {"listen_port": free_port()}
         server = Server(
             folder,
-            env={"TORCH_COMPILE_DISABLE": 0, "VLLM_CACHE_ROOT": self._scratch / "cache"},
+            env={"TORCH_COMPILE_DISABLE": 0, "VLLM_CACHE_ROOT": self.scratch / "cache"},
             load_format="rfork",
             model_loader_extra_config=config,
             enforce_eager=False,

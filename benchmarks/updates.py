@@ -51,7 +51,7 @@ def scaling(scratch, rounds, mebibytes, link):
     with network([link] * (1 + RECEIVERS)) as (trainer, *hosts), ExitStack() as stack:
         peers = [Peer() for _ in hosts]
         for peer in peers:
-            stack.callback(peer.discard)
+            stack.callback(peer.close)
         started = [peer.start(replica_on, host, folder) for peer, host in zip(peers, hosts, strict=True)]
         urls = [future.result(300) for future in started]
         stack.enter_context(trainer.inside())

@@ -97,7 +97,7 @@ def processes():
 
         def start(env=None, prefix=None):
             peer = Peer({"TMPDIR": folder} | (env or {}), prefix)
-            stack.callback(peer.discard)
+            stack.callback(peer.close)
             return peer
 
         yield start

@@ -9,13 +9,13 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from rfork.ascend.unverified import UnverifiedSeeds
 from rfork.errors import SettingsError, printable
 from rfork.loading import load as loading
 from rfork.loading.checkpoint_tensors import CheckpointTensors
 from rfork.loading.module import ModuleSink
 from rfork.loading.opening import open_checkpoint
 from rfork.loading.sources import LiveSeeds, Origin
-from rfork.loading.unverified import UnverifiedSeeds
 from rfork.protocol.identity import Identity
 from rfork.report import Report
 from rfork.report.journal import Journal

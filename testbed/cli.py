@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager
 
 import httpx
@@ -58,14 +57,9 @@ def load(name, **settings):
 @contextmanager
 def seed_process():
     """A seed that can be frozen or killed."""
-    with tempfile.TemporaryDirectory() as folder:
-        seed = Server([sys.executable, "-c", _SEED_SCRIPT], r"serving \S+\n", folder)
-        try:
-            seed.start()
-            seed.url = seed.log.split()[-1]
-            yield seed
-        finally:
-            seed.kill()
+    with Server([sys.executable, "-c", _SEED_SCRIPT], r"serving (\S+)\n") as seed:
+        seed.url = seed.start()[1]
+        yield seed
 
 
 def get(url, token=None):

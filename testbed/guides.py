@@ -5,7 +5,6 @@ That prints what the commands say with the guide's own model, from which the pag
 
 import re
 import shlex
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 from testbed import ROOT
 from testbed.processes import free_port
 from testbed.real_vllm.options import DEFAULTS
-from testbed.real_vllm.processes import ProcessGroup, environment
+from testbed.real_vllm.processes import VllmProcess, environment
 from testbed.real_vllm.servers import flags_of
 
 GUIDES = ROOT / "docs/guides"
@@ -53,12 +52,12 @@ def steps_of(page):
     ]
 
 
-class Shell(ProcessGroup):
+class Shell(VllmProcess):
     """A new user's, in an empty folder. `vllm` gets the flags that a small CPU needs, and each port is a free one."""
 
     def __init__(self, steps, *, python=sys.executable, model=None, compiles=True, env=None):
         super().__init__(env)
-        home, self._steps, self._ports = self._scratch / "home", steps, {}
+        home, self._steps, self._ports = self.scratch / "home", steps, {}
         (home / "bin").mkdir(parents=True)
         (home / "charts").symlink_to(ROOT / "charts")
         flags = shlex.join(flags_of(DEFAULTS | {"enforce_eager": not compiles, "host": "127.0.0.1"}))
@@ -76,21 +75,7 @@ class Shell(ProcessGroup):
         for name in ("PYTHONPATH", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE"):
             variables.pop(name, None)
         self.home = home
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                ["bash", "-c", script],
-                cwd=home,
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=0,
-            )
-        self.pid = self._process.pid
-
-    @property
-    def returncode(self):
-        return self._process.poll()
+        self.spawn(["bash", "-c", script], cwd=home, env=variables)
 
     def results(self, timeout):
         """Each step with its output and its exit status."""

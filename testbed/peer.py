@@ -8,8 +8,6 @@ import itertools
 import logging
 import multiprocessing
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -19,8 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rfork.transfer.backends import is_installed
-from testbed import ROOT
-from testbed.processes import PATIENCE, freeze
+from testbed.processes import PATIENCE, Process
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["rfork.api", "testbed.swarm.roles", "pytest"])
@@ -44,36 +41,28 @@ class PeerDied(Exception):
     pass
 
 
-class _Interpreter(subprocess.Popen):
-    """With the methods of a forked process."""
-
-    join = subprocess.Popen.wait
-
-    def is_alive(self):
-        return self.poll() is None
-
-
-class Peer:
+class Peer(Process):
     """A process with this one's environment as it is now, and `env` on top.
 
     It is forked from a server that has imported torch and rfork already. With `prefix`, a command such as
-    `ip netns exec NAME` or an empty one, it is a new interpreter that has imported no torch.
+    `ip netns exec NAME` or an empty one, it is a new interpreter that has imported no torch. Its `output` has
+    rfork's log from DEBUG up.
     """
 
     def __init__(self, env=None, prefix=None):
-        descriptor, log = tempfile.mkstemp(prefix="peer-", suffix=".log")
-        os.close(descriptor)
-        self._log = Path(log)
+        super().__init__()
+        self._forked, log = None, str(self._log)
+        self._log.touch()
         self._pipe, theirs = _context.Pipe()
         environment = os.environ | (env or {})
         with theirs:
             if prefix is None:
-                self._process = _context.Process(target=_run, args=(theirs, environment, log), daemon=True)
-                self._process.start()
+                self._forked = _context.Process(target=_run, args=(theirs, environment, log), daemon=True)
+                self._forked.start()
+                self.pid = self._forked.pid
             else:
-                command = [*prefix, sys.executable, "-m", __name__, str(theirs.fileno()), log]
-                self._process = _Interpreter(command, pass_fds=[theirs.fileno()], cwd=ROOT, env=environment)
-        self.pid = self._process.pid
+                command = [*prefix, sys.executable, "-m", __name__, theirs.fileno(), log]
+                self.spawn(command, pass_fds=[theirs.fileno()], env=environment)
         self._numbers = itertools.count()
         self._pending = {}
         self._lock = threading.Lock()
@@ -85,7 +74,7 @@ class Peer:
         future, number = Future(), next(self._numbers)
         with self._lock:
             if self._pipe.closed:
-                raise PeerDied(self.log)
+                raise PeerDied(self.output)
             self._pending[number] = future
             self._pipe.send((number, function, args, keywords))
         return future
@@ -93,33 +82,21 @@ class Peer:
     def call(self, function, *args, **keywords):
         return self.start(function, *args, **keywords).result(PATIENCE)
 
-    def freeze(self):
-        freeze(self.pid)
-
-    def resume(self):
-        os.kill(self.pid, signal.SIGCONT)
+    @property
+    def returncode(self):
+        return self._forked.exitcode if self._forked else super().returncode
 
     def kill(self):
-        self._process.kill()
-        self._process.join(PATIENCE)
+        super().kill()
         self._collector.join(PATIENCE)
 
-    def discard(self):
+    def close(self):
         self.kill()
-        self._log.unlink(missing_ok=True)
-
-    @property
-    def alive(self):
-        return self._process.is_alive()
+        super().close()
 
     @property
     def descriptors(self):
         return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
-
-    @property
-    def log(self):
-        """All of its output, with rfork's log from DEBUG up."""
-        return self._log.read_text(errors="replace")
 
     def _collect(self):
         try:
@@ -131,7 +108,7 @@ class Peer:
             with self._lock:
                 self._pipe.close()
             for future in self._pending.values():
-                future.set_exception(PeerDied(self.log))
+                future.set_exception(PeerDied(self.output))
 
 
 def _run(pipe, environment, log):

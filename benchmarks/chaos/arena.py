@@ -115,7 +115,9 @@ class Arena:
                     wait([peer.start(members.print_stacks)], 1)
                 peer.kill()
         if result.notes:
-            result.notes += [f"--- {p.name} at {p.host}\n{p.log[start:]}" for p, start in self._cast.items()]
+            result.notes += [
+                f"--- {p.name} at {p.host}\n{p.output[start:]}" for p, start in self._cast.items()
+            ]
         self._reader, self._seed = (p if p.alive else self._process() for p in (self._reader, self._seed))
         self._idle += [peer for peer in self._cast if peer.alive and peer not in (self._reader, self._seed)]
         return result
@@ -232,7 +234,7 @@ class Arena:
 
     def _place(self, peer, host, port):
         peer.host, peer.port = host, port
-        self._cast[peer] = len(peer.log)
+        self._cast[peer] = len(peer.output)
 
     def _become(self, peer, kind, **settings):
         settings |= {"host": peer.host, "listen_port": peer.port, "stall_timeout": STALL_SECONDS}

@@ -113,8 +113,8 @@ class Caches(Member):
 
     def __init__(self, settings):
         super().__init__(settings)
-        self._scratch = tempfile.TemporaryDirectory()
-        self._cache = Cache("kernels", Path(self._scratch.name))
+        self.scratch = tempfile.TemporaryDirectory()
+        self._cache = Cache("kernels", Path(self.scratch.name))
 
     @staticmethod
     @functools.cache
@@ -149,7 +149,7 @@ class Caches(Member):
 
     def leave(self):
         super().leave()
-        self._scratch.cleanup()
+        self.scratch.cleanup()
 
     def _join(self):
         return self.undo.enter_context(SwarmNode(Settings.resolve(self.settings), listen=True))

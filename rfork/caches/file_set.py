@@ -1,7 +1,7 @@
-"""A set of files in host memory: packing it from caches, and checking one that a peer has sent."""
+"""A set of files in host memory: packing it, checking one that a peer has sent, and seeing when caches outgrow it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -103,3 +103,41 @@ def _read(cache: Cache, path: Path) -> tuple[File, bytes]:
         mtime_ns=after.st_mtime_ns,
     )
     return file, content
+
+
+class Growth:
+    """Runs in a serving worker, so it looks at folders' times, and lists entries only after a change."""
+
+    def __init__(self, caches: Callable[[], Iterable[Cache]], offered: FileManifest | None) -> None:
+        self._caches = caches
+        self._known = {(entry.cache, entry.name) for entry in offered.entries} if offered else set()
+        self._folders: set[Path] = set()
+        self._seen: dict[Path, int] | None = None
+        self._listed: dict[Path, int] | None = None
+
+    def has_new_entries(self) -> bool:
+        """True once for each change, when it has come to rest."""
+        previous, self._seen = self._seen, self._times()
+        if self._listed is not None and (self._seen != previous or self._seen == self._listed):
+            return False
+        before = len(self._known)
+        for cache in self._caches():
+            with suppress(OSError):
+                for entry in cache.entries():
+                    name = entry.relative_to(cache.folder)
+                    self._folders.update(cache.folder / parent for parent in name.parents)
+                    if (key := (cache.name, name.as_posix())) in self._known:
+                        continue
+                    if cache.files_of(entry):
+                        self._known.add(key)
+                    else:  # Triton makes a kernel's folder first, and fills it seconds later.
+                        self._folders.add(entry)
+        self._listed = self._times() | self._seen
+        return len(self._known) > before
+
+    def _times(self) -> dict[Path, int]:
+        times = {}
+        for folder in self._folders.union(cache.folder for cache in self._caches()):
+            with suppress(OSError):
+                times[folder] = folder.stat().st_mtime_ns
+        return times

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rfork.errors import ForkError, Reason
 from rfork.settings import Settings
-from rfork.util.private_folder import private_folder
+from rfork.util.files import private_folder
 
 
 @dataclass(frozen=True)

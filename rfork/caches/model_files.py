@@ -7,8 +7,8 @@ from rfork.caches.cache import Cache, NamedFiles
 from rfork.caches.file_set import FileSet, pack
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import files_identity
-from rfork.checkpoint.hub_cache.record import Record, record_folder
-from rfork.checkpoint.hub_cache.revisions import Revision
+from rfork.checkpoint.hub.record import Record, record_folder
+from rfork.checkpoint.hub.revisions import Revision
 from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.protocol.identity import Identity, digest_of

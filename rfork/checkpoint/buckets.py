@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from rfork.checkpoint.listings import Listed, list_azure, list_gcs, list_s3
-from rfork.checkpoint.remote_file import REQUEST_TIMEOUTS
+from rfork.checkpoint.ranges import REQUEST_TIMEOUTS
 
 # boto3 renews what has less than 15 minutes left, so this never outlasts it.
 _S3_CREDENTIALS_LIFE = timedelta(minutes=10)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from rfork.checkpoint.downloads import Download, Downloads
 from rfork.checkpoint.hashing import remembered
+from rfork.checkpoint.hub.downloads import Download, Downloads
 from rfork.checkpoint.local_file import LocalFile
 from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError

@@ -7,10 +7,9 @@ from typing import Self
 
 from xxhash import xxh3_128
 
-from rfork.checkpoint.file_systems import track_writes
 from rfork.checkpoint.ranges import DiskFile, digest_blocks
 from rfork.checkpoint.samples import sample_file
-from rfork.checkpoint.stamps import Stamp, opened_unchanged
+from rfork.checkpoint.stamps import Stamp, opened_unchanged, track_writes
 from rfork.protocol.identity import digest_of
 
 _THIS_PROCESS = uuid.uuid4().hex

@@ -6,11 +6,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from rfork.checkpoint.downloads import COMMIT, SHA256
 from rfork.checkpoint.files import File, Files, describe_local, hub_origin
-from rfork.checkpoint.hub_cache.writer import CacheEntry
-from rfork.checkpoint.hub_file import HubFile
-from rfork.checkpoint.hub_requests import HubDown, Token, is_known_down, patiently, why_failed
+from rfork.checkpoint.hub.downloads import COMMIT, SHA256
+from rfork.checkpoint.hub.file import CacheEntry, HubFile
+from rfork.checkpoint.hub.requests import HubDown, Token, is_known_down, patiently, why_failed
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import choose_files, files_under
 from rfork.protocol.identity import COMMIT_NAME

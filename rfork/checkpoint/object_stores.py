@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING
 
 from rfork.checkpoint.files import File, Files
 from rfork.checkpoint.locations import Location
-from rfork.checkpoint.ranges import first_line
-from rfork.checkpoint.remote_file import Outage, RemoteFile
+from rfork.checkpoint.ranges import Outage, RemoteFile, first_line
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.samples import sample_object
 from rfork.checkpoint.stamps import CLOCK_SKEW, READERS, SECOND, unreadable_named

@@ -12,7 +12,7 @@ from rfork.cli.census import ACCESS_SETTINGS, take_census
 from rfork.cli.narrative import compare, narrate
 from rfork.cli.report_files import STANDARD_INPUT, NotAReport, read_reports
 from rfork.cli.terminal import complain, say
-from rfork.discovery.planner import Planner
+from rfork.discovery.planner.client import Planner
 from rfork.discovery.planner.routes import Declined
 from rfork.errors import ForkError, SettingsError
 from rfork.protocol.planner import MAX_REPORTS_A_PAGE, KeptReport

@@ -1,7 +1,6 @@
 """One load's report, told for a person."""
 
-from rfork.cli.bars import draw
-from rfork.cli.terminal import format_time, say, table
+from rfork.cli.terminal import draw, format_time, say, table
 from rfork.errors import Reason
 from rfork.report import Attempt, CacheOutcome, Report
 from rfork.util.log import format_bytes

@@ -1,4 +1,4 @@
-"""`rfork update`."""
+"""`rfork update` and `rfork rollback`."""
 
 import argparse
 import json

@@ -1,12 +1,14 @@
-"""Seeds of the same user on this host: one locked file each, in a private folder."""
+"""Seeds of the same user on this host, each with a locked file in a private directory: finding and draining them."""
 
 import fcntl
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+import psutil
 from pydantic import ValidationError
 
 from rfork.discovery.base import Discovery
@@ -15,7 +17,8 @@ from rfork.net.client import Client
 from rfork.net.security import Security
 from rfork.protocol.messages import DRAIN_ROUTE, Drained, Key, Message, Url
 from rfork.util import children
-from rfork.util.private_folder import private_folder
+from rfork.util.files import private_folder
+from rfork.util.log import logger
 from rfork.util.threads import ask_each
 
 # Past its readers' time, a seed still tells them and the planner, and stops its engines.
@@ -108,3 +111,16 @@ class SameHost(Discovery):
 
     def everyone(self) -> list[str]:
         return [record.url for record in local_records()]
+
+
+def drain_workers(engines: Iterable[BaseProcess], security: Security, seconds: float) -> None:
+    """`engines` are processes. A worker is known by the seed's file that it holds open."""
+    held = set()
+    for engine in engines:
+        with suppress(psutil.Error):
+            if engine.is_alive():
+                root = psutil.Process(engine.pid)
+                held |= {Path(f.path) for p in (root, *root.children(recursive=True)) for f in p.open_files()}
+    with suppress(ForkError):
+        for record, answer in drain_seeds(local_records(among=held), security, seconds).items():
+            logger.info("rfork: %s: %s", record.url, answer if isinstance(answer, ForkError) else "withdrawn")

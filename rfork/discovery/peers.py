@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 from rfork.discovery.base import Discovery
 from rfork.discovery.local import SameHost
-from rfork.discovery.planner import Planner
+from rfork.discovery.planner.client import Planner
 from rfork.discovery.static import DnsSeeds, FixedSeed
 from rfork.errors import ForkError, Reason
 from rfork.net.client import Client

@@ -7,13 +7,11 @@ from functools import partial
 from torch import nn
 
 from rfork.discovery.peers import Survey
-from rfork.engine.built_model import BuiltModel
-from rfork.engine.headers import checkpoint_dtypes
+from rfork.engine.built_model import BuiltModel, checkpoint_dtypes
 from rfork.engine.interface import StorageLoader
 from rfork.engine.kept_weights import KeptWeights
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.checkpoint_reading import CheckpointReading
-from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
+from rfork.loading.checkpoint_reading import CheckpointReading, NamedTensors, stream_tensors
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Layout
 from rfork.swarm.finder import Finder

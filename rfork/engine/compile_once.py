@@ -7,8 +7,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
 from rfork.caches.cache import Cache
-from rfork.caches.file_set import FileSet, pack
-from rfork.caches.growth import Growth
+from rfork.caches.file_set import FileSet, Growth, pack
 from rfork.caches.install import install
 from rfork.caches.key import CacheKey
 from rfork.errors import ForkError, Reason

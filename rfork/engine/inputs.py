@@ -13,7 +13,7 @@ from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
 from rfork.checkpoint.side_files import check_dense_weights, config_depends_on_weights, side_files_digest
-from rfork.checkpoint.stored.speed import is_slow
+from rfork.checkpoint.stored import is_slow
 from rfork.engine.interface import Configuration, StorageLoader, StorageUnreachable
 from rfork.engine.own_files import OwnFiles
 from rfork.errors import ForkError, Reason

@@ -13,9 +13,8 @@ from rfork.engine.kept_weights import KeptWeights
 from rfork.engine.ranks import InstanceRanks
 from rfork.engine.sink import ModelSink
 from rfork.errors import ForkError
-from rfork.loading.load import Load, Source, SourceFailed, load
+from rfork.loading.load import Load, Sink, Source, SourceFailed, load
 from rfork.loading.search import LoadRequest
-from rfork.loading.sink import Sink
 from rfork.loading.sources import LiveSeeds, Origin
 from rfork.payload import Manifest
 from rfork.protocol.identity import Identity

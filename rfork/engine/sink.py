@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from typing import cast
 
 from rfork.discovery.peers import Survey
-from rfork.engine.built_model import BuiltModel
+from rfork.engine.built_model import BuiltModel, learn_from_seeds
 from rfork.engine.checkpoint_load import CheckpointFeed, FeedRefused, load_checkpoint
-from rfork.engine.headers import learn_from_seeds
 from rfork.engine.kept_weights import KeptWeights
 from rfork.errors import ForkError, Reason
-from rfork.loading.load import Load, Source, SourceFailed
+from rfork.loading.load import Load, Sink, Source, SourceFailed
 from rfork.loading.retention import seeds_need_no_copy
 from rfork.loading.search import LoadRequest, Search
-from rfork.loading.sink import Sink
 from rfork.loading.sources import CheckpointSeeds, LiveSeeds, Origin
 from rfork.payload import Payload
 from rfork.protocol.configs import SMALL_FILES

@@ -9,8 +9,7 @@ import psutil
 
 from rfork.errors import Reason, printable
 from rfork.report import CacheOutcome, Report
-from rfork.report.journal import Journal
-from rfork.report.stopwatch import Stopwatch
+from rfork.report.journal import Journal, Stopwatch
 from rfork.report.timeline import Saving, Timeline
 from rfork.util.log import logger
 

@@ -1,10 +1,12 @@
-"""One process's reading of a checkpoint: whose bytes it takes, and under which names it passes them on."""
+"""One process's reading of a checkpoint: whose bytes it takes, and the tensors that it makes of them."""
 
+import ctypes
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
 import numpy as np
+import torch
 
 from rfork.discovery.peers import Survey
 from rfork.errors import ForkError, Reason, printable
@@ -17,8 +19,11 @@ from rfork.report.progress import Progress
 from rfork.swarm.fetching.shared_reading import SharedReading
 from rfork.swarm.fetching.window import Window
 from rfork.swarm.finder import Candidate, Finder
+from rfork.util import threads
 from rfork.util.log import logger
-from rfork.weights.manifest import TensorManifest
+from rfork.util.memory import fault_in, prefer_huge_pages
+from rfork.weights.extent import Extent
+from rfork.weights.manifest import DTYPES, TensorManifest, View
 
 
 class CheckpointReading:
@@ -116,3 +121,45 @@ class CheckpointReading:
             self._expects_seeds = False
             self.finder.journal.read_storage(self.finder.failures.main())
         storage.read(manifest, ids, addresses)
+
+
+NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
+
+
+def stream_tensors(
+    checkpoint: CheckpointReading,
+    wants: Callable[[str], bool] = lambda _: True,
+    linger_seconds: float | None = None,
+) -> NamedTensors:
+    """Each tensor is a copy, since `load_weights` may keep or change what it is given.
+
+    At the end it waits until other readers have taken what they need. With `linger_seconds` it does so in the
+    background, and stays on offer for that long. Raises ForkError or CheckpointError, after the verified tensors.
+    """
+    chunks = checkpoint.manifest.chunks
+    views = [view for view in checkpoint.manifest.views if wants(view.name)]
+    reading = checkpoint.start(np.isin(chunks.storage, [v.storage for v in views if v.storage is not None]))
+    try:
+        for view in views:
+            yield view.name, _take(reading, view)
+    finally:
+        if linger_seconds is None or reading.window.missing.any():
+            reading.close()
+        else:
+            threads.start("linger", reading.close, linger_seconds)
+
+
+def _take(reading: SharedReading, view: View) -> torch.Tensor:
+    if view.storage is None:
+        return torch.empty(view.shape, dtype=DTYPES[view.dtype], device="cpu")
+    window, manifest = reading.window, reading.window.manifest
+    extent = Extent.allocate(manifest.storages[view.storage].nbytes)
+    target = extent.address
+    prefer_huge_pages([(target, target + extent.nbytes)])
+    for chunk in range(*manifest.chunks.first[view.storage : view.storage + 2]):
+        address, nbytes, _ = window.ranges[chunk]
+        fault_in([(target, target + nbytes)])
+        reading.wait_for(chunk)
+        ctypes.memmove(target, address, nbytes)
+        target, reading.cursor = target + nbytes, chunk + 1
+    return extent.as_tensor(DTYPES[view.dtype], 0, view.shape, view.stride)

@@ -8,14 +8,12 @@ from typing import Self
 import torch
 
 from rfork.checkpoint.content import Content, checkpoint_identity
-from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored import Checkpoint
 from rfork.discovery.peers import Survey
 from rfork.errors import printable
-from rfork.loading.checkpoint_reading import CheckpointReading
-from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
-from rfork.loading.load import load
+from rfork.loading.checkpoint_reading import CheckpointReading, NamedTensors, stream_tensors
+from rfork.loading.load import Sink, load
 from rfork.loading.search import LoadRequest
-from rfork.loading.sink import Sink
 from rfork.loading.sources import CheckpointSeeds, LiveSeeds, Origin
 from rfork.protocol.identity import Identity
 from rfork.report import Report

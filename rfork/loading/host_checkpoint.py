@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 import torch
 
+from rfork.loading.load import Sink
 from rfork.loading.search import Search
-from rfork.loading.sink import Sink
 from rfork.payload import OfferedNames, Payload
 from rfork.payload.segment import HostBuffer
 from rfork.swarm.offering.publication import Publication

@@ -6,22 +6,57 @@
 `sources.py` has the sources that most loads use. This module needs neither torch nor an inference engine.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Generic
 
-from rfork.errors import ForkError
-from rfork.loading.progress_log import log_progress
-from rfork.loading.search import Search
-from rfork.loading.sink import Sink
-from rfork.payload import Payload
+from rfork.errors import ForkError, Reason, printable
+from rfork.loading.search import Kind, LoadRequest, Search
+from rfork.payload import Payload, Segment
 from rfork.report.journal import Journal
 from rfork.swarm.failures import Failures
 from rfork.swarm.node import SwarmNode
-from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.publication import Publication
+from rfork.swarm.offering.seeder import seeding_failures_named
+from rfork.util import threads
+from rfork.util.log import logger
 from rfork.util.ranks import Ranks
+
+
+class Sink(ABC, Generic[Kind]):
+    """A sink says what a load asks its peers for, and gives the memory that their bytes go into.
+
+    Most sinks define only `kind`, `request` and `allocate`. Every method reports a failure as a ForkError.
+    """
+
+    kind: type[Kind]
+    """The class of manifest that describes this sink's bytes."""
+
+    @abstractmethod
+    def request(self) -> LoadRequest:
+        """Return what to ask peers for. It is called before each search."""
+
+    def allocate(self, manifest: Kind) -> Sequence[Segment]:
+        """Return memory for the segments that a seed's manifest lists."""
+        raise ForkError(Reason.UNSUPPORTED_MODEL, "there is no place for a seed's bytes")
+
+    def prefill(self, payload: Payload) -> None:
+        """Fill and `accept` the chunks that this process already has, so that they are not fetched."""
+
+    def commit(self, search: Search[Kind]) -> None:
+        """Finish a fork whose bytes have all been verified.
+
+        The search's payload is what will be published, unless this method releases it.
+        """
+
+    def reset(self) -> None:
+        """Undo whatever the sources so far have written, before the next one is tried."""
+
+    def describe(self) -> Payload:
+        """Return the payload to publish, when no search holds one."""
+        raise ForkError(Reason.INCOMPLETE, "there is no payload to offer")
 
 
 class SourceFailed(Exception):
@@ -192,3 +227,37 @@ def offer(describe: Callable[[], Payload], node: SwarmNode, journal: Journal) ->
         node.seeder.flush_announcements()  # The caller may start a replica next.
     node.seeder.report_on(publication, journal)
     return publication
+
+
+FIRST_NEWS_SECONDS = 10.0
+_LONGEST_SILENCE_SECONDS = 30
+
+
+@contextmanager
+def log_progress(journal: Journal, node: SwarmNode) -> Iterator[None]:
+    """Show the load in the node's status, and now and then in the log and at the planner.
+
+    So a pod that is killed for being slow has still said where its time went.
+    """
+    if not journal.is_kept:
+        yield
+        return
+    journal.on_change, ended = node.share_report, threading.Event()
+
+    def tell() -> None:
+        pause = FIRST_NEWS_SECONDS
+        while not ended.wait(pause):
+            so_far = journal.progress().summary()
+            logger.info("rfork: %s rank %d is loading: %s", printable(journal.model), journal.rank, so_far)
+            journal.share_unfinished()
+            pause = min(1.5 * pause, _LONGEST_SILENCE_SECONDS)
+
+    if node.seeder:
+        node.seeder.begin_load(journal)
+    threads.start("progress", tell)
+    try:
+        yield
+    finally:
+        ended.set()
+        if node.seeder:
+            node.seeder.loads.remove(journal)

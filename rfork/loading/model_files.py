@@ -1,4 +1,4 @@
-"""Bringing a hub model's small files into the cache from peers, whether or not the hub answers."""
+"""A Hub model's small files: taking them from peers, whether or not the Hub answers, and offering them."""
 
 import time
 from collections.abc import Callable
@@ -8,20 +8,31 @@ from typing import TYPE_CHECKING
 from huggingface_hub import constants
 
 from rfork.caches.install import install
-from rfork.caches.model_files import LEADING_FILES, commit_caches, commit_identity, revision_identity
-from rfork.checkpoint.hub_cache.record import Record
-from rfork.checkpoint.hub_cache.revisions import Revision
-from rfork.checkpoint.hub_cache.small_files import small_names
-from rfork.checkpoint.hub_cache.snapshots import has_cached_weights
-from rfork.checkpoint.hub_requests import HubDown, Token
+from rfork.caches.key import CacheKey
+from rfork.caches.model_files import (
+    LEADING_FILES,
+    commit_caches,
+    commit_identity,
+    pack_commit,
+    pack_revision,
+    revision_identity,
+)
+from rfork.checkpoint.hub.record import Record
+from rfork.checkpoint.hub.requests import HubDown, Token
+from rfork.checkpoint.hub.revisions import Revision
+from rfork.checkpoint.hub.small_files import complete_record, small_names
+from rfork.checkpoint.hub.snapshots import has_cached_weights
 from rfork.checkpoint.locations import HubCommit
+from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, Reason, printable
 from rfork.report import CacheOutcome
 from rfork.util.files import write_atomically
 from rfork.util.log import format_bytes, logger
 
-if TYPE_CHECKING:
-    from rfork.loading.file_search import FileSearch
+if TYPE_CHECKING:  # A front end that has its files need not import the swarm.
+    from rfork.loading.files import FileSearch
+    from rfork.swarm.offering.publication import Publication
+    from rfork.swarm.offering.seeder import Seeder
 
 
 class ModelFiles:
@@ -169,3 +180,22 @@ def _note_missing_files(hub: HubCommit) -> None:
         for name in set(LEADING_FILES) - record.files.keys():
             with suppress(OSError):  # A cache may be read-only.
                 write_atomically(hub.snapshot.parents[1] / ".no_exist" / hub.commit / name, b"")
+
+
+def offer_model_files(
+    seeder: "Seeder", revision: Revision, commit: str, token: Token = None
+) -> list["Publication"]:
+    """It may download what the cache lacks. A failure is logged, and costs only the offer."""
+    hub, publications = HubCommit(revision.repository, commit), []
+    try:
+        key = CacheKey.of(seeder.settings)
+        record = complete_record(hub, token, seeder.settings.stall_timeout)
+        if all(p.manifest.identity != commit_identity(hub, key) for p in seeder.offered(files=True)):
+            files = pack_commit(hub, record, key)
+            publications.append(seeder.publish(files.payload(), f"the files of {hub.repository}"))
+        if note := pack_revision(revision, commit, key):
+            publications.append(seeder.publish(note.payload(), f"the commit of {revision}"))
+    except (CheckpointError, ForkError) as error:
+        if not seeder.draining:
+            logger.warning("rfork: the files of %s are not offered: %s", revision, printable(str(error)))
+    return publications

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from rfork.errors import ForkError, Reason
+from rfork.loading.load import Sink
 from rfork.loading.search import LoadRequest, Search
-from rfork.loading.sink import Sink
 from rfork.payload import Payload
 from rfork.protocol.identity import Identity
 from rfork.weights.extent import Extent

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from contextlib import closing, suppress
 from functools import partial
 
+from rfork.checkpoint import stored
 from rfork.checkpoint.content import checkpoint_identity
-from rfork.checkpoint.hub_requests import HubDown
-from rfork.checkpoint.stored import opening
-from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.hub.requests import HubDown
+from rfork.checkpoint.stored import Checkpoint
 from rfork.errors import ForkError
-from rfork.loading.file_search import FileSearch
+from rfork.loading.files import FileSearch
 from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder
@@ -18,7 +18,7 @@ from rfork.swarm.node import SwarmNode
 
 def open_checkpoint(name: str, settings: Settings, also_ask: Collection[str] = ()) -> Checkpoint:
     """`also_ask` are seeds beside those that discovery names. Raises RforkError."""
-    open_at_once = partial(opening.open_checkpoint, name, settings, waits=False)
+    open_at_once = partial(stored.open_checkpoint, name, settings, waits=False)
     with suppress(HubDown):
         try:
             checkpoint = open_at_once()
@@ -27,13 +27,13 @@ def open_checkpoint(name: str, settings: Settings, also_ask: Collection[str] = (
             checkpoint = open_at_once()
         if not checkpoint.unreadable or _is_offered(checkpoint, settings, also_ask):
             return checkpoint
-    return opening.open_checkpoint(name, settings)
+    return stored.open_checkpoint(name, settings)
 
 
 def _take_small_files(name: str, settings: Settings, outage: HubDown) -> None:
     """With them comes a peer's word on which commit the revision means. Raises the outage if no peer has them."""
     # These need huggingface_hub, which a reader of directories may lack.
-    from rfork.checkpoint.hub_cache.revisions import Revision
+    from rfork.checkpoint.hub.revisions import Revision
     from rfork.loading.model_files import ModelFiles
 
     if settings.caches == "off":

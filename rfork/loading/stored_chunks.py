@@ -8,12 +8,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rfork.checkpoint.content import Content
-from rfork.checkpoint.hub_cache.writer import CacheWriter
-from rfork.checkpoint.hub_file import HubFile
-from rfork.checkpoint.hub_requests import is_retrying
+from rfork.checkpoint.hub.file import CacheWriter, HubFile
+from rfork.checkpoint.hub.requests import is_retrying
 from rfork.checkpoint.ranges import StoredFile
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.stored.shards import StoredTensor, list_tensors
+from rfork.checkpoint.stored import StoredTensor, list_tensors
 from rfork.errors import ForkError, Reason
 from rfork.payload import Integers
 from rfork.payload.chunks import chunk_size_for

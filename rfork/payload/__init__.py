@@ -2,8 +2,7 @@
 
 from rfork.payload.chunks import Chunks, Digests
 from rfork.payload.manifest import Manifest
-from rfork.payload.names import OfferedNames
-from rfork.payload.payload import Payload
+from rfork.payload.payload import OfferedNames, Payload
 from rfork.payload.regions import Integers
 from rfork.payload.segment import HOST, Segment, Segments
 

@@ -15,7 +15,7 @@ from rfork.payload.regions import Integers
 from rfork.payload.segment import Segments, digest_on_host
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
-from rfork.util.collector import collector_paused
+from rfork.util.memory import collector_paused
 from rfork.util.parsing import PeerInput, parse_json
 
 Algorithm = Literal["xxh3", "prime_sums"]

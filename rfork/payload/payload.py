@@ -1,6 +1,6 @@
-"""A payload, which is a manifest with the memory that holds its bytes, and the check of those bytes."""
+"""A payload: a manifest with the memory that holds its bytes, the names that it is offered under, and its check."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
@@ -10,12 +10,37 @@ from xxhash import xxh3_64_intdigest
 
 from rfork.payload.chunks import Digests
 from rfork.payload.manifest import Manifest
-from rfork.payload.names import OfferedNames
 from rfork.payload.regions import Integers
 from rfork.payload.segment import HOST, Segment, Segments, digests_on_host
+from rfork.protocol.identity import ContentNames
 from rfork.protocol.messages import Position, Sharing
-from rfork.util.collector import collector_paused
-from rfork.util.memory import fault_in, host_views, is_resident, prefer_huge_pages
+from rfork.util import threads
+from rfork.util.memory import collector_paused, fault_in, host_views, is_resident, prefer_huge_pages
+
+
+class OfferedNames:
+    """The `names` of one load's weights, and the work that completes them."""
+
+    def __init__(
+        self, names: ContentNames | None = None, complete: Callable[[], ContentNames] | None = None
+    ) -> None:
+        self.names = (names or ContentNames()).model_copy(update={"hashing": complete is not None})
+        self._complete = complete
+
+    def complete_in_background(self, on_change: Callable[[], None]) -> None:
+        """Only the first call starts the work."""
+        complete, self._complete = self._complete, None
+        if complete is not None:
+            threads.start("names", self._run, complete, on_change)
+
+    def _run(self, complete: Callable[[], ContentNames], on_change: Callable[[], None]) -> None:
+        names = self.names
+        try:
+            names = names.joined(complete())
+        finally:
+            self.names = names.model_copy(update={"hashing": False})
+            on_change()
+
 
 _RESIDENCE_SAMPLES = 64
 

@@ -1,21 +1,71 @@
-"""The journal, which collects a load's report while the load runs."""
+"""The journal, which collects a load's report while the load runs, and the stopwatch that times its phases."""
 
 import os
 import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from rfork.errors import ForkError, Reason, printable
 from rfork.report import Attempt, Report
 from rfork.report.progress import Loading
-from rfork.report.stopwatch import Stopwatch
 from rfork.report.timeline import Timeline
 from rfork.util.files import write_atomically
 from rfork.util.log import logger
+
+
+class Stopwatch:
+    """Each moment counts once: for the activity begun last, on any thread, or else for the background."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+        self._background: str | None = None
+        self._running: dict[object, str] = {}
+        self._counted_until = time.monotonic()
+        self._lock = threading.Lock()
+
+    def switch(self, background: str) -> None:
+        """From now on, time in which no activity runs counts for this one."""
+        with self._lock:
+            self._count()
+            self._background = background
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        """Run an activity."""
+        with self._lock:
+            self._count()
+            self._running[token := object()] = name
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count()
+                del self._running[token]
+
+    def read(self) -> dict[str, float]:
+        """The seconds of each activity so far, in the order in which they first ran."""
+        with self._lock:
+            self._count()
+            return dict(self._seconds)
+
+    def current(self) -> str | None:
+        """The activity for which this moment counts."""
+        with self._lock:
+            return self._current()
+
+    def _current(self) -> str | None:
+        return next(reversed(self._running.values()), self._background)
+
+    def _count(self) -> None:
+        now = time.monotonic()
+        if (name := self._current()) is not None:
+            self._seconds[name] = self._seconds.get(name, 0) + now - self._counted_until
+        self._counted_until = now
+
 
 # Seeds stop, sleep and hold other models, and weights are updated, in a cluster where all is well.
 _ROUTINE = (

@@ -24,8 +24,7 @@ from rfork.errors import SettingsError, first_problem, printable
 from rfork.net.addresses import clean_host, clean_url, detect_host, is_wildcard
 from rfork.net.rotation import SecretFile, clean_secret
 from rfork.net.security import Security
-from rfork.util.log import logger
-from rfork.util.units import parse_bytes
+from rfork.util.log import logger, parse_bytes
 
 PLANNER_PORT = 1223
 

@@ -11,9 +11,8 @@ from typing import Protocol
 from rfork.payload import HOST, Payload, Segment
 from rfork.swarm.exposure import Range, exposed_ranges
 from rfork.transfer import TransferAgent
-from rfork.transfer.devices import descs_by_type
 from rfork.transfer.ranges import RangeSet
-from rfork.transfer.types import MemoryDescs, TransferError
+from rfork.transfer.types import MemoryDescs, TransferError, descs_by_type
 from rfork.util import threads
 from rfork.util.log import logger
 

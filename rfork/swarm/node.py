@@ -14,10 +14,9 @@ from rfork.net.connections import spare_descriptors
 from rfork.net.server import HttpServer
 from rfork.report import Report
 from rfork.settings import Settings
-from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.introductions import Introductions
 from rfork.swarm.offering.routes import create_app
-from rfork.swarm.offering.seeder import Seeder
+from rfork.swarm.offering.seeder import Seeder, seeding_failures_named
 from rfork.swarm.offering.upkeep import Upkeep
 from rfork.swarm.transports import Transports
 

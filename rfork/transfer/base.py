@@ -25,7 +25,7 @@ from rfork.transfer.types import (
     TransferPath,
     TransferRequest,
 )
-from rfork.util.collector import collector_paused
+from rfork.util.memory import collector_paused
 
 MAX_MESSAGE_BYTES = 1 << 16
 MAX_UNREAD_MESSAGES = 1024

@@ -1,7 +1,10 @@
 """An authenticated socket between two agents, on which every silence has a deadline."""
 
+import ctypes
+import errno
 import hashlib
 import hmac
+import os
 import socket
 import ssl
 import struct
@@ -10,11 +13,45 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
 
+import numpy as np
+
 from rfork.errors import Reason
 from rfork.net.local_users import OtherUser
 from rfork.net.security import Security
-from rfork.transfer.guarded_copy import guarded_copy
 from rfork.transfer.types import AgentConfig, TransferError
+
+_Range = ctypes.c_size_t * 2
+_read_process = ctypes.CDLL(None, use_errno=True).process_vm_readv
+_read_process.argtypes = (ctypes.c_int, _Range, ctypes.c_ulong, _Range, ctypes.c_ulong, ctypes.c_ulong)
+_read_process.restype = ctypes.c_ssize_t
+
+
+def guarded_copy(view: memoryview) -> memoryview:
+    """Return a copy of as many of the first bytes as are still mapped, or raise OSError if none is.
+
+    The owner may free the memory at any moment, as `Tensor.share_memory_` does. The kernel, which makes the copy,
+    answers a bad address with an error. So a plain socket is safe, but OpenSSL would crash the process.
+    """
+    copy = memoryview(bytearray(len(view)))
+    count = _read_process(os.getpid(), _range_of(copy), 1, _range_of(view), 1, 0)
+    if count >= 0:
+        return copy[:count]
+    if ctypes.get_errno() == errno.EFAULT:
+        raise OSError(errno.EFAULT, "the memory has been freed")
+    return _copy_through_file(view)  # A sandbox forbids that call.
+
+
+def _range_of(view: memoryview) -> ctypes.Array[ctypes.c_size_t]:
+    return _Range(np.frombuffer(view, np.uint8).ctypes.data, len(view))
+
+
+def _copy_through_file(view: memoryview) -> memoryview:
+    file = os.memfd_create("rfork-copy")
+    try:
+        return memoryview(os.pread(file, os.write(file, view), 0))
+    finally:
+        os.close(file)
+
 
 ANY_AGENT = bytes(16)
 _MAGIC = b"rfork-1\n"

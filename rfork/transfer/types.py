@@ -142,3 +142,16 @@ class TransferRequest:
     """Delivered to the remote agent once the transfer has succeeded."""
     on_filled: Callable[[slice], None] | None = None
     """A back end may call it during a READ, with each part of `src_descs` that it has just filled, or filled again."""
+
+
+def memory_type(device: int) -> MemoryType:
+    """DRAM for a negative device index, else VRAM."""
+    return MemoryType.DRAM if device < 0 else MemoryType.VRAM
+
+
+def descs_by_type(ranges: Iterable[tuple[int, int, int]]) -> list[MemoryDescs]:
+    """Group (address, length, device index) ranges by their type of memory."""
+    grouped: dict[MemoryType, list[MemoryDesc]] = {}
+    for address, length, device in ranges:
+        grouped.setdefault(memory_type(device), []).append(MemoryDesc(address, length, max(device, 0)))
+    return [MemoryDescs(kind, descs) for kind, descs in grouped.items()]

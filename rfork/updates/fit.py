@@ -7,7 +7,7 @@ from contextlib import closing
 import torch
 
 from rfork.errors import ForkError, Reason, RforkError
-from rfork.loading.checkpoint_stream import stream_tensors
+from rfork.loading.checkpoint_reading import stream_tensors
 from rfork.protocol.identity import digest_of
 from rfork.swarm.node import SwarmNode
 from rfork.updates import compatibility

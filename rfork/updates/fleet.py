@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from rfork.discovery.peers import PeerTable
-from rfork.discovery.planner import Planner
+from rfork.discovery.planner.client import Planner
 from rfork.discovery.static import is_gone
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.net.client import Client

@@ -6,7 +6,7 @@ from contextlib import suppress
 from random import SystemRandom  # vLLM seeds the global generator alike in every replica.
 
 from rfork.checkpoint.content import Content
-from rfork.discovery.planner import Planner
+from rfork.discovery.planner.client import Planner
 from rfork.discovery.static import is_gone
 from rfork.errors import ForkError, printable
 from rfork.protocol.groups import (

@@ -13,8 +13,7 @@ from rfork.updates.fit import Fit, NeedsTrial
 from rfork.updates.shelf import Shelf
 from rfork.updates.source import ByteCounter, VersionSource, as_fork_error
 from rfork.updates.staging import Check, NoRoom, stage
-from rfork.updates.values import check_finite
-from rfork.updates.version import SharedMemoryHandle, Version, digest_of_tensors
+from rfork.updates.version import SharedMemoryHandle, Version, check_finite, digest_of_tensors
 from rfork.util.log import logger
 from rfork.weights.manifest import TensorManifest
 

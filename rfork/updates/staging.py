@@ -4,8 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from rfork.errors import ForkError, Reason, RforkError
-from rfork.loading.checkpoint_reading import CheckpointReading
-from rfork.loading.checkpoint_stream import NamedTensors, stream_tensors
+from rfork.loading.checkpoint_reading import CheckpointReading, NamedTensors, stream_tensors
 from rfork.loading.host_checkpoint import HostSink
 from rfork.loading.load import Load, load, offer
 from rfork.loading.retention import room_for_copy

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.checkpoint_stream import stream_tensors
+from rfork.loading.checkpoint_reading import stream_tensors
 from rfork.protocol.groups import ExactVersion, Group, Target
 from rfork.protocol.identity import digest_of
 from rfork.protocol.messages import ReplicaState, Ticket
@@ -20,8 +20,7 @@ from rfork.updates.fit import Fit
 from rfork.updates.model import Broken, Model
 from rfork.updates.source import ByteCounter, VersionSource, on_all_ranks
 from rfork.updates.stager import StagedUpdate, Stager, StagingJob
-from rfork.updates.values import checked_finite
-from rfork.updates.version import NamedTensors, SharedMemoryHandle, Version, digest_of_tensors
+from rfork.updates.version import NamedTensors, SharedMemoryHandle, Version, checked_finite, digest_of_tensors
 from rfork.util.log import logger
 from rfork.util.ranks import Ranks
 

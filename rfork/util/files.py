@@ -1,7 +1,11 @@
-"""Writing files that other processes read."""
+"""Files that other processes read: writing one whole, and the directory that only this user's processes share."""
 
+import os
+import stat
 import tempfile
 from pathlib import Path
+
+from rfork.errors import ForkError, Reason
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -11,3 +15,20 @@ def write_atomically(path: Path, content: bytes) -> None:
     with tempfile.TemporaryDirectory(prefix=".rfork-", dir=path.parent) as directory:
         (draft := Path(directory, "draft")).write_bytes(content)
         draft.replace(path)
+
+
+def private_folder() -> Path:
+    """Made if need be. Raises ForkError."""
+    try:
+        folder = Path(tempfile.gettempdir(), f"rfork-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        info = folder.lstat()
+    except OSError as error:
+        raise ForkError(
+            Reason.DISCOVERY_FAILED, f"no writable temporary folder (set TMPDIR): {error}"
+        ) from error
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
+        raise ForkError(
+            Reason.DISCOVERY_FAILED, f"{folder} is not private to this user: remove it or set TMPDIR"
+        )
+    return folder

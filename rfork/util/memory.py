@@ -1,6 +1,7 @@
-"""Host memory by address: views of it, huge pages for it, and how much is left."""
+"""Host memory: views of it by address, huge pages for it, how much is left, and pausing the garbage collector."""
 
 import ctypes
+import gc
 import mmap
 import re
 import socket
@@ -117,3 +118,22 @@ def claim_memory(nbytes: int) -> Iterator[int]:
 
 def _counters(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+
+
+_MANY_OBJECTS = 10_000
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """None of those objects is garbage, and each full collection walks all of torch and vLLM."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            # This makes them old without a visit. It would also thaw a heap that was frozen on purpose, as vLLM's is.
+            if gc.get_count()[0] > _MANY_OBJECTS > gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from torch._inductor import config as inductor_config
+from vllm import envs
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import CompilationMode, VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 
+from rfork.caches.cache import Cache
+from rfork.caches.kernels import StartupPlans, kernel_caches, pin_triton_folder
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import files_identity
 from rfork.caches.platform import platform_traits
@@ -97,3 +101,28 @@ def _topology(config: VllmConfig, hosts: list[str]) -> object:
         if name.endswith("_comm") and kernel is not None and not getattr(kernel, "disabled", False)
     ]
     return [config.parallel_config.nnodes, list(map(hosts.index, hosts)), sorted(usable)]
+
+
+def prepare_kernel_caches(vllm_config: VllmConfig) -> list[Cache]:
+    """Call it before the model is built, which already compiles kernels."""
+    root = Path(envs.VLLM_CACHE_ROOT)
+    pin_triton_folder(root)
+    plans = [StartupPlans(root, _memory_settings(vllm_config))] if envs.VLLM_ENABLE_STARTUP_PLAN else []
+    return [*kernel_caches(root), *plans]
+
+
+def _memory_settings(config: VllmConfig) -> str:
+    """What changes the room for the KV cache, and not the key of a start-up plan."""
+    model, cache = config.model_config, config.cache_config
+    speculation, transfer = config.speculative_config, config.kv_transfer_config
+    return repr(
+        (
+            (model.model, model.revision),  # Or a peer would vouch for its neighbours' plans.
+            (model.multimodal_config, model.enable_sleep_mode, model.max_logprobs),
+            (cache.gpu_memory_utilization, cache.enable_prefix_caching, cache.kv_sharing_fast_prefill),
+            getattr(cache, "enable_extensible_kv_cache", None),  # Since 0.35.
+            speculation and (speculation.model, speculation.method, speculation.num_speculative_tokens),
+            transfer and (transfer.kv_connector, transfer.kv_buffer_device, transfer.kv_buffer_size),
+            config.lora_config,
+        )
+    )

@@ -26,7 +26,7 @@ from rfork.swarm.node import SwarmNode
 from rfork.util.log import format_bytes, logger
 from rfork.util.ranks import Ranks
 from rfork.vllm import cache_identity, patching
-from rfork.vllm.kernel_caches import prepare_kernel_caches
+from rfork.vllm.cache_identity import prepare_kernel_caches
 from rfork.vllm.storage import weights_location
 from rfork.weights.inspecting import attempt, together
 

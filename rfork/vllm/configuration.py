@@ -1,19 +1,23 @@
 """vLLM's configuration of one model, as rfork asks about it."""
 
 import hashlib
+import json
+import tempfile
 from pathlib import Path
 from typing import cast
 
 import torch
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from rfork.engine.interface import Configuration
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import digest_of
 from rfork.settings import Settings
-from rfork.vllm import headers, options, processed_layout, traits, versions
+from rfork.vllm import options, processed_layout, traits, versions
 from rfork.vllm.storage import weights_location
 from rfork.weights.model_code import classes_of, consults_its_tokenizer
 
@@ -63,13 +67,13 @@ class VllmConfiguration(Configuration):
         return processed_layout.is_possible(model, device)
 
     def stored_dtypes(self) -> dict[str, str]:
-        return headers.stored_dtypes(self._vllm_config, self._model_config)
+        return _stored_dtypes(self._vllm_config, self._model_config)
 
     def depends_on_dtypes(self, dtypes: dict[str, str]) -> bool:
-        return headers.depends_on(dtypes, self._vllm_config, self._model_config)
+        return _depends_on(dtypes, self._vllm_config, self._model_config)
 
     def apply_dtypes(self, dtypes: dict[str, str]) -> None:
-        headers.apply(dtypes, self._vllm_config, self._model_config)
+        _apply(dtypes, self._vllm_config, self._model_config)
 
     def tokenizer_digest(self, model: nn.Module) -> str:
         from vllm.tokenizers import get_tokenizer
@@ -128,3 +132,44 @@ def check_weights_stay_put(vllm_config: VllmConfig) -> None:
     ):
         if applies:
             raise ForkError(Reason.UNSUPPORTED_MODEL, feature)
+
+
+_STORED_HEAD = "lm_head.weight"
+
+
+def _reads_headers(quant_config: QuantizationConfig | None) -> bool:
+    return (
+        quant_config is not None
+        and type(quant_config).maybe_update_config is not QuantizationConfig.maybe_update_config
+    )
+
+
+def _depends_on(dtypes: dict[str, str], vllm_config: VllmConfig, model_config: ModelConfig) -> bool:
+    """Return whether vLLM would build another model if it had seen headers with these tensors."""
+    is_tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
+    must_untie = bool(is_tied) and any(name.endswith(_STORED_HEAD) for name in dtypes)
+    return must_untie or _reads_headers(vllm_config.quant_config)
+
+
+def _stored_dtypes(vllm_config: VllmConfig, model_config: ModelConfig) -> dict[str, str]:
+    """Return as much of the checkpoint's headers as vLLM has gone by."""
+    if _reads_headers(vllm_config.quant_config):
+        metadata = get_safetensors_params_metadata(model_config.model, revision=model_config.revision)
+        return {name: str(info["dtype"]) for name, info in sorted(metadata.items()) if "dtype" in info}
+    return {_STORED_HEAD: "F32"} if model_config.word_embeddings_untied_by_checkpoint else {}
+
+
+def _apply(dtypes: dict[str, str], vllm_config: VllmConfig, model_config: ModelConfig) -> None:
+    """Have vLLM draw its own conclusions, from a file that has the header alone."""
+    header = {name: {"dtype": dtype, "shape": [0], "data_offsets": [0, 0]} for name, dtype in dtypes.items()}
+    encoded = json.dumps(header).encode()
+    real_folder = model_config.model
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model.safetensors").write_bytes(len(encoded).to_bytes(8, "little") + encoded)
+        model_config.model = folder
+        try:
+            model_config.maybe_untie_word_embeddings()
+        finally:
+            model_config.model = real_folder
+        if _reads_headers(vllm_config.quant_config):
+            vllm_config.quant_config.maybe_update_config(folder, hf_config=model_config.hf_config)

@@ -1,13 +1,15 @@
-"""What rfork does around the configuration, the launch and the loop of an engine that has chosen it."""
+"""What rfork does around the configuration, the launch, the loop and the shutdown of an engine that has chosen it."""
 
+import asyncio
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rfork.discovery.draining import drain_workers
+from rfork.discovery.local import drain_workers
 from rfork.errors import SettingsError
 from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT, patching, updates, versions
-from rfork.vllm.patches import Feature
+from rfork.vllm.patches import LEAVING_METHOD, Feature
 from rfork.vllm.storage import note_front_end_addresses, settings_of
 
 if TYPE_CHECKING:
@@ -89,3 +91,29 @@ async def add_version_header(serve_http: Callable[..., Any], app: Any, *args: An
         # `add_middleware` is refused by now: vLLM's SageMaker routes have built the stack.
         app.middleware_stack = VersionHeader(app.middleware_stack or app.build_middleware_stack(), client)
     return await serve_http(app, *args, **kwargs)
+
+
+_LEAVING_SECONDS = 5
+
+
+def drain_before_shutdown(engine_client: Any) -> None:
+    """Ray kills its workers unwarned, and the front end knows only the seeds of its own children."""
+    parallel, loop = engine_client.vllm_config.parallel_config, asyncio.get_running_loop()
+    uses_ray = "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
+    if not uses_ray and parallel.nnodes == 1:
+        return
+    shutdown: Callable[..., None] = engine_client.shutdown
+    loops_thread = threading.current_thread()
+
+    def drain_first(*args: object, **kwargs: object) -> None:
+        undo()
+        try:
+            # After a signal, vLLM calls this on another thread, while the loop still runs.
+            if threading.current_thread() is not loops_thread:
+                leaving = asyncio.run_coroutine_threadsafe(engine_client.collective_rpc(LEAVING_METHOD), loop)
+                leaving.result(_LEAVING_SECONDS)
+        except Exception as error:  # noqa: BLE001 - vLLM raises a worker's failure as a bare Exception
+            logger.warning("rfork: the workers' readers may be cut off: %r", error)
+        shutdown(*args, **kwargs)
+
+    undo = patching.replace(engine_client, "shutdown", drain_first)

@@ -177,10 +177,11 @@ PATCHES = (
     Patch(Feature.FORKING, f"{_LOADERS}.weight_utils:hf_fs", "", when=When.BY_CALLER, by="dry_download"),
     # Through the public `set_client_factory`, for a model of the Hub. It stays, and passes other requests on.
     Patch(Feature.SMALL_FILES, "huggingface_hub.utils._http:_GLOBAL_CLIENT_FACTORY",
-          when=When.BY_CALLER, by="rfork.checkpoint.hub_cache.stand_in", is_value=True),
+          when=When.BY_CALLER, by="rfork.checkpoint.hub.stand_in", is_value=True),
     Patch(Feature.CACHES, "torch.compiler:load_compiled_function", "...", when=When.BY_CALLER, by="caches"),
     Patch(Feature.DRAINING, f"{_ENGINES}.shutdown", "...", when=When.BY_CALLER, by="engine_hooks"),
-    Patch(Feature.DRAINING, "vllm.v1.engine.async_llm:AsyncLLM.shutdown", "...", when=When.BY_CALLER, by="machines"),
+    Patch(Feature.DRAINING, "vllm.v1.engine.async_llm:AsyncLLM.shutdown", "...",
+          when=When.BY_CALLER, by="engine_hooks"),
     Patch(Feature.UPDATES, f"{_ENGINE}._handle_client_request", "self, request_type, request",
           when=When.BY_CALLER, by="updates.engine_loop"),
     Patch(Feature.UPDATES, f"{_LOADERS}.reload.layerwise:_copy_and_restore_kernel_tensors", "layer, info",

@@ -10,9 +10,10 @@ from rfork.checkpoint.object_stores import is_object_uri
 from rfork.engine.addresses import FrontEndAddresses
 from rfork.errors import SettingsError
 from rfork.settings import Settings
-from rfork.vllm.machines import ADDRESSES_KEY
 from rfork.vllm.small_files.summary import SUMMARY_KEY
 
+# In the loader's extra config, which reaches workers on any machine.
+ADDRESSES_KEY = "_front_end_addresses"
 AGENT_KEY = "_worker_agent"
 """In a worker, this key of the extra config names the worker's agent to its loaders."""
 

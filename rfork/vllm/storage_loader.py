@@ -27,10 +27,10 @@ from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from rfork.checkpoint.content import Selection
 from rfork.checkpoint.files import Files
-from rfork.checkpoint.hub_cache.record import recall_listing
-from rfork.checkpoint.hub_cache.revisions import Revision
-from rfork.checkpoint.hub_cache.snapshots import Snapshot, commit_at, lacks_shards
-from rfork.checkpoint.hub_requests import is_known_down, once, patiently
+from rfork.checkpoint.hub.record import recall_listing
+from rfork.checkpoint.hub.requests import is_known_down, once, patiently
+from rfork.checkpoint.hub.revisions import Revision
+from rfork.checkpoint.hub.snapshots import Snapshot, commit_at, lacks_shards
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
 from rfork.checkpoint.object_stores import ObjectFolder, is_object_uri
 from rfork.checkpoint.safetensors_file import CheckpointError

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.util.collector import collector_paused
+from rfork.util.memory import collector_paused
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import Inventory
 from rfork.weights.manifest import DTYPES, TensorManifest, View

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rfork.protocol.identity import Identity
-from rfork.util.collector import collector_paused
+from rfork.util.memory import collector_paused
 from rfork.weights import attributes
 from rfork.weights.binding import Binding
 from rfork.weights.extent import Extent

@@ -10,12 +10,12 @@ from starlette.types import ASGIApp
 from rfork.errors import first_problem
 from rfork.net.security import Security
 from rfork.net.server import TokenGuard
+from seed_server.planner.ascend_routes import LEASE_SECONDS, rfork_routes
 from seed_server.planner.election import Election
 from seed_server.planner.metrics import Metrics, Stopwatch
 from seed_server.planner.own_routes import own_routes
 from seed_server.planner.registry import Registry
 from seed_server.planner.reports import Reports
-from seed_server.planner.rfork_routes import LEASE_SECONDS, rfork_routes
 from seed_server.planner.store import Store, StoreFull, StoreUnavailable
 from seed_server.planner.targets import Targets
 

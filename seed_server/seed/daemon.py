@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored import Checkpoint
 from rfork.errors import RforkError, SettingsError
 from rfork.settings import Settings
 from rfork.swarm.transports import Transports

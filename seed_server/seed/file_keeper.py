@@ -10,9 +10,8 @@ from rfork.caches.file_set import FileSet
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import FileManifest, under_key
 from rfork.errors import ForkError, Reason, printable
-from rfork.loading.load import load
+from rfork.loading.load import Sink, load
 from rfork.loading.search import LoadRequest, Search
-from rfork.loading.sink import Sink
 from rfork.loading.sources import LiveSeeds
 from rfork.payload import Manifest
 from rfork.payload.segment import HostBuffer

@@ -1,15 +1,18 @@
-"""One checkpoint in host memory: from a peer if one has it, else from storage."""
+"""Bringing one model into host memory: from a peer if one has it, and else from storage."""
 
 import math
+from contextlib import ExitStack, closing, suppress
 from itertools import pairwise
 
 from rfork.checkpoint.content import checkpoint_identity
+from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.stamps import changed
-from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored import Checkpoint
 from rfork.discovery.peers import Survey
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.checkpoint_reading import CheckpointReading
+from rfork.loading.files import FileSearch
 from rfork.loading.host_checkpoint import HostCheckpoint, HostSink
 from rfork.loading.load import SourceFailed, load
 from rfork.loading.search import LoadRequest
@@ -24,6 +27,8 @@ from rfork.swarm.fetching.reader_group import MAX_CO_READERS
 from rfork.swarm.fetching.shared_reading import SharedReading
 from rfork.swarm.finder import Finder
 from rfork.swarm.node import SwarmNode
+from rfork.swarm.offering.publication import Publication
+from rfork.swarm.offering.seeder import Seeder
 from rfork.util import threads
 from rfork.weights.manifest import TensorManifest
 from seed_server.seed.cache import Item, MemoryCache
@@ -119,3 +124,23 @@ class _ModelSink(HostSink[HostCheckpoint]):
             threads.start("linger", reading.close)
         elif reading:
             reading.close()
+
+
+def offer_small_files(checkpoint: Checkpoint, seeder: Seeder) -> list[Publication]:
+    """From a peer if one has them, else from the hub."""
+    settings, hub = seeder.settings, checkpoint.location
+    if settings.caches == "off" or not isinstance(hub, HubCommit):
+        return []
+    # These need huggingface_hub, which a seed of folders may lack.
+    from rfork.checkpoint.hub.revisions import Revision
+    from rfork.loading.model_files import ModelFiles, offer_model_files
+
+    revision = Revision.parse(checkpoint.name)
+    with ExitStack() as stack:
+        ModelFiles(
+            lambda: stack.enter_context(closing(FileSearch(settings))), None, settings.stall_timeout
+        ).take(hub)
+    if hub.listing:
+        with suppress(OSError):  # A cache may be read-only.
+            revision.note(hub.commit)
+    return offer_model_files(seeder, revision, hub.commit)

@@ -22,8 +22,7 @@ from rfork.settings.flags import (
     seconds,
 )
 from rfork.util import threads
-from rfork.util.log import logger
-from rfork.util.units import parse_bytes
+from rfork.util.log import logger, parse_bytes
 from seed_server.seed.daemon import Daemon, Options
 from seed_server.seed.models import explain
 

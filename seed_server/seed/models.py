@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rfork.checkpoint.content import checkpoint_identity
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored import Checkpoint
 from rfork.errors import ForkError, Reason, RforkError, printable
 from rfork.loading.opening import open_checkpoint
 from rfork.protocol.identity import Identity

@@ -9,7 +9,7 @@ from typing import Annotated
 from fastapi import Depends, FastAPI, Header, HTTPException, Query
 from pydantic import AfterValidator
 
-from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored import Checkpoint
 from rfork.errors import ForkError, Reason, RforkError
 from rfork.protocol.identity import Identity
 from rfork.protocol.models import MAX_NAME_LENGTH, MODELS_ROUTE, OPENING_SECONDS, Dropped, Model, Models

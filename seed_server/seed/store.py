@@ -4,7 +4,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from rfork.checkpoint.stored.checkpoint import Checkpoint
+from rfork.checkpoint.stored import Checkpoint
 from rfork.errors import RforkError, printable
 from rfork.protocol.identity import Identity, digest_of
 from rfork.protocol.models import MAX_MODELS, MAX_NAME_LENGTH, Dropped, Model, Models, State, same_name
@@ -12,10 +12,9 @@ from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
 from rfork.util.log import format_bytes, logger
 from seed_server.seed.cache import Item, MemoryCache
-from seed_server.seed.in_memory import hold
+from seed_server.seed.in_memory import hold, offer_small_files
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.models import among_copies, explain
-from seed_server.seed.small_files import offer_small_files
 
 
 class NotHeld(RforkError):

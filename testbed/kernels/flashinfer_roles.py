@@ -19,7 +19,7 @@ extern "C" int answer() { return value + BIAS; }
 """
 
 
-def toolkit(folder, ninja=NINJA):
+def toolkit(folder):
     """The environment for an H100, with a toolkit that has only a version and empty libraries."""
     for name in ("bin", "lib64"):
         (folder / name).mkdir(parents=True)
@@ -28,7 +28,7 @@ def toolkit(folder, ninja=NINJA):
     for name, script in {"nvcc": "#!/bin/sh\necho 'release 13.0, V13.0.88'\n", "c++": _COMPILER}.items():
         (folder / "bin" / name).touch(0o755)
         (folder / "bin" / name).write_text(script)
-    (folder / "bin" / "ninja").symlink_to(ninja)
+    (folder / "bin" / "ninja").symlink_to(NINJA)
     return {
         "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}",
         "CUDA_HOME": folder,

@@ -30,8 +30,8 @@ class Home:
         try:
             return peer.call(function, *args, **keywords)
         finally:
-            print(peer.log)
-            peer.discard()
+            print(peer.output)
+            peer.close()
 
     def pack(self):
         with self._entered():

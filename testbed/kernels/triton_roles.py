@@ -4,7 +4,7 @@ import hashlib
 import types
 from unittest import mock
 
-from rfork.caches.kernels.triton import pin_triton_folder
+from rfork.caches.kernels import pin_triton_folder
 
 LAUNCHER = """
 #include <Python.h>

@@ -15,7 +15,7 @@ FREE_MEMORY = 70 << 30
 
 
 def _caches(engine):
-    from rfork.vllm.kernel_caches import prepare_kernel_caches
+    from rfork.vllm.cache_identity import prepare_kernel_caches
 
     return prepare_kernel_caches(engine.vllm_config)
 

@@ -2,13 +2,12 @@
 
 import json
 import secrets
-import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from testbed.kubernetes.chart import CHART, values_file
 from testbed.kubernetes.tools import BIN, Refused, run
-from testbed.processes import eventually, free_port
+from testbed.processes import Process, eventually, free_port
 
 
 class ApiServer:
@@ -60,15 +59,13 @@ def running_api_server(folder):
     }
     server = ApiServer(folder)
     with ExitStack() as stack:
-        log = stack.enter_context((folder / "log").open("w"))
-        processes = []
-        for program, flags in commands.items():
-            process = subprocess.Popen([BIN / program, *flags.split()], cwd=folder, stdout=log, stderr=log)
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)  # A graceful stop takes the API server up to a minute.
+        processes = [
+            stack.enter_context(Process()).spawn([BIN / program, *flags.split()], cwd=folder)
+            for program, flags in commands.items()
+        ]
 
         def ready():
-            assert all(process.poll() is None for process in processes), (folder / "log").read_text()[-4000:]
+            assert all(each.alive for each in processes), [each.output[-2000:] for each in processes]
             try:
                 return server.kubectl("get", "--raw=/readyz")
             except Refused:

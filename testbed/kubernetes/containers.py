@@ -9,10 +9,10 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from testbed import ROOT
-from testbed.real_vllm.processes import ProcessGroup, environment
+from testbed.real_vllm.processes import VllmProcess, environment
 
 
-class Container(ProcessGroup):
+class Container(VllmProcess):
     """Starts at once."""
 
     def __init__(self, pod, command=None):
@@ -21,21 +21,8 @@ class Container(ProcessGroup):
         self._environment = environment(self._env)
         self._environment["PATH"] = f"{Path(sys.executable).parent}:{self._environment['PATH']}"
         self._environment["PYTHONPATH"] = str(ROOT)
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                command or pod.command,
-                cwd=self._scratch,
-                env=self._environment,
-                stdout=log,
-                stderr=log,
-                process_group=0,
-            )
-        self.pid = self._process.pid
+        self.spawn(command or pod.command, cwd=self.scratch, env=self._environment)
         self._client = httpx.Client(timeout=30, trust_env=False)
-
-    @property
-    def returncode(self):
-        return self._process.poll()
 
     def close(self):
         self._client.close()

@@ -1,81 +1,36 @@
 """Real planner and Redis processes on loopback, as context managers."""
 
-import re
-import signal
-import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 
-from testbed.processes import clean_environment, eventually, free_port, freeze
+from testbed.processes import Process, clean_environment, free_port
 
 PLANNER_COMMAND = [sys.executable, "-m", "seed_server.planner.main"]
-_START_SECONDS = 60
 
 
-class Server:
-    """A process that can be frozen, killed and started again on its port. `url` reaches it."""
+class Server(Process):
+    """A process that is ready once it has printed `ready`, and can be started again on its port."""
 
-    def __init__(self, command, ready, folder, env=None):
+    def __init__(self, command, ready, env=None):
+        super().__init__()
         self.url = None
-        self.process = None
-        self._command = command
-        self._ready = ready
-        self._log = Path(folder, "log")
-        self._env = clean_environment(env)
-
-    @property
-    def log(self):
-        return self._log.read_text()
+        self._command, self._ready, self._env = command, ready, clean_environment(env)
 
     def start(self):
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                self._command, env=self._env, stdout=log, stderr=subprocess.STDOUT
-            )
-        eventually(
-            lambda: re.search(self._ready, self.log) or self.process.poll() is not None, _START_SECONDS
-        )
-        if self.process.poll() is not None:
-            raise RuntimeError(f"the server did not start:\n{self.log}")
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait(10)
+        return self.spawn(self._command, env=self._env).wait_for(self._ready)
 
     def restart(self):
         self.kill()
         self.start()
-
-    @contextmanager
-    def frozen(self):
-        freeze(self.process.pid)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
-
-
-@contextmanager
-def _running(server):
-    try:
-        server.start()
-        yield server
-    finally:
-        if server.process is not None:
-            server.kill()
 
 
 @contextmanager
 def running_planner(*flags, env=None):
     port = free_port()
     command = [*PLANNER_COMMAND, "--port", str(port), *map(str, flags)]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        _running(Server(command, r"listening on \S+ ", folder, env)) as planner,
-    ):
-        planner.url = re.search(r"listening on (\S+) ", planner.log)[1]
+    with Server(command, r"listening on (\S+) ", env) as planner:
+        planner.url = planner.start()[1]
         yield planner
 
 
@@ -91,6 +46,7 @@ def running_redis(password=None, tls=None):
             command += ["--tls-cert-file", str(tls[0]), "--tls-key-file", str(tls[1])]
         else:
             command += ["--port", port]
-        with _running(Server(command, "Ready to accept connections", folder)) as redis:
+        with Server(command, "Ready to accept connections") as redis:
+            redis.start()
             redis.url = f"redis{'s' if tls else ''}://{f':{password}@' if password else ''}127.0.0.1:{port}"
             yield redis

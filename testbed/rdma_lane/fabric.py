@@ -52,7 +52,7 @@ class Fabric(ExitStack):
         }
         prefix = self.hosts[host].command("unshare", "--mount", _HERE / "with-devices.sh")
         peer = Peer(env, prefix)
-        self.callback(lambda: print(f"--- peer {peer.pid} on host {host} ---\n{peer.log}"))
+        self.callback(lambda: print(f"--- peer {peer.pid} on host {host} ---\n{peer.output}"))
         self.callback(peer.kill)
         return peer
 

@@ -12,14 +12,14 @@ import cloudpickle
 from testbed.real_vllm import workers
 from testbed.real_vllm.fork_server import ForkServer
 from testbed.real_vllm.options import DEFAULTS
-from testbed.real_vllm.processes import ProcessGroup
+from testbed.real_vllm.processes import VllmProcess
 
 PROMPTS = [[1, 17, 230, 45, 99, 301], [1, 400, 8], list(range(100, 140))]
 TEXTS = ["The first replica reads storage.", "Each later one reads the memory of those already running."]
 TIMEOUT = 120
 
 
-class Instance(ProcessGroup):
+class Instance(VllmProcess):
     """Starts `vllm.LLM(model, **options)` and returns at once. Each request waits until it is ready.
 
     `env` is set after vLLM was imported, so it cannot change what vLLM reads on import (its log level).

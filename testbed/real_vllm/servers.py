@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import subprocess
 import sys
 import traceback
 from multiprocessing import Pipe
@@ -15,10 +14,10 @@ import httpx
 from testbed.processes import free_port
 from testbed.real_vllm.instances import PROMPTS, Instance
 from testbed.real_vllm.options import DEFAULTS
-from testbed.real_vllm.processes import ProcessGroup, environment
+from testbed.real_vllm.processes import VllmProcess, environment
 
 
-class Server(ProcessGroup):
+class Server(VllmProcess):
     """Starts `vllm serve` on a free loopback port and returns at once. Takes the options of `Instance`."""
 
     def __init__(self, model, *, env=None, **options):
@@ -30,21 +29,8 @@ class Server(ProcessGroup):
         self._client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 
     def _launch(self, arguments):
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, Path(sys.executable).with_name("vllm"), *arguments],
-                cwd=self._scratch,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment(self._env),
-                process_group=0,
-            )
-        self.pid = self._process.pid
-
-    @property
-    def returncode(self):
-        return self._process.poll()
+        command = [sys.executable, Path(sys.executable).with_name("vllm"), *arguments]
+        self.spawn(command, cwd=self.scratch, env=environment(self._env))
 
     def wait_ready(self, timeout=240):
         self._wait(lambda: self.returncode is not None or self._healthy(), "did not start", timeout)

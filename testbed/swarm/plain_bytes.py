@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rfork.loading.load import Sink
 from rfork.loading.search import LoadRequest
-from rfork.loading.sink import Sink
 from rfork.payload import HOST, Manifest, Payload
 from rfork.payload.chunks import as_hex
 from rfork.payload.manifest import Storage

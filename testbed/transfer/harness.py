@@ -34,9 +34,9 @@ class Rig:
     def peer(self, prefix: tuple[str, ...] = (), **config: Any) -> Peer:
         """With an agent of this path, for `roles` to use."""
         peer = Peer({"OPENBLAS_NUM_THREADS": "1"}, prefix)
-        self._stack.callback(peer.discard)
+        self._stack.callback(peer.close)
         # pytest shows this only for a test that failed.
-        self._stack.callback(lambda: print(f"--- peer {peer.pid} ---\n{peer.log}"))
+        self._stack.callback(lambda: print(f"--- peer {peer.pid} ---\n{peer.output}"))
         peer.call(roles.start, self.backend, **config)
         return peer
 

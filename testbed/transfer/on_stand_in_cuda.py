@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from rfork.swarm.exposure import LEAST_BYTES
-from rfork.swarm.offering.packed_copy import PackedCopy
+from rfork.swarm.offering.publication import PackedCopy
 from rfork.transfer import create_agent
 from rfork.transfer.ranges import engine_regions
 from rfork.transfer.stream import staging

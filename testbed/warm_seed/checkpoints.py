@@ -11,9 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rfork.checkpoint.content import checkpoint_identity
-from rfork.checkpoint.stored.folder import Folder
-from rfork.loading.checkpoint_reading import CheckpointReading
-from rfork.loading.checkpoint_stream import stream_tensors
+from rfork.checkpoint.stored import Folder
+from rfork.loading.checkpoint_reading import CheckpointReading, stream_tensors
 from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.finder import Finder

@@ -21,7 +21,7 @@ def seed():
         def start(*arguments, ready=True, **options):
             process = stack.enter_context(running_seed(*arguments, ready=False, **options))
             # pytest shows this only for a test that failed.
-            stack.callback(lambda: print(f"--- rfork-seed {arguments} ---\n{process.log}"))
+            stack.callback(lambda: print(f"--- rfork-seed {arguments} ---\n{process.output}"))
             return process.wait_until_ready() if ready else process
 
         yield start

@@ -13,13 +13,13 @@ import redis
 from rfork import Report
 from rfork.caches import torch_compile
 from rfork.checkpoint.hashing import remembered
-from rfork.checkpoint.hub_cache import record
+from rfork.checkpoint.hub import record
 from rfork.checkpoint.local_file import LocalFile
 from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.samples import sample_file
 from rfork.checkpoint.stamps import Stamp
 from rfork.discovery.local import local_records
-from rfork.util.private_folder import private_folder
+from rfork.util.files import private_folder
 from testbed import ROOT, cli
 from testbed.planner.processes import running_planner, running_redis
 

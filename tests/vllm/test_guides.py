@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from testbed.guides import GUIDES, NEEDS_HARDWARE, Shell, blocks_of, steps_of
+from testbed.hub import MODEL, running_hub
 from testbed.kubernetes.tools import MARKS
 from testbed.real_vllm.installs import git_url_of, install, wheel_of
-from testbed.warm_seed.hub import MODEL, running_hub
 
 CASES = [
     pytest.param("one-host", wheel_of, True, id="one-host, from a wheel"),

@@ -5,10 +5,10 @@ import os
 import pytest
 from huggingface_hub import snapshot_download
 
+from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.processes import eventually
 from testbed.real_vllm import options
 from testbed.real_vllm.forks import assert_forked, assert_read_storage, status
-from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 from testbed.warm_seed.processes import running_seed
 
 ALONE = {"serve": False}

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.real_vllm import checkpoints, options, workers
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.forks import Forks, as_on_a_gpu, assert_forked, assert_read_storage
 from testbed.real_vllm.processes import VllmError
-from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 from testbed.warm_seed.processes import running_seed
 
 VERSION = {"weights_version": "v1"}

@@ -54,6 +54,6 @@ def test_sigterm_to_the_head_withdraws_the_ranks_of_every_node(checkpoint, _laun
 
         head.complete()
         assert len(seeds()) == 2
-        head.terminate()
+        head.stop()
         eventually(lambda: not seeds())
         assert "may be cut off" not in head.output

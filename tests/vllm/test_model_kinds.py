@@ -2,11 +2,11 @@
 
 import pytest
 
+from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.processes import eventually
 from testbed.real_vllm import options, workers
 from testbed.real_vllm.checkpoints import without_weights
 from testbed.real_vllm.forks import as_on_a_gpu, assert_forked, assert_read_storage
-from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 
 VERSION = {"weights_version": "v1"}
 LAYOUTS = {"loaded": {}, "processed": {"prepare": as_on_a_gpu}}

@@ -8,8 +8,8 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
+from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.real_vllm.forks import assert_forked, assert_read_storage
-from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 
 
 def from_modelscope(repository, cache, prepare):

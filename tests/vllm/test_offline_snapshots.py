@@ -6,10 +6,10 @@ import shutil
 import pytest
 from huggingface_hub import snapshot_download
 
+from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.real_vllm import options
 from testbed.real_vllm.forks import assert_forked
 from testbed.real_vllm.processes import VllmError
-from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 from testbed.warm_seed.processes import running_seed
 
 ALONE = {"serve": False}

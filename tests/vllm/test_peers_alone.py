@@ -8,11 +8,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from testbed.hub import COMMIT, MODEL, at_the_hub, running_hub
 from testbed.processes import eventually
 from testbed.real_vllm import options
 from testbed.real_vllm.forks import Forks, assert_forked, status
 from testbed.real_vllm.processes import VllmError
-from testbed.warm_seed.hub import COMMIT, MODEL, at_the_hub, running_hub
 from testbed.warm_seed.processes import running_seed
 
 ALONE = {"serve": False}

@@ -78,7 +78,7 @@ def test_fallback_fork_and_sigterm(checkpoint, start_server, tmp_path):
         assert TOKEN not in replica.output
 
         assert seeds() == 2
-        first.terminate()
+        first.stop()
         # Long before its announcement would expire, and with the other seeds of this host left alone.
         assert seeds() == 1
         asking = {"RFORK_TOKEN": TOKEN, "RFORK_PLANNER": planner.url}

@@ -3,8 +3,8 @@
 import pytest
 from safetensors import safe_open
 
+from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.real_vllm.forks import assert_forked, assert_read_storage
-from testbed.warm_seed.hub import MODEL, at_the_hub, running_hub
 
 
 @pytest.mark.parametrize(

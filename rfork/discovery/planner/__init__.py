@@ -1,3 +1,1 @@
-"""The client of rfork-planner, and of RFork's planner."""
-
-from rfork.discovery.planner.client import Planner as Planner
+"""The client of a planner, which may be rfork-planner or that of vllm-ascend."""

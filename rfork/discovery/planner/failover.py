@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from rfork.discovery.planner.rfork_routes import RforkRoutes
+from rfork.ascend.planner import AscendRoutes
 from rfork.discovery.planner.routes import Declined, OwnRoutes, Routes
 from rfork.errors import ForkError, Reason
 from rfork.settings import Settings
@@ -30,7 +30,7 @@ class _Endpoint:
         self.url = url
         self.outage: ForkError | None = None
         self.wanted = threading.Event()
-        self.rfork = RforkRoutes(url, settings)
+        self.ascend = AscendRoutes(url, settings)
         self._own = OwnRoutes(url, settings)
         self._routes: Routes | None = None
 
@@ -44,15 +44,15 @@ class _Endpoint:
 
     def probe(self, deadline: float) -> None:
         # Anew, as another kind of planner may have taken the address.
-        if self._detect(deadline) is self.rfork:
-            self.rfork.check_lends(deadline)
+        if self._detect(deadline) is self.ascend:
+            self.ascend.check_lends(deadline)
 
     def _detect(self, deadline: float) -> Routes:
         if self._own.are_spoken(deadline):
             self._routes = self._own
         else:
-            self.rfork.check_health(deadline)
-            self._routes = self.rfork
+            self.ascend.check_health(deadline)
+            self._routes = self.ascend
         return self._routes
 
 
@@ -64,7 +64,7 @@ class Failover:
         self.patience = _PATIENCE * settings.stall_timeout
         self._endpoints = [_Endpoint(url, settings) for url in dict.fromkeys(settings.planners)]
         self._share = self.patience / len(self._endpoints)
-        self._longest_probe_pause = min(settings.heartbeat_interval, RforkRoutes.longest_silence)
+        self._longest_probe_pause = min(settings.heartbeat_interval, AscendRoutes.longest_silence)
         self._on_change = on_change
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -105,7 +105,7 @@ class Failover:
         """Wait until the planners that work have their leases back."""
         for endpoint in self._endpoints:
             if endpoint.outage is None:
-                endpoint.rfork.await_returns(deadline)
+                endpoint.ascend.await_returns(deadline)
 
     def close(self) -> None:
         """Stop probing."""

@@ -21,7 +21,6 @@ from rfork.swarm.fetching.connection import SeedConnection
 from rfork.swarm.transports import Transports
 from rfork.transfer import TransferAgent
 from rfork.transfer.descriptor import Descriptor
-from rfork.transfer.devices import descs_by_type, memory_type
 from rfork.transfer.ranges import RangeSet
 from rfork.transfer.types import (
     AgentDesc,
@@ -30,6 +29,8 @@ from rfork.transfer.types import (
     TransferOp,
     TransferRequest,
     TransferState,
+    descs_by_type,
+    memory_type,
 )
 
 _RECALL_SECONDS = 0.1

@@ -14,8 +14,7 @@ from rfork.swarm.fetching.connection import SeedConnection
 from rfork.swarm.fetching.schedule import MAX_MESH, Rings, Schedule
 from rfork.swarm.fetching.transfer import Policy, Request, Transfer
 from rfork.swarm.finder import Candidate
-from rfork.swarm.offering.publication import Publication
-from rfork.swarm.offering.readers import MAX_READERS_AND_QUEUED
+from rfork.swarm.offering.publication import MAX_READERS_AND_QUEUED, Publication
 from rfork.util.threads import worker_count
 
 _MAX_COMPLETE_SEEDS = 8

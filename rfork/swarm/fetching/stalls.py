@@ -3,7 +3,7 @@
 import math
 import time
 
-from rfork.checkpoint.hub_requests import is_retrying
+from rfork.checkpoint.hub.requests import is_retrying
 from rfork.errors import ForkError, Reason
 from rfork.swarm.fetching.reader_group import Member, ReaderGroup
 from rfork.swarm.fetching.transfer import Request, Transfer

@@ -1,21 +1,143 @@
-"""One payload on offer: pinned, registered, drained and withdrawn."""
+"""One payload on offer: pinned, registered, read, drained and withdrawn."""
 
 import threading
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import accumulate
 
 from rfork.errors import ForkError, Reason, printable
-from rfork.payload import Payload, Segment
+from rfork.payload import HOST, Payload, Segment
+from rfork.payload.segment import HostBuffer
 from rfork.protocol.messages import FILES, Offer, Placement
-from rfork.swarm.engines import Hold
-from rfork.swarm.offering.packed_copy import PackedCopy
-from rfork.swarm.offering.readers import Readers
+from rfork.swarm.engines import Hold, SharedEngine
+from rfork.swarm.exposure import exposed_ranges
+from rfork.swarm.fetching.schedule import Rings
 from rfork.swarm.transports import Transports
 from rfork.transfer import TransferAgent
-from rfork.transfer.devices import descs_by_type
+from rfork.transfer.stream import staging
+from rfork.transfer.types import MemoryDesc, descs_by_type
 from rfork.util import threads
-from rfork.util.log import logger
+from rfork.util.log import format_bytes, logger
+from rfork.util.memory import available_memory, host_view
+
+MAX_READERS_AND_QUEUED = 1024
+
+
+@dataclass
+class Reader:
+    """A replica that reads a publication, or queues for it."""
+
+    id: str
+    relay_url: str | None
+    renewed_at: float | None = None
+    """None while queued."""
+
+
+class Readers:
+    """First come, first served. A reader that stops renewing loses its place, so a frozen one blocks nobody."""
+
+    def __init__(self, limit: int, on_change: Callable[[], None]) -> None:
+        self.limit = limit
+        self.admitted: list[Reader] = []
+        self.queued: list[Reader] = []
+        self.ever_admitted = False
+        self.revision = 0
+        self.changed_at = 0.0
+        """When a reader last came or went."""
+        self._rings = -1, Rings(())
+        self._on_change = on_change
+        self._changed = threading.Condition()
+
+    def join(self, reader: Reader) -> None:
+        """Queue a reader, and admit it if there is room."""
+        with self._changed:
+            self.queued = [*self.queued, reader]
+            self._admit()
+        self._on_change()
+
+    def leave(self, reader: Reader) -> None:
+        """Free a reader's place."""
+        with self._changed:
+            self.admitted = [other for other in self.admitted if other is not reader]
+            self.queued = [other for other in self.queued if other is not reader]
+            self._admit()
+        self._on_change()
+
+    def renew(self, reader_id: str) -> bool:
+        """Extend a reader's lease. False if it has no place."""
+        found = [reader for reader in self.admitted if reader.id == reader_id]
+        for reader in found:
+            reader.renewed_at = time.monotonic()
+        return bool(found)
+
+    def relays(self) -> set[str]:
+        """The URLs of the readers that pass on what they have."""
+        return {reader.relay_url for reader in self.admitted + self.queued if reader.relay_url}
+
+    def rings(self) -> Rings:
+        """Of those relays."""
+        if self._rings[0] != (revision := self.revision):
+            self._rings = revision, Rings(self.relays())
+        return self._rings[1]
+
+    def wait_until_gone(self, timeout: float) -> bool:
+        """Whether all admitted readers left in time."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not self.admitted, timeout)
+
+    def _admit(self) -> None:
+        # The lists are replaced, never changed, so that other threads can read them without the lock.
+        room = max(0, self.limit - len(self.admitted))
+        for reader in self.queued[:room]:
+            reader.renewed_at, self.ever_admitted = time.monotonic(), True
+        self.admitted, self.queued = self.admitted + self.queued[:room], self.queued[room:]
+        self.revision += 1
+        self.changed_at = time.monotonic()
+        self._changed.notify_all()
+
+
+_BUFFER_TIMEOUT_SECONDS = 10
+
+
+class PackedCopy:
+    """One registered buffer, with a copy of each segment that the engine was not given."""
+
+    def __init__(self, segments: Sequence[Segment], engine: SharedEngine) -> None:
+        """Raises ForkError."""
+        self.addresses = [segment.address for segment in segments]
+        """Where the engine has each segment, or its copy."""
+        self._hold: Hold | None = None
+        exposed = exposed_ranges(dict(enumerate(segments)))
+        if not (left_out := [index for index in range(len(segments)) if index not in exposed]):
+            return
+        *offsets, total = accumulate((segments[index].nbytes for index in left_out), initial=0)
+        if total > available_memory() // 2:
+            raise ForkError(Reason.OUT_OF_MEMORY, f"no room to pack {format_bytes(total)} of small tensors")
+        buffer = HostBuffer(total)
+        for index, offset in zip(left_out, offsets, strict=True):
+            _copy(segments[index], buffer.view[offset:])
+            self.addresses[index] = buffer.address + offset
+        self._hold = engine.hold_segment(buffer)
+
+    def release(self) -> None:
+        """Call it once no client can be reading."""
+        if self._hold:
+            self._hold.release(was_read=True)
+
+
+def _copy(segment: Segment, target: memoryview) -> None:
+    def append(piece: memoryview) -> None:
+        nonlocal target
+        target[: len(piece)], target = piece, target[len(piece) :]
+
+    if segment.device_index == HOST:
+        return append(host_view(segment.address, segment.nbytes))
+    whole = MemoryDesc(segment.address, segment.nbytes, segment.device_index)
+    staging.download([whole], append, _BUFFER_TIMEOUT_SECONDS, segment.nbytes)
+
 
 _NOTICE_SECONDS = 1
 

@@ -8,15 +8,14 @@ from fastapi import FastAPI, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from rfork.ascend.seed_routes import add_ascend_routes
 from rfork.net import connections
 from rfork.net.addresses import split_url
 from rfork.net.server import TokenGuard, client_host
 from rfork.protocol import messages as wire
 from rfork.report import RecentReports
 from rfork.swarm.offering.metrics import render_metrics
-from rfork.swarm.offering.publication import Publication
-from rfork.swarm.offering.readers import MAX_READERS_AND_QUEUED, Reader
-from rfork.swarm.offering.rfork_routes import add_rfork_routes
+from rfork.swarm.offering.publication import MAX_READERS_AND_QUEUED, Publication, Reader
 from rfork.swarm.offering.seeder import Seeder
 from rfork.swarm.offering.watch import Watch
 from rfork.util.log import logger
@@ -30,7 +29,7 @@ def create_app(seeder: Seeder) -> FastAPI:
     """The routes that docs/protocol.md describes."""
     app = FastAPI(openapi_url=None)
     app.add_middleware(TokenGuard, security=seeder.settings.security, open_routes=("/healthz", "/readyz"))
-    add_rfork_routes(app, seeder.offered, seeder.admissions)
+    add_ascend_routes(app, seeder.offered, seeder.admissions)
 
     def offered(fingerprint: str) -> Publication:
         for publication in (*seeder.offered(), *seeder.offered(files=True)):

@@ -1,27 +1,48 @@
 """All that one process offers and intends, and its announcement."""
 
+import errno
 import socket
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from pydantic import ValidationError
 
 from rfork.discovery.base import Discovery
-from rfork.errors import ForkError, Reason, printable
+from rfork.errors import ForkError, Reason, RforkError, first_problem, printable
 from rfork.payload import Payload
 from rfork.protocol.messages import MAX_FAILED_KEYS, MAX_LOADS, MAX_OFFERS, Intent, ReplicaState, Status
 from rfork.report import MAX_RECENT_REPORTS, Report
 from rfork.report.journal import Journal
 from rfork.settings import Settings
 from rfork.swarm.offering.activity import Activity
-from rfork.swarm.offering.failures import seeding_failures_named
 from rfork.swarm.offering.metrics import Totals
-from rfork.swarm.offering.publication import Publication
-from rfork.swarm.offering.readers import Readers
+from rfork.swarm.offering.publication import Publication, Readers
 from rfork.swarm.transports import Transports
 from rfork.transfer.stream import StreamAgent
 from rfork.util.log import format_bytes, logger
+
+
+@contextmanager
+def seeding_failures_named() -> Iterator[None]:
+    """Give any other exception a reason."""
+    try:
+        yield
+    except RforkError:
+        raise
+    except ValidationError as error:
+        detail = f"it cannot be described to peers: {first_problem(error)}"
+        raise ForkError(Reason.UNSUPPORTED_MODEL, detail) from None
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            raise ForkError(Reason.OUT_OF_DESCRIPTORS, "this process can open no more files") from error
+        logger.warning("rfork: seeding failed", exc_info=True)
+        reason = Reason.OUT_OF_MEMORY if isinstance(error, MemoryError) else Reason.SEEDING_FAILED
+        raise ForkError(reason, repr(error)) from error
+
 
 # A replica that is still loading has no inference to protect.
 _MIN_READERS_OF_A_RELAY = 32

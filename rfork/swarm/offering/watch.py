@@ -9,8 +9,7 @@ from typing import Any
 from rfork.payload.chunks import as_hex
 from rfork.protocol.messages import MAX_PEERS, Event
 from rfork.settings import Settings
-from rfork.swarm.offering.publication import Publication
-from rfork.swarm.offering.readers import Reader
+from rfork.swarm.offering.publication import Publication, Reader
 
 _POLL_SECONDS = 0.1
 _MAX_INTRODUCTIONS = 4 * MAX_PEERS

@@ -9,8 +9,7 @@ from rfork.errors import ForkError, SettingsError
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.descriptor import Descriptor
 from rfork.transfer.mooncake.engine import Engine
-from rfork.transfer.ranges import RangeSet
-from rfork.transfer.regions import RegionTable
+from rfork.transfer.ranges import RangeSet, RegionTable
 from rfork.transfer.status import PolledStatus, TransferStatus
 from rfork.transfer.types import (
     AgentConfig,

@@ -14,8 +14,7 @@ from rfork.transfer.hardware import machine_id, rdma_devices
 from rfork.transfer.nixl.engine import Batch, Engine, Rows
 from rfork.transfer.nixl.lanes import Lanes
 from rfork.transfer.nixl.metadata import Metadata, decode, encode
-from rfork.transfer.ranges import RangeSet
-from rfork.transfer.regions import Regions, RegionTable
+from rfork.transfer.ranges import RangeSet, Regions, RegionTable
 from rfork.transfer.status import PolledStatus, TransferStatus
 from rfork.transfer.types import (
     AgentConfig,

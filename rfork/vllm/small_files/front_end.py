@@ -10,10 +10,10 @@ from huggingface_hub import constants
 from vllm.config import ModelConfig
 
 from rfork.caches.install import install
-from rfork.checkpoint.hub_cache.record import Record
-from rfork.checkpoint.hub_cache.revisions import Revision
-from rfork.checkpoint.hub_cache.snapshots import has_cached_weights
-from rfork.checkpoint.hub_cache.stand_in import stand_in_for
+from rfork.checkpoint.hub.record import Record
+from rfork.checkpoint.hub.revisions import Revision
+from rfork.checkpoint.hub.snapshots import has_cached_weights
+from rfork.checkpoint.hub.stand_in import stand_in_for
 from rfork.checkpoint.locations import HubCommit
 from rfork.errors import ForkError, Reason
 from rfork.loading.model_files import ModelFiles
@@ -24,7 +24,7 @@ from rfork.vllm.small_files.summary import Summary, combined
 from rfork.vllm.storage import settings_of
 
 if TYPE_CHECKING:
-    from rfork.loading.file_search import FileSearch
+    from rfork.loading.files import FileSearch
 
 _NAME_REMOTE_CODE = (
     "config.json",
@@ -130,7 +130,7 @@ class FrontEnd:
         if self._settings.caches == "off":
             raise ForkError(Reason.NO_SEED, "`caches` is off")
         if self._search is None:
-            from rfork.loading.file_search import FileSearch
+            from rfork.loading.files import FileSearch
 
             self._search = FileSearch(self._settings)
         return self._search

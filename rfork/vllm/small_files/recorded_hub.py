@@ -11,11 +11,11 @@ from huggingface_hub import HfApi, constants
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 from huggingface_hub.utils._safetensors import SafetensorsFileMetadata, TensorInfo
 
-from rfork.checkpoint.hub_cache.record import Record, header_path
-from rfork.checkpoint.hub_cache.revisions import Revision
-from rfork.checkpoint.hub_cache.small_files import read_header
-from rfork.checkpoint.hub_cache.stand_in import intercept_requests, is_standing_in, known_names
-from rfork.checkpoint.hub_requests import HubDown, as_outage, needs_hub, patiently
+from rfork.checkpoint.hub.record import Record, header_path
+from rfork.checkpoint.hub.requests import HubDown, as_outage, needs_hub, patiently
+from rfork.checkpoint.hub.revisions import Revision
+from rfork.checkpoint.hub.small_files import read_header
+from rfork.checkpoint.hub.stand_in import intercept_requests, is_standing_in, known_names
 from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.safetensors_file import CheckpointError
 

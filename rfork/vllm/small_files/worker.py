@@ -9,14 +9,13 @@ from vllm.config import VllmConfig
 
 from rfork.caches.file_set import pack
 from rfork.caches.key import CacheKey
-from rfork.checkpoint.hub_cache.revisions import Revision
-from rfork.checkpoint.hub_cache.stand_in import stand_in_for
-from rfork.checkpoint.hub_requests import Token
+from rfork.checkpoint.hub.requests import Token
+from rfork.checkpoint.hub.revisions import Revision
+from rfork.checkpoint.hub.stand_in import stand_in_for
 from rfork.checkpoint.locations import HubCommit
 from rfork.errors import ForkError
-from rfork.loading.file_search import FileSearch
-from rfork.loading.model_file_offers import offer_model_files
-from rfork.loading.model_files import ModelFiles, is_usable
+from rfork.loading.files import FileSearch
+from rfork.loading.model_files import ModelFiles, is_usable, offer_model_files
 from rfork.swarm.offering.seeder import Seeder
 from rfork.util import threads
 from rfork.vllm.small_files.model_info import model_info_cache, model_info_identity

@@ -45,7 +45,7 @@ def launch(start_engines: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 async def serve(serve_http: Callable[..., Awaitable[Any]], app: Any, *args: Any, **kwargs: Any) -> Any:
     """Around the start of the HTTP server: tell the workers, which hold the reports."""
     if _VARIABLE in os.environ:
-        from rfork.vllm.machines import drain_before_shutdown
+        from rfork.vllm.engine_hooks import drain_before_shutdown
 
         try:
             drain_before_shutdown(app.state.engine_client)

@@ -117,7 +117,7 @@ def test_status_shows_versions_caches_and_who_warms_up(keep, tmp_path):
 
 def test_the_planner_explains_pods_that_have_gone_even_after_its_own_restart(keep, tmp_path, monkeypatch):
     planner = keep(running_planner("--store", keep(running_redis()).url))
-    stuck = Server([sys.executable, "-c", STUCK_POD, planner.url], "reading", tmp_path)
+    stuck = Server([sys.executable, "-c", STUCK_POD, planner.url], "reading")
     try:
         stuck.start()
         with monkeypatch.context() as patch:
@@ -127,7 +127,7 @@ def test_the_planner_explains_pods_that_have_gone_even_after_its_own_restart(kee
                 rfork.fork(model(), "m", planner=planner.url, weights_version="v1")
         eventually(lambda: "phase storage" in run("explain", "--planner", planner.url, "big").stdout, 60)
     finally:
-        stuck.kill()
+        stuck.close()
     status = run("status", "--json", "--planner", planner.url)
     assert (status.returncode, json.loads(status.stdout)["seeds"]) == (0, [])
     assert len(json.loads(status.stdout)["not_listening"]) == 1

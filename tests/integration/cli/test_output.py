@@ -43,7 +43,7 @@ def test_the_token_shows_nowhere(keep, tmp_path, monkeypatch, caplog):
         run("doctor", "--model-loader-extra-config", json.dumps({"token": TOKEN})),
     ]
     assert [done.returncode for done in working + refused] == [0] * 6 + [2, 2, 2, 1]
-    texts = [done.output for done in working + refused] + [caplog.text, planner.log]
+    texts = [done.output for done in working + refused] + [caplog.text, planner.output]
     texts += [path.read_text() for path in tmp_path.glob("*.json")]
     texts += [get(seed.url + route, TOKEN).text for route in ("/metrics", STATUS_ROUTE, REPORTS_ROUTE)]
     texts.append(get(f"{planner.url}/metrics", TOKEN).text)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rfork
-from rfork.loading import progress_log
+from rfork.loading import load as progress_log
 from rfork.report import Report
 from testbed.cli import lines_with, load, model, run
 from testbed.planner.processes import running_planner
@@ -37,7 +37,7 @@ def test_a_healthy_cluster_logs_no_warning(keep, warnings, tmp_path):
         assert list(tuned) and tuned.report.reason == "no_seed"
     first[0].close()
     assert run("drain", "a").returncode == 0 and warm.stop() == 0
-    assert warnings() == [] and "WARNING" not in warm.log + planner.log
+    assert warnings() == [] and "WARNING" not in warm.output + planner.output
 
     assert f"{first[0].url}: it offers another version, 1" in first[2].report.detail
     assert max(len(attempt.differences) for seed in first for attempt in seed.report.attempts) <= 2

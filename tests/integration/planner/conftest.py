@@ -2,7 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from rfork.discovery.planner import Planner
+from rfork.discovery.planner.client import Planner
 from rfork.settings import Settings
 from testbed.planner.processes import running_planner, running_redis
 from testbed.planner.samples import http_to

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rfork.discovery.planner.rfork_routes import RforkRoutes
+from rfork.ascend.planner import AscendRoutes
 from rfork.errors import ForkError, Reason
 from testbed.planner.rfork_only import rfork_only_planner
 from testbed.planner.samples import new_identity, new_url, status_of, versioned
@@ -115,7 +115,7 @@ def test_a_withdrawn_offer_is_removed_where_the_planner_can(connect, older):
 
 
 def test_heartbeats_keep_to_its_limit_whatever_the_setting(theirs, connect, monkeypatch):
-    monkeypatch.setattr(RforkRoutes, "longest_silence", 0.1)
+    monkeypatch.setattr(AscendRoutes, "longest_silence", 0.1)
     connect(theirs, heartbeat_interval=3600).announce(status_of(new_identity()))
     eventually(lambda: theirs.requests["/add_seed"] >= 12)
 

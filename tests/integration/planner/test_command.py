@@ -1,5 +1,6 @@
 """`rfork-planner` as an operator runs it."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -55,8 +56,8 @@ def test_it_ignores_what_kubernetes_injects_and_stops_cleanly():
     with running_planner(env=injected) as planner, http_to(planner.url) as http:
         assert planner.url.startswith("http://127.0.0.1:")
         assert http.get("/healthz").status_code == 200
-        planner.process.terminate()
-        assert planner.process.wait(10) == 0
+        planner.signal(signal.SIGTERM)
+        assert planner.wait_exit(10) == 0
         assert planner.log.splitlines()[1].endswith("stopped by SIGTERM")
 
 
@@ -92,4 +93,4 @@ def test_token_and_tls_guard_the_planner_and_tls_its_store(tmp_path, connect):
             with pytest.raises(ForkError) as failure:
                 stranger.find(identity)
             assert failure.value.reason is Reason.UNAUTHORIZED
-        assert "sesame" not in planner.log
+        assert "sesame" not in planner.output

@@ -152,6 +152,6 @@ def test_redis_frozen_or_down_gives_503_and_the_planner_recovers(connect):
         eventually(lambda: found(replica, identity) == [status.url])
         redis.restart()
         assert http.get(wire.SEEDS_ROUTE).status_code == 200
-        assert "is back" in planner.log
-        assert "hunter2" not in planner.log
-        assert "Traceback" not in planner.log
+        assert "is back" in planner.output
+        assert "hunter2" not in planner.output
+        assert "Traceback" not in planner.output

@@ -127,7 +127,7 @@ def test_no_read_crosses_isolated_rails(fabric, is_stock):
     if is_stock:
         replica.call(stock_client.import_before_rfork)
     replica.call(roles.fork, MIB, seeds=[seed.call(roles.serve, MIB)], stall_timeout=2)
-    assert ("crossed rails" in replica.log, replica.call(roles.digest)) == (is_stock, WEIGHTS)
+    assert ("crossed rails" in replica.output, replica.call(roles.digest)) == (is_stock, WEIGHTS)
 
 
 def test_the_weights_are_all_that_is_registered_and_only_until_the_seed_closes(fabric):
@@ -181,7 +181,7 @@ def test_a_mooncake_that_cannot_use_efa_says_so_and_the_fork_goes_on(fabric):
         [],
         WEIGHTS,
     )
-    assert "cannot use EFA devices" in seed.log
+    assert "cannot use EFA devices" in seed.output
 
 
 @pytest.mark.parametrize("fabric", [INSTALLED], indirect=True)

@@ -16,7 +16,7 @@ def spawn():
     for peer in peers:
         peer.kill()
         # pytest shows this only for a test that failed.
-        print(f"--- peer {peer.pid} ---\n{peer.log}")
+        print(f"--- peer {peer.pid} ---\n{peer.output}")
 
 
 @pytest.fixture(

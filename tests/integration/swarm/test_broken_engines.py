@@ -61,7 +61,7 @@ def test_a_replica_with_a_broken_engine_reads_storage_and_logs_the_remedy(spawn,
     assert (report.source, report.reason) == ("storage", "transport_unavailable")
     assert report.not_seeding.reason == "transport_unavailable"
     assert holds(broken, 2, variant=2)
-    assert broken.remedy in broken.log
+    assert broken.remedy in broken.output
 
 
 def test_auto_drops_to_stream_whichever_side_is_broken(spawn, engine, broken, tmp_path):
@@ -72,7 +72,7 @@ def test_auto_drops_to_stream_whichever_side_is_broken(spawn, engine, broken, tm
     assert last.call(roles.fork, 2, seeds=url).transport == engine
 
     assert broken.call(roles.load, 2, stored=2, seeds=url, host="127.0.0.3").transport == "stream"
-    assert broken.remedy in broken.log
+    assert broken.remedy in broken.output
     assert last.call(roles.fork, 2, seeds=broken.call(roles.url)).transport == "stream"
     assert holds(last, 2)
 

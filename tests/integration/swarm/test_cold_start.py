@@ -52,7 +52,7 @@ def sources(loads):
 
 
 def await_waiting(replicas):
-    eventually(lambda: all("waiting up to" in replica.log for replica in replicas), PATIENCE)
+    eventually(lambda: all("waiting up to" in replica.output for replica in replicas), PATIENCE)
 
 
 def test_8_replicas_read_storage_once(cluster):

@@ -126,7 +126,7 @@ def test_a_seed_restarted_on_its_port_with_other_weights_is_never_mixed_in(spawn
         assert holds(replica, 32, variant=2)
     else:
         assert isinstance(forking.exception(PATIENCE), ForkError)
-        assert "it offers another model, other" in replica.log
+        assert "it offers another model, other" in replica.output
 
 
 def test_a_seed_that_closes_cuts_its_readers_off_and_lives(spawn, transport):

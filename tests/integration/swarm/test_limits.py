@@ -59,16 +59,16 @@ def test_a_crowd_with_no_token_leaves_a_seed_its_descriptors_and_its_readers(spa
         assert seed.call(host_program.open_files, 400) == 400
         assert forks(seeds=url)
     eventually(lambda: seed.descriptors <= before, PATIENCE)
-    assert seed.log.count("WARNING") == 1 and "ERROR" not in seed.log
+    assert seed.log.count("WARNING") == 1 and "ERROR" not in seed.output
 
 
 @pytest.mark.slow
 def test_a_crowd_with_no_token_leaves_a_planner_its_descriptors_and_its_clients():
     with running_planner(env={"RFORK_TOKEN": "s3cret"}) as planner:
-        limit_descriptors(planner.process.pid, 1024)
+        limit_descriptors(planner.pid, 1024)
         with idlers(split_url(planner.url)[1], 1050):
             assert Client(Security("s3cret"), PATIENCE).request("GET", planner.url, HELLO_ROUTE).status == 200
-            assert psutil.Process(planner.process.pid).num_fds() < 600
+            assert psutil.Process(planner.pid).num_fds() < 600
         assert len(planner.log.splitlines()) == 2
 
 
@@ -137,7 +137,7 @@ def listening(request, spawn):
         yield seed.pid, split_url(seed.call(roles.serve, 2))[1]
     else:
         with running_planner() as planner:
-            yield planner.process.pid, split_url(planner.url)[1]
+            yield planner.pid, split_url(planner.url)[1]
 
 
 def test_a_huge_head_is_refused_in_bounded_memory(listening):

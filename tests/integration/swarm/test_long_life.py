@@ -16,7 +16,7 @@ import rfork
 from rfork.discovery.local import local_records
 from rfork.swarm.offering.seeder import Seeder
 from rfork.util import threads
-from rfork.util.private_folder import private_folder
+from rfork.util.files import private_folder
 from testbed import ROOT
 from testbed.mounted_secret import MountedSecret, certificate
 from testbed.planner.processes import running_planner
@@ -45,7 +45,7 @@ def test_memory_that_has_moved_is_withdrawn(spawn, transport, tls, move):
     url = seed.call(roles.serve, **tls)
     seed.call(move)
     assert refusal(host_program.large(0), seeds=url, **tls).reason == "withdrawn"
-    assert seed.alive and "its memory has moved" in seed.log
+    assert seed.alive and "its memory has moved" in seed.output
 
 
 @pytest.mark.parametrize("encrypted", [True, False])

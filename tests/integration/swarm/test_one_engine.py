@@ -106,7 +106,7 @@ def test_a_dead_seed_does_not_condemn_the_engine(on_rdma, engine):
     forking = replica.start(roles.fork, 16, seeds=urls, stall_timeout=PATIENCE)
     replica.call(roles.await_mib, 1)
     replica.call(fail_one_read)
-    eventually(lambda: "over stream" in replica.log, PATIENCE)
+    eventually(lambda: "over stream" in replica.output, PATIENCE)
     later.resume()
     eventually(lambda: offer_at(urls[1]).readers or forking.done(), PATIENCE)
     dying.kill()
@@ -151,7 +151,7 @@ def test_auto_does_not_serve_over_an_engine_that_settles_for_tcp(spawn, tmp_path
     seed = spawn()
     seed.call(recording.pretend_rdma_between_hosts, "mooncake", tmp_path, engine_too=False)
     assert offer_at(seed.call(roles.serve, 2)).transports == ["stream"]
-    assert "would use TCP: install ibverbs-providers" in seed.log
+    assert "would use TCP: install ibverbs-providers" in seed.output
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
@@ -160,4 +160,4 @@ def test_the_report_names_the_path(spawn, transport, host, request):
     report = (replica := spawn()).call(roles.load, 2, stored=2, seeds=url, host=host)
     path = "shared_memory" if request.node.callspec.params["transport"] == "nixl" else "tcp"
     assert (report.path, report.paths) == (path, {transport: {path: report.bytes}})
-    assert f" path={path} " in replica.log and holds(replica, 2)
+    assert f" path={path} " in replica.output and holds(replica, 2)

@@ -34,7 +34,7 @@ def stranger():
     may_read = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
     peer = Peer(prefix=["setpriv", f"--reuid={OTHER}", *may_read])
     yield peer
-    peer.discard()
+    peer.close()
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])

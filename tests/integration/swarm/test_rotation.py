@@ -21,9 +21,9 @@ from rfork.protocol.planner import HELLO_ROUTE
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering import upkeep
-from rfork.swarm.offering.signatures import Signatures
+from rfork.swarm.offering.upkeep import Signatures
 from rfork.util import threads
-from rfork.util.private_folder import private_folder
+from rfork.util.files import private_folder
 from seed_server.seed.file_keeper import FileKeeper
 from seed_server.seed.poller import Poller
 from testbed.mounted_secret import MountedSecret, certificate

@@ -63,7 +63,7 @@ def test_a_planner_that_starts_late_or_restarts_costs_no_storage_read(spawn):
         settings = {"planner": planner.url, "stall_timeout": 30, "heartbeat_interval": 600}
         replicas = [spawn() for _ in range(4)]
         loads = [replica.start(roles.load, 2, storage_seconds=0.5, **settings) for replica in replicas]
-        eventually(lambda: all("waiting a moment for the planner" in r.log for r in replicas), PATIENCE)
+        eventually(lambda: all("waiting a moment for the planner" in r.output for r in replicas), PATIENCE)
         planner.start()
         assert sorted(load.result(PATIENCE).source for load in loads) == ["peer"] * 3 + ["storage"]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rfork.transfer.regions import StaleRegion
+from rfork.transfer.ranges import StaleRegion
 from rfork.transfer.types import TransferOp, TransferRequest
 from testbed.transfer.buffers import MIB
 from testbed.transfer.harness import finish, rigged, submit

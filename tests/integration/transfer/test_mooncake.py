@@ -38,7 +38,7 @@ def fresh():
         try:
             return peer.call(function, *arguments)
         finally:
-            peer.discard()
+            peer.close()
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("WITH_NVIDIA_PEERMEM", "MC_HANDSHAKE_MAX_LENGTH"):

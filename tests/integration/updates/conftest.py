@@ -24,8 +24,8 @@ def spawn():
     peers = []
     yield lambda: peers.append(Peer()) or peers[-1]
     for peer in peers:
-        print(f"--- peer {peer.pid} ---\n{peer.log}")
-        peer.discard()
+        print(f"--- peer {peer.pid} ---\n{peer.output}")
+        peer.close()
 
 
 @pytest.fixture

@@ -133,7 +133,7 @@ def test_a_published_version_is_a_target_only_while_somebody_holds_it(replicas, 
     for peer in (first, second):
         peer.kill()
     [third] = replicas(1, planner=planner.url)
-    assert variants([third]) == [0] and "nobody holds the group's target" in third.log
+    assert variants([third]) == [0] and "nobody holds the group's target" in third.output
 
 
 def test_an_update_finds_drained_replicas_just_after_the_planner_has_restarted(replicas, planner, tuned):

@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from rfork.util.memory import available_memory
+from testbed.hub import MODEL, running_hub
 from testbed.processes import clean_environment
 from testbed.warm_seed import checkpoints
-from testbed.warm_seed.hub import MODEL, running_hub
 from testbed.warm_seed.processes import SEED_COMMAND
 
 SHARD = "model-2.safetensors"

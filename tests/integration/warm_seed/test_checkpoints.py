@@ -11,11 +11,11 @@ import trustme
 
 from rfork.errors import ForkError, Reason
 from rfork.transfer.backends import ENGINES, is_installed
+from testbed.hub import COMMIT, MODEL, running_hub
 from testbed.planner.processes import running_planner
 from testbed.processes import eventually
 from testbed.warm_seed import checkpoints
 from testbed.warm_seed.checkpoints import MIB, identity_of, noise, served, stored, streaming
-from testbed.warm_seed.hub import COMMIT, MODEL, running_hub
 
 pytestmark = pytest.mark.full
 
@@ -61,7 +61,7 @@ def test_ordinary_folders_are_served_as_vllm_would_read_them_whatever_becomes_of
     ]
     daemon = seed(awkward, snapshot, mistral, stray, shutil.copytree(stray, tmp_path / "copy"))
     assert len(daemon.offers()) == 4
-    assert f"\n{daemon.url}\n" in daemon.log
+    assert f"\n{daemon.url}\n" in daemon.output
 
     os.truncate(awkward / "a-9.safetensors", 10)
     with (mistral / "consolidated.safetensors").open("r+b") as file:
@@ -112,7 +112,7 @@ def test_a_folder_without_weights_needs_a_peer_of_its_version_and_a_token(seed, 
     first = seed(folder, *flags, "v1")
     lost = seed(empty, *flags, "v2", ready=False)
     second = seed(empty, *flags, "v1", "--report-dir", tmp_path / "reports")
-    assert lost.process.wait(60) == 1
+    assert lost.wait_exit(60) == 1
     assert "no peer supplied" in lost.log.splitlines()[-1]
     assert "'v2' here and 'v1' on the seed" in lost.log.splitlines()[-1]
     assert first.stop() == 0
@@ -150,8 +150,8 @@ def test_a_signal_ends_a_load_that_is_stuck_in_storage(seed, folder, tmp_path):
         hub.lets_weights_through.clear()
         daemon = seed(MODEL, env=hub.env(tmp_path / "home"), ready=False)
         eventually(lambda: hub.ranges, 60)
-        assert daemon.stop(seconds=8) == 0
-    assert "Traceback" not in daemon.log
+        assert daemon.stop(timeout=8) == 0
+    assert "Traceback" not in daemon.output
 
 
 def test_sigterm_lets_a_reader_finish_but_only_until_the_deadline(seed, folder):
@@ -164,7 +164,7 @@ def test_sigterm_lets_a_reader_finish_but_only_until_the_deadline(seed, folder):
         cut_off = pool.submit(served, identity, seeds=[hasty_url])
         for daemon in (patient, hasty):
             eventually(lambda: daemon.offers()[0].readers)  # noqa: B023
-            daemon.process.terminate()
+            daemon.signal(signal.SIGTERM)
         assert finishing.result(60) == stored(folder)
         assert isinstance(cut_off.exception(20), ForkError)
-    assert (patient.process.wait(20), hasty.process.wait(20)) == (0, 0)
+    assert (patient.wait_exit(20), hasty.wait_exit(20)) == (0, 0)

@@ -6,7 +6,7 @@ import rfork
 from rfork.protocol.updates import Order
 from rfork.settings import Settings
 from rfork.updates.source import VersionSource
-from testbed.warm_seed.hub import COMMIT, MODEL, hub_for_this_process, running_hub
+from testbed.hub import COMMIT, MODEL, hub_for_this_process, running_hub
 from testbed.warm_seed.readers import digests, stored_digests
 
 

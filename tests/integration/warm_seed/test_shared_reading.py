@@ -16,6 +16,7 @@ from rfork.net.security import Security
 from rfork.protocol.messages import STATUS_ROUTE, Status
 from rfork.transfer.backends import ENGINES, is_installed
 from testbed.cli import scrape, value
+from testbed.hub import MODEL, running_hub
 from testbed.peer import Peer
 from testbed.planner.processes import running_planner
 from testbed.processes import PATIENCE, eventually, free_port
@@ -24,7 +25,6 @@ from testbed.swarm.impostor import Tampering, http_server
 from testbed.transfer import recording
 from testbed.warm_seed import checkpoints, readers
 from testbed.warm_seed.checkpoints import MIB, noise
-from testbed.warm_seed.hub import MODEL, running_hub
 from testbed.warm_seed.readers import stored_digests
 
 pytestmark = pytest.mark.slow
@@ -100,7 +100,7 @@ def pack(store):
     yield start
     for peer in peers:
         peer.kill()
-        print(f"--- peer {peer.pid} ---\n{peer.log}")
+        print(f"--- peer {peer.pid} ---\n{peer.output}")
 
 
 def join_up(peers, model, hosts=None, **settings):
@@ -242,7 +242,7 @@ def test_storage_that_differs_from_the_seed_that_died_does_not_supply_the_rest(p
     daemon, [peer] = seed(model, "--content-check=sampled"), pack(1)
     reading = peer.start(readers.read, tuned, pause_after=1, content_check="sampled")
     eventually(lambda: peer.call(readers.given), PATIENCE)
-    daemon.process.kill()
+    daemon.kill()
     peer.call(readers.go_on)
     assert reading.exception(PATIENCE).reason is Reason.DIGEST_MISMATCH
 
@@ -259,7 +259,7 @@ def test_a_seed_that_lists_its_tensors_out_of_order_is_refused(pack, seed, model
 def test_storage_supplies_the_rest_once_when_the_seed_dies(pack, seed, model, expected):
     daemon, peers = seed(model), pack(3)
     readings = join_up(peers, model, pause_after=1, stall_timeout=60)
-    daemon.process.kill()
+    daemon.kill()
     for peer in peers:
         peer.call(readers.go_on)
     reports = reports_of(readings, expected)

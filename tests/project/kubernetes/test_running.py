@@ -188,4 +188,4 @@ def test_the_pre_stop_hook_drains_and_sigterm_ends_each_program(release):
     replica = release.containers["replica"]
     assert f"{replica.pod.ip}:7700: drained" in replica.exec(*replica.pod.pre_stop)
     for name in ("replica", "warm-seed", "planner"):
-        assert release.containers[name].terminate(90) == 0, name
+        assert release.containers[name].stop(timeout=90) == 0, name

@@ -9,10 +9,9 @@ import time
 import psutil
 import pytest
 
-from rfork.caches.growth import Growth
-from rfork.caches.kernels.kernel_cache import KernelCache
-from rfork.caches.kernels.startup_plan import StartupPlans
-from rfork.caches.kernels.triton import TritonCache
+from rfork.caches.cache import KernelCache
+from rfork.caches.file_set import Growth
+from rfork.caches.kernels import StartupPlans, TritonCache
 from testbed.kernels.homes import Home, names_in
 from testbed.swarm.file_sets import read_tree, write_tree
 

@@ -3,7 +3,7 @@ import pytest
 from rfork.caches.key import CacheKey
 from rfork.errors import SettingsError
 from rfork.settings import Settings
-from rfork.util.private_folder import private_folder
+from rfork.util.files import private_folder
 
 
 def key(**settings):

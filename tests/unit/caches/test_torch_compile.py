@@ -1,7 +1,6 @@
 import fcntl
 
-from rfork.caches.file_set import pack
-from rfork.caches.growth import Growth
+from rfork.caches.file_set import Growth, pack
 from rfork.caches.install import install
 from rfork.caches.torch_compile import InductorCache, Stamp
 from testbed.swarm.file_sets import KEY, identity, read_tree, write_tree

@@ -21,8 +21,8 @@ from rfork.checkpoint.stamps import Stamp
 from rfork.errors import ForkError
 from rfork.protocol.identity import Identity
 from rfork.settings import Settings
+from testbed.hub import MODEL, running_hub
 from testbed.warm_seed.checkpoints import BETWEEN_SAMPLES, edit
-from testbed.warm_seed.hub import MODEL, running_hub
 
 FILE = "model.safetensors"
 SAVERS = {FILE: save_file, "pytorch_model.bin": torch.save}

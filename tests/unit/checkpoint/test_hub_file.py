@@ -11,13 +11,14 @@ import pytest
 from huggingface_hub import hf_hub_url
 
 from rfork import ForkError, Reason
-from rfork.checkpoint import hub_file, hub_requests
-from rfork.checkpoint.hub_cache.record import header_path
-from rfork.checkpoint.hub_cache.small_files import complete_record
+from rfork.checkpoint.hub import file as hub_file
+from rfork.checkpoint.hub import requests as hub_requests
+from rfork.checkpoint.hub.record import header_path
+from rfork.checkpoint.hub.small_files import complete_record
 from rfork.checkpoint.locations import HubCommit
 from rfork.checkpoint.safetensors_file import CheckpointError
+from testbed.hub import COMMIT, MODEL, hub_for_this_process
 from testbed.warm_seed import checkpoints
-from testbed.warm_seed.hub import COMMIT, MODEL, hub_for_this_process
 
 BODY = random.Random(0).randbytes(300_000)
 NAME = "a b+c%20é#.safetensors"

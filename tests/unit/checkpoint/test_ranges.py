@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from rfork import ForkError, Reason
-from rfork.checkpoint import remote_file
+from rfork.checkpoint import ranges as remote_file
 from rfork.checkpoint.locations import LocalFolder
 from rfork.checkpoint.object_stores import ObjectFolder
 from rfork.checkpoint.safetensors_file import CheckpointError

@@ -10,7 +10,7 @@ import pytest
 from safetensors import SafetensorError, deserialize, safe_open
 
 from rfork.checkpoint.safetensors_file import CheckpointError, read_entries
-from rfork.checkpoint.stored.shards import list_local_tensors
+from rfork.checkpoint.stored import list_local_tensors
 from testbed.warm_seed.checkpoints import stored
 
 NAMES = ["a", "b", "c", "", "ü", "a\n", "\U0001f600", "__metadata__", "dtype"]

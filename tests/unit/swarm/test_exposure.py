@@ -6,9 +6,8 @@ import pytest
 from rfork.loading.host_checkpoint import HostCheckpoint
 from rfork.payload import HOST
 from rfork.swarm.exposure import LEAST_BYTES, MAX_REGIONS, exposed_ranges, within
-from rfork.transfer.devices import descs_by_type
 from rfork.transfer.ranges import RangeSet, engine_regions
-from rfork.transfer.types import MemoryType
+from rfork.transfer.types import MemoryType, descs_by_type
 from rfork.updates.blocks import Region, map_blocks
 
 HALF = LEAST_BYTES // 2

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.simulation import simulate
 from rfork.swarm.fetching.schedule import MAX_MESH, RINGS, Rings
-from rfork.swarm.offering.readers import Reader, Readers
+from rfork.swarm.offering.publication import Reader, Readers
 
 URLS = [f"http://10.0.{number // 250}.{number % 250}:7000" for number in range(1000)]
 

@@ -18,11 +18,11 @@ from seed_server.seed.cache import Item, MemoryCache
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.models import identify, open_checkpoints
 from seed_server.seed.poller import Poller
+from testbed.hub import MODEL, running_hub
 from testbed.planner.processes import running_planner
 from testbed.processes import eventually
 from testbed.warm_seed import checkpoints
 from testbed.warm_seed.checkpoints import edit
-from testbed.warm_seed.hub import MODEL, running_hub
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""The Hugging Face Hub and its cache. Every request goes through `once` or `patiently`, in `requests.py`."""
