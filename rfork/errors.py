@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 
 class Reason(StrEnum):
-    """Why a source was passed over, or why a replica does not seed."""
+    """`Reason` says why a source was passed over, or why a replica does not seed."""
 
     NO_SEED = "no_seed"
     DISCOVERY_FAILED = "discovery_failed"
@@ -55,7 +55,7 @@ class Reason(StrEnum):
 
     @property
     def remedy(self) -> str:
-        """What an operator can usually do about it. An error may know better."""
+        """Return what an operator can usually do about it. An error may know better."""
         return _REMEDIES[self]
 
 
@@ -109,7 +109,7 @@ Differences = Mapping[str, tuple[str | None, str | None]]
 
 
 class RforkError(Exception):
-    """Base of every error that rfork raises on purpose."""
+    """`RforkError` is the base of every error that rfork raises on purpose."""
 
 
 class SettingsError(RforkError, ValueError):
@@ -117,7 +117,7 @@ class SettingsError(RforkError, ValueError):
 
 
 class ForkError(RforkError):
-    """Weights could not be read from a peer, or could not be offered to one."""
+    """This error means that weights could not be read from a peer, or could not be offered to one."""
 
     def __init__(self, reason: Reason, detail: str, differences: Differences | None = None) -> None:
         super().__init__(reason, detail)
@@ -127,17 +127,17 @@ class ForkError(RforkError):
         self.remedy = _REMEDIES.get(reason, "")
 
     def with_remedy(self, remedy: str) -> "ForkError":
-        """A copy, for a case in which the reason's usual remedy would not help."""
+        """Return a copy, for a case in which the reason's usual remedy would not help."""
         error = ForkError(self.reason, self.detail, self.differences)
         error.remedy = remedy
         return error
 
     def reworded(self, detail: str) -> "ForkError":
-        """A copy that says more."""
+        """Return a copy that says more."""
         return ForkError(self.reason, detail, self.differences).with_remedy(self.remedy)
 
     def detached(self) -> "ForkError":
-        """A copy without the traceback, whose frames would keep a discarded model's memory alive."""
+        """Return a copy without the traceback, whose frames would keep a discarded model's memory alive."""
         return self.with_remedy(self.remedy)
 
     def __str__(self) -> str:

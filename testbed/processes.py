@@ -13,6 +13,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from signal import SIGTERM
 
 import psutil
 
@@ -154,7 +155,7 @@ class Process:
         with suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 
-    def stop(self, number=signal.SIGTERM, timeout=30):
+    def stop(self, number=SIGTERM, timeout=30):
         """Signal the first process alone, as an orchestrator does. Returns the exit status."""
         self._note_shared_memory()
         with suppress(ProcessLookupError):

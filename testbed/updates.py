@@ -16,12 +16,12 @@ from safetensors.torch import load_file, save_file
 import rfork
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.errors import ForkError, Reason
-from rfork.protocol.updates import Order, Progress
+from rfork.protocol.updates import Order, UpdateProgress
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.updates import source
-from rfork.updates.model import Broken, Model
-from rfork.updates.replica import Engine, Replica
+from rfork.updates.model import Broken, UpdatableModel
+from rfork.updates.replica import InferenceEngine, Replica
 from rfork.updates.routes import add_routes
 from rfork.updates.source import VersionSource
 from rfork.updates.updater import Updater
@@ -63,7 +63,7 @@ def digest(weights):
     return xxhash.xxh3_64_hexdigest(b"".join(each))
 
 
-class Toy(Model, Engine):
+class Toy(UpdatableModel, InferenceEngine):
     """Its next `failures` loads stop halfway."""
 
     def __init__(self, weights):
@@ -109,7 +109,7 @@ class Toy(Model, Engine):
             return result.changed(pause_seconds=time.monotonic() - began)
         except Broken as error:
             self.is_broken = True
-            return Progress().failed(error)
+            return UpdateProgress().failed(error)
 
 
 def be_replica(folder, scribbles=True, served_name="toy", **given):

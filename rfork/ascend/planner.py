@@ -52,7 +52,7 @@ class _Listed(NamedTuple):
 
 
 class AscendRoutes(Routes):
-    """The client for RFork's routes, which lend seeds and hold no elections."""
+    """`AscendRoutes` is the client for RFork's routes, which lend seeds and hold no elections."""
 
     longest_silence = 25  # It expects a heartbeat every 30 s.
 
@@ -66,7 +66,10 @@ class AscendRoutes(Routes):
         self._client(deadline).request("GET", self._url, "/healthz").checked()
 
     def check_lends(self, deadline: float) -> None:
-        """A planner can be stuck while /healthz still answers."""
+        """Raise ForkError unless the planner answers a request for a seed.
+
+        A planner can be stuck while /healthz still answers.
+        """
         self._addresses(_NOBODYS_KEY, deadline)
 
     def find(self, identity: Identity, deadline: float) -> list[str]:
@@ -110,10 +113,10 @@ class AscendRoutes(Routes):
         self._remove(status.url, set(self._added), deadline)
 
     def elect(self, claim: wire.Claim, deadline: float) -> None:
-        """It holds no elections."""
+        """Do nothing, since this planner holds no elections."""
 
     def resign(self, resignation: wire.Resignation, deadline: float) -> None:
-        """It holds no elections."""
+        """Do nothing, since this planner holds no elections."""
 
     def await_returns(self, deadline: float) -> None:
         """Wait for the leases that are still being given back."""

@@ -30,7 +30,10 @@ def _session_id(publication: Publication) -> str:
 
 
 def add_ascend_routes(app: FastAPI, offered: Callable[[], list[Publication]], admissions: Admissions) -> None:
-    """They list contiguous tensors alone: they cannot describe any other, and a reader must not guess."""
+    """Add the routes that RFork's clients use.
+
+    They list contiguous tensors alone: they cannot describe any other, and a reader must not guess.
+    """
 
     def find(seed_key: str, status_if_absent: int) -> Publication:
         for publication in offered():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rfork.ascend.messages import EngineInfo, Entry, ShapeInfo
+from rfork.ascend.messages import EngineInfo, ShapeInfo, TensorEntry
 from rfork.errors import ForkError, Reason
 from rfork.loading.load import Load, Source, SourceFailed
 from rfork.loading.module import ModuleSink
@@ -34,7 +34,10 @@ _TENSORS_AT_A_TIME = 1024
 
 @dataclass
 class UnverifiedSeeds(Source):
-    """Seeds that have only RFork's routes. The first that knows one of the `keys` fills the module."""
+    """This source reads from seeds that have only RFork's routes.
+
+    The first that knows one of the `keys` fills the module.
+    """
 
     sink: ModuleSink
     keys: Sequence[str]
@@ -114,7 +117,9 @@ def _count(shape: list[int]) -> int | None:
     return math.prod(shape) if math.prod(size or 1 for size in shape) < 1 << 60 else None
 
 
-def _ask(client: Client, url: str, keys: Sequence[str]) -> tuple[str, dict[str, Entry], dict[str, list[int]]]:
+def _ask(
+    client: Client, url: str, keys: Sequence[str]
+) -> tuple[str, dict[str, TensorEntry], dict[str, list[int]]]:
     for key in keys:
         response = client.request(
             "GET", url, RFORK_INFO_ROUTE, query={"seed_key": key}, limit=MAX_MANIFEST_BYTES

@@ -10,18 +10,24 @@ import psutil
 
 @dataclass
 class Cache:
-    """As it is, each item in the folder is an entry, and none holds an absolute path."""
+    """A cache is a directory of files that one replica makes and another can use.
+
+    As it is, each item in the directory is an entry, and none holds an absolute path.
+    """
 
     name: str
-    """Equal on both sides, wherever the folder lies."""
+    """Equal on both sides, wherever the directory lies."""
     folder: Path
 
     def entries(self) -> Iterable[Path]:
-        """The files and folders to offer. Each is installed whole, and in this order."""
+        """Return the files and directories to offer. Each is installed whole, and in this order."""
         return sorted(self.folder.glob("*"))
 
     def files_of(self, entry: Path) -> list[Path]:
-        """None, if it is not to be offered. An entry that holds a link would not work without it."""
+        """Return an entry's files, or none if it is not to be offered.
+
+        An entry that holds a link would not work without it.
+        """
         parents = [self.folder / parent for parent in entry.relative_to(self.folder).parents[:-1]]
         paths = [entry, *sorted(entry.rglob("*"))]
         if any(path.is_symlink() for path in (*parents, *paths)):
@@ -29,11 +35,11 @@ class Cache:
         return [path for path in paths if path.is_file()]
 
     def export(self, path: Path, content: bytes) -> bytes:
-        """What to offer for this file. An OSError leaves its entry out."""
+        """Return what to offer for this file. An OSError leaves its entry out."""
         return content
 
     def relocate(self, name: str, content: bytes, packed_in: Path) -> bytes:
-        """The file `name` as it must be in this folder, given its content in the folder `packed_in`."""
+        """Return the file `name` as it must be in this directory, given its content in the directory `packed_in`."""
         return content
 
     def adopt(self, staged: Path) -> bool:
@@ -43,7 +49,7 @@ class Cache:
 
 @dataclass
 class NamedFiles(Cache):
-    """Only these entries of the folder."""
+    """This cache has only the named entries of its directory."""
 
     names: list[str]
 
@@ -53,7 +59,7 @@ class NamedFiles(Cache):
 
 @dataclass
 class KernelCache(Cache):
-    """A cache that many models share and nothing prunes, so only its newest entries are offered."""
+    """`KernelCache` is a cache that many models share and nothing prunes, so only its newest entries are offered."""
 
     pattern: str = "*"
     """Matches the entries."""
@@ -82,12 +88,14 @@ class KernelCache(Cache):
         return self.select(entry, super().files_of(entry))
 
     def select(self, entry: Path, files: list[Path]) -> list[Path]:
-        """Those of an entry's files that a hit needs. None, if the entry is not complete."""
+        """Return those of an entry's files that a hit needs. None, if the entry is not complete."""
         return files
 
 
 class WeaklyKeyedCache(KernelCache):
-    """Its keys miss some of what an entry depends on, so one that an earlier process left is not offered."""
+    """This cache's keys miss some of what an entry depends on, so an entry that an earlier process left is
+    not offered.
+    """
 
     def select(self, entry: Path, files: list[Path]) -> list[Path]:
         started = psutil.Process().create_time()

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from rfork.caches.cache import Cache
 from rfork.caches.key import CacheKey
-from rfork.caches.manifest import MAX_BYTES, MAX_FILES, Entry, File, FileManifest
+from rfork.caches.manifest import MAX_BYTES, MAX_FILES, FileManifest, SetEntry, SignedFile
 from rfork.errors import ForkError, Reason
 from rfork.payload import Chunks, Payload
 from rfork.payload.chunks import as_hex, chunk_size_for
@@ -22,7 +22,7 @@ from rfork.util.log import format_bytes, logger
 
 
 class FileSet:
-    """A signed manifest, and the memory for its files."""
+    """`FileSet` holds a signed manifest, and the memory for its files."""
 
     def __init__(self, manifest: FileManifest, key: CacheKey, buffer: HostBuffer | None = None) -> None:
         """Raises ForkError, before it takes any memory, unless the key signed the manifest."""
@@ -31,8 +31,8 @@ class FileSet:
         self.buffer = buffer or HostBuffer(manifest.nbytes)
 
     @cached_property
-    def contents(self) -> list[tuple[Entry, list[memoryview]]]:
-        """Each entry with its files' bytes. Raises ForkError unless all are those that were signed."""
+    def contents(self) -> list[tuple[SetEntry, list[memoryview]]]:
+        """Return each entry with its files' bytes. It raises ForkError unless all are those that were signed."""
         contents = list(self.manifest.contents(self.buffer.view))
         for entry, views in contents:
             for file, view in zip(entry.files, views, strict=True):
@@ -41,7 +41,7 @@ class FileSet:
         return contents
 
     def payload(self) -> Payload:
-        """What a seed offers."""
+        """Return what a seed offers."""
         return Payload(self.manifest, [self.buffer], retained_bytes=self.buffer.nbytes)
 
 
@@ -56,7 +56,7 @@ def pack(
                 left_out += 1
                 continue
             files, read = zip(*(_read(cache, path) for path in paths), strict=True)
-            entries.append(Entry(cache=cache.name, name=_name(cache, entry), files=list(files)))
+            entries.append(SetEntry(cache=cache.name, name=_name(cache, entry), files=list(files)))
             contents += read
             room -= sum(map(len, read))
     if left_out:
@@ -82,7 +82,7 @@ def pack(
 
 def _entries_of(caches: list[Cache]) -> Iterator[tuple[Cache, Path, list[Path]]]:
     for cache in caches:
-        with suppress(OSError):  # A folder that is not there, or not ours.
+        with suppress(OSError):  # A directory that is not there, or not ours.
             yield from ((cache, e, paths) for e in cache.entries() if (paths := cache.files_of(e)))
 
 
@@ -90,12 +90,12 @@ def _name(cache: Cache, path: Path) -> str:
     return path.relative_to(cache.folder).as_posix()
 
 
-def _read(cache: Cache, path: Path) -> tuple[File, bytes]:
+def _read(cache: Cache, path: Path) -> tuple[SignedFile, bytes]:
     before, content, after = path.stat(), path.read_bytes(), path.stat()
     if (before.st_size, before.st_mtime_ns) != (len(content), after.st_mtime_ns):
         raise OSError("it is being written")
     content = cache.export(path, content)
-    file = File(
+    file = SignedFile(
         name=_name(cache, path),
         size=len(content),
         sha256=hashlib.sha256(content).hexdigest(),
@@ -106,7 +106,10 @@ def _read(cache: Cache, path: Path) -> tuple[File, bytes]:
 
 
 class Growth:
-    """Runs in a serving worker, so it looks at folders' times, and lists entries only after a change."""
+    """`Growth` notices when caches have gained entries.
+
+    It runs in a serving worker, so it looks at directories' times, and lists entries only after a change.
+    """
 
     def __init__(self, caches: Callable[[], Iterable[Cache]], offered: FileManifest | None) -> None:
         self._caches = caches
@@ -116,7 +119,7 @@ class Growth:
         self._listed: dict[Path, int] | None = None
 
     def has_new_entries(self) -> bool:
-        """True once for each change, when it has come to rest."""
+        """Return True once for each change, when it has come to rest."""
         previous, self._seen = self._seen, self._times()
         if self._listed is not None and (self._seen != previous or self._seen == self._listed):
             return False
@@ -130,7 +133,7 @@ class Growth:
                         continue
                     if cache.files_of(entry):
                         self._known.add(key)
-                    else:  # Triton makes a kernel's folder first, and fills it seconds later.
+                    else:  # Triton makes a kernel's directory first, and fills it seconds later.
                         self._folders.add(entry)
         self._listed = self._times() | self._seen
         return len(self._known) > before

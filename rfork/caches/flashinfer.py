@@ -16,13 +16,15 @@ from rfork.caches.platform import installed
 
 
 def flashinfer_caches(vllm_cache_root: Path) -> list[Cache]:
-    """In the order to install them: a module must be newer than the downloaded headers that it includes."""
+    """Return FlashInfer's caches in the order to install them: a module must be newer than the headers that it
+    includes.
+    """
     home = Path(os.environ.get("FLASHINFER_WORKSPACE_BASE", Path.home()), ".cache", "flashinfer")
     cubins = Path(os.environ.get("FLASHINFER_CUBIN_DIR") or home / "cubins")
     fp8 = Path(os.environ.get("TRTLLM_DG_CACHE_DIR") or Path.home() / ".tensorrt_llm", "cache")
     if chosen := os.environ.get("VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"):
         store = Path(chosen).expanduser()
-        # The folder has no levels for the version and the architecture, so it is another cache.
+        # The directory has no levels for the version and the architecture, so it is another cache.
         by_rank = TuningByRank("flashinfer_autotune_flat", store)
     else:
         store = Path(os.environ.get("FLASHINFER_AUTOTUNE_CACHE_DIR") or home / "autotune")
@@ -39,14 +41,20 @@ def flashinfer_caches(vllm_cache_root: Path) -> list[Cache]:
 
 
 class Cubins(KernelCache):
-    """Each file is an entry. FlashInfer checks its SHA-256 whenever it reads one."""
+    """This cache holds FlashInfer's downloaded cubins and headers, each file as an entry.
+
+    FlashInfer checks its SHA-256 whenever it reads one.
+    """
 
     def files_of(self, entry: Path) -> list[Path]:
         return super().files_of(entry) if entry.is_file() else []
 
 
 class CuteDslKernels(KernelCache):
-    """A folder of objects, which its `meta.json` vouches for."""
+    """This cache holds FlashInfer's CuTe-DSL kernels.
+
+    An entry is a directory of objects, which its `meta.json` vouches for.
+    """
 
     def select(self, entry: Path, files: list[Path]) -> list[Path]:
         meta = entry / "meta.json"
@@ -54,7 +62,10 @@ class CuteDslKernels(KernelCache):
 
 
 class TuningByRank(KernelCache):
-    """The files of a host's ranks are one entry: they were tuned together, to choose the same tactics."""
+    """This cache holds FlashInfer's autotuning results.
+
+    The files of a host's ranks are one entry: they were tuned together, to choose the same tactics.
+    """
 
     def select(self, entry: Path, files: list[Path]) -> list[Path]:
         return [path for path in files if path.parent == entry and path.match("autotune_configs*.json")]
@@ -128,7 +139,7 @@ class FlashInferModules(Cache):
         return is_from_the_past and has_these_sources and build.folder == str(self.folder.resolve())
 
     def _sources(self, module: Path) -> set[Path]:
-        """The inputs that lie in the workspace, outside the module's own folder."""
+        """The inputs that lie in the workspace, outside the module's own directory."""
         workspace = module.parents[1]
         real = workspace.resolve()
         inputs = map(str.strip, _ask_ninja(module, "-t", "deps").splitlines())

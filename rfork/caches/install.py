@@ -1,4 +1,4 @@
-"""Putting a set's entries into their folders: whole, never over a local one, and never through a link."""
+"""Putting a set's entries into their directories: whole, never over a local one, and never through a link."""
 
 import errno
 import fcntl
@@ -13,17 +13,17 @@ from pathlib import Path
 
 from rfork.caches.cache import Cache
 from rfork.caches.file_set import FileSet
-from rfork.caches.manifest import STAGING_PREFIX, Entry
+from rfork.caches.manifest import STAGING_PREFIX, SetEntry
 from rfork.errors import ForkError, Reason
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
-# Locks of folders do not reach across the hosts of a shared volume, so age counts too.
+# Locks of directories do not reach across the hosts of a shared volume, so age counts too.
 _ABANDONED_AFTER_SECONDS = 600
 
 
 def install(files: FileSet, caches: Iterable[Cache]) -> Counter[str]:
-    """Install the entries of these caches, and count them by cache. Raises ForkError.
+    """Install the entries of these caches, and count them by cache. It raises ForkError.
 
     All are written aside first, so a full disk installs none. Many processes may do this at once.
     """
@@ -32,7 +32,7 @@ def install(files: FileSet, caches: Iterable[Cache]) -> Counter[str]:
         (by_name[entry.cache], entry, views) for entry, views in files.contents if entry.cache in by_name
     ]
     staging: dict[str, Path] = {}
-    staged: list[tuple[Cache, Entry]] = []
+    staged: list[tuple[Cache, SetEntry]] = []
     try:
         with ExitStack() as stack:
             for cache, entry, views in wanted:
@@ -54,7 +54,7 @@ def install(files: FileSet, caches: Iterable[Cache]) -> Counter[str]:
 
 
 def _is_there(path: Path) -> bool:
-    """Libraries make an entry's folder before they look into it."""
+    """Libraries make an entry's directory before they look into it."""
     return path.is_symlink() or (any(path.iterdir()) if path.is_dir() else path.exists())
 
 
@@ -67,7 +67,7 @@ def _staging_folder(parent: Path) -> Iterator[Path]:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(other)
     with tempfile.TemporaryDirectory("", STAGING_PREFIX, parent, True) as name, _opened(name) as descriptor:
-        with suppress(OSError):  # NFS locks no folders.
+        with suppress(OSError):  # NFS locks no directories.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield Path(name)
 
@@ -81,7 +81,7 @@ def _opened(folder: Path | str, inside: int | None = None) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _stage(cache: Cache, entry: Entry, views: list[memoryview], packed_in: Path, staging: Path) -> None:
+def _stage(cache: Cache, entry: SetEntry, views: list[memoryview], packed_in: Path, staging: Path) -> None:
     for file, view in zip(entry.files, views, strict=True):
         path = staging / file.name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ _INTERMEDIATE = (".source", ".ttir", ".glir", ".ttgir", ".llir", ".ptx", ".amdgc
 
 
 def triton_folder(vllm_cache_root: Path) -> Path:
-    """Where Triton keeps its cache, once `pin_triton_folder` has run."""
+    """Return where Triton keeps its cache, once `pin_triton_folder` has run."""
     if chosen := os.environ.get("TRITON_CACHE_DIR"):
         return Path(chosen).absolute()
     if home := os.environ.get("TRITON_HOME"):
@@ -23,9 +23,9 @@ def triton_folder(vllm_cache_root: Path) -> Path:
 
 
 def pin_triton_folder(vllm_cache_root: Path) -> None:
-    """Keep this process's kernels in one folder. Call it before the model is built.
+    """Keep this process's kernels in one directory. Call it before the model is built.
 
-    Left alone, vLLM and Inductor move the folder as they compile, so a start that compiles no graph
+    Left alone, vLLM and Inductor move the directory as they compile, so a start that compiles no graph
     would look for its other kernels in the wrong place.
     """
     os.environ["TRITON_CACHE_DIR"] = str(triton_folder(vllm_cache_root))
@@ -60,13 +60,16 @@ def _members(group: bytes) -> list[str]:
 
 
 def deep_gemm_folder(vllm_cache_root: Path) -> Path:
-    """The variable may list many roots. DeepGEMM writes into the first."""
+    """Return the directory in which DeepGEMM keeps its kernels.
+
+    The variable may list many roots. DeepGEMM writes into the first.
+    """
     first = os.environ.get("DG_JIT_CACHE_DIR", "").partition(":")[0]
     return Path(first or vllm_cache_root / "deep_gemm") / "cache"
 
 
 class DeepGemmCache(KernelCache):
-    """Only `meta.json` holds absolute paths, and nothing reads it."""
+    """This cache holds DeepGEMM's kernels. Only `meta.json` holds absolute paths, and nothing reads it."""
 
     def select(self, entry: Path, files: list[Path]) -> list[Path]:
         if entry / "kernel.cubin" not in files:
@@ -75,7 +78,9 @@ class DeepGemmCache(KernelCache):
 
 
 class StartupPlans(WeaklyKeyedCache):
-    """A plan's key leaves out some of what it depends on, `--gpu-memory-utilization` above all.
+    """This cache holds vLLM's start-up plans, each with the size of the KV cache that profiling arrived at.
+
+    A plan's key leaves out some of what it depends on, `--gpu-memory-utilization` above all.
 
     Those `settings` are in this cache's name, so a peer with others still shares the rest of its set.
     """
@@ -86,7 +91,7 @@ class StartupPlans(WeaklyKeyedCache):
 
 
 def kernel_caches(vllm_cache_root: Path) -> list[Cache]:
-    """Those whose own keys decide what is used, so that they may come from a peer with other weights."""
+    """Return the caches whose own keys decide what is used, so that they may come from a peer with other weights."""
     return [
         TritonCache("triton", triton_folder(vllm_cache_root)),
         DeepGemmCache("deep_gemm", deep_gemm_folder(vllm_cache_root)),

@@ -15,18 +15,18 @@ from rfork.util.files import private_folder
 
 @dataclass(frozen=True)
 class CacheKey:
-    """The secret of those who may run each other's compiled code."""
+    """`CacheKey` is the secret of those who may run each other's compiled code."""
 
     secret: str = field(repr=False)
 
     @classmethod
     def of(cls, settings: Settings) -> "CacheKey":
-        """The one to seek and sign with. During a rotation it is the oldest, which every seed has."""
+        """Return the key to seek and sign with. During a rotation it is the oldest, which every seed has."""
         return cls.all_of(settings)[-1]
 
     @classmethod
     def all_of(cls, settings: Settings) -> list["CacheKey"]:
-        """Those that are set now, else this user's own on this host. Raises ForkError."""
+        """Return the keys that are set now, or else this user's own key on this host. It raises ForkError."""
         keys = settings.cache_keys() or [_key_of_this_host()]
         if {*keys} & {*settings.security.tokens()}:
             raise ForkError(Reason.NO_CACHE_KEY, "the cache key equals the token, which crosses the network")
@@ -34,11 +34,11 @@ class CacheKey:
 
     @property
     def id(self) -> str:
-        """Tells keys apart, so that nobody fetches, or waits for, what it could not check."""
+        """Return a name that tells keys apart, so that nobody fetches, or waits for, what it could not check."""
         return self.sign(b"rfork cache key id")[:16]
 
     def sign(self, message: bytes) -> str:
-        """The message's HMAC-SHA-256, in hex."""
+        """Return the message's HMAC-SHA-256, in hex."""
         return hmac.new(self.secret.encode(), message, hashlib.sha256).hexdigest()
 
 

@@ -29,8 +29,8 @@ _Label = Annotated[str, Field(max_length=4096)]
 _Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
-class File(Message):
-    """One regular file. Its `name` is relative to its cache's folder."""
+class SignedFile(Message):
+    """`SignedFile` is one regular file. Its `name` is relative to its cache's directory."""
 
     name: _Name
     size: Annotated[int, Field(ge=0, le=MAX_BYTES)]
@@ -39,12 +39,12 @@ class File(Message):
     mtime_ns: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
 
 
-class Entry(Message):
-    """A file or a folder of one cache, which is installed whole or not at all."""
+class SetEntry(Message):
+    """`SetEntry` is a file or a directory of one cache, which is installed whole or not at all."""
 
     cache: _Label
     name: _Name
-    files: Annotated[list[File], Field(min_length=1, max_length=MAX_FILES)]
+    files: Annotated[list[SignedFile], Field(min_length=1, max_length=MAX_FILES)]
 
     @model_validator(mode="after")
     def _check_files(self) -> Self:
@@ -54,7 +54,10 @@ class Entry(Message):
 
 
 class FileManifest(Manifest):
-    """Its one segment holds all files, end to end, and one byte more so that it is never empty."""
+    """A file manifest lists a signed set of files.
+
+    Its one segment holds all files, end to end, and one byte more so that it is never empty.
+    """
 
     version: Literal[1] = 1
     layout: Literal["files"] = FILES
@@ -64,7 +67,7 @@ class FileManifest(Manifest):
     """Where each cache lay when it was packed, for entries that hold absolute paths."""
     labels: Annotated[dict[_Label, _Label], Field(max_length=64)]
     """What else the signer vouches for, such as a commit."""
-    entries: Annotated[list[Entry], Field(max_length=MAX_FILES)]
+    entries: Annotated[list[SetEntry], Field(max_length=MAX_FILES)]
     signature: _Sha256
 
     @model_validator(mode="after")
@@ -80,27 +83,27 @@ class FileManifest(Manifest):
 
     @property
     def written_at(self) -> int:
-        """The latest `mtime_ns` of its files."""
+        """Return the latest `mtime_ns` of its files."""
         return max((file.mtime_ns for entry in self.entries for file in entry.files), default=0)
 
     def signed(self, key: CacheKey) -> Self:
-        """A copy with the signature of all its other fields."""
+        """Return a copy with the signature of all its other fields."""
         signature = key.sign(self.model_dump_json(exclude={"signature"}).encode())
         return self.model_copy(update={"signature": signature})
 
     def signed_anew(self, key: CacheKey) -> Self:
-        """The same set, as those who have only this key seek it. Check the present signature first."""
+        """Return the same set, as those who have only this key seek it. Check the present signature first."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}
         fields["identity"] = under_key(self.identity, key.id)
         return self.model_construct(**fields).signed(key)
 
     def check_signature(self, key: CacheKey) -> None:
-        """Raises ForkError unless a holder of the key wrote all of this."""
+        """Raise ForkError unless a holder of the key wrote all of this."""
         if not hmac.compare_digest(self.signature, self.signed(key).signature):
             raise ForkError(Reason.BAD_SIGNATURE, "the list of files is not signed with this cache key")
 
-    def contents(self, segment: memoryview) -> Iterator[tuple[Entry, list[memoryview]]]:
-        """Each entry, with the bytes of each of its files."""
+    def contents(self, segment: memoryview) -> Iterator[tuple[SetEntry, list[memoryview]]]:
+        """Return each entry, with the bytes of each of its files."""
         end = 0
         for entry in self.entries:
             yield entry, [segment[end : (end := end + file.size)] for file in entry.files]
@@ -112,12 +115,12 @@ class FileManifest(Manifest):
 def files_identity(
     kind: str, key: CacheKey, content: str | None, traits: Mapping[str, str], family: str | None = None
 ) -> Identity:
-    """That of a set of this `kind`. With no `content`, it matches any set of its `family`."""
+    """Return the identity of a set of files of this `kind`. With no `content`, it matches any set of its `family`."""
     own = {"layout": FILES, "files": kind, "cache_key": key.id}
     return Identity(content=content, weights_version=family, traits={**traits, **own})
 
 
 def under_key(identity: Identity, key_id: str = "") -> Identity:
-    """A set's identity under another cache key, or under none."""
+    """Return a set's identity under another cache key, or under none."""
     traits = identity.traits | {"cache_key": key_id}
     return Identity(content=identity.content, weights_version=identity.weights_version, traits=traits)

@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 30
 
 
 def platform_traits() -> dict[str, str]:
-    """Of this host and its libraries. `device_traits` has the accelerator's."""
+    """Return the identity's fields for this host and its libraries. `device_traits` has the accelerator's."""
     builds = {f"{name}_build": _build_of(found) for name in _LIBRARIES if (found := installed(name))}
     return {
         "cpu": f"{platform.machine()} {digest_of(instruction_set(Path('/proc/cpuinfo').read_text()))}",
@@ -34,7 +34,7 @@ def platform_traits() -> dict[str, str]:
 
 
 def instruction_set(cpuinfo: str) -> list[str]:
-    """The extensions that `-march=native` may use, given the text of /proc/cpuinfo."""
+    """Return the extensions that `-march=native` may use, given the text of /proc/cpuinfo."""
     line = re.search(r"^(flags|features|isa)\s*:(.*)", cpuinfo, re.MULTILINE | re.IGNORECASE)
     if not line:
         return sorted(set(re.findall(r"^cpu\s*:\s*(.*)", cpuinfo, re.MULTILINE)))
@@ -42,12 +42,12 @@ def instruction_set(cpuinfo: str) -> list[str]:
 
 
 def installed(name: str) -> metadata.Distribution | None:
-    """The distribution of that name, found without importing it."""
+    """Return the distribution of that name, found without importing it."""
     return next(iter(metadata.distributions(name=name)), None)
 
 
 def version_text(command: str) -> str:
-    """What a tool prints for `--version`, or `none`."""
+    """Return what a tool prints for `--version`, or `none`."""
     try:
         done = subprocess.run(
             [*shlex.split(command), "--version"],

@@ -28,7 +28,10 @@ def pin_inductor_folder(default: Path, family: str) -> Path:
 
 
 class InductorCache(Cache):
-    """Inductor's keys cover a kernel's source, so its entries may come from a peer with other weights."""
+    """This cache holds Inductor's kernels.
+
+    Inductor's keys cover a kernel's source, so its entries may come from a peer with other weights.
+    """
 
     def entries(self) -> Iterator[Path]:
         for part in sorted(self.folder.glob("[!.]*")):
@@ -51,10 +54,13 @@ class InductorCache(Cache):
 
 @dataclass
 class GraphCache(Cache):
-    """vLLM loads these with guards off, so they are right only for the very model that was traced."""
+    """This cache holds the engine's compiled graphs.
+
+    vLLM loads these with guards off, so they are right only for the very model that was traced.
+    """
 
     used: list[Path] = field(default_factory=list)
-    """This rank's folders."""
+    """This rank's directories."""
 
     def entries(self) -> list[Path]:
         return [path for path in dict.fromkeys(self.used) if path.is_relative_to(self.folder)]
@@ -68,20 +74,23 @@ class GraphCache(Cache):
 
 
 @dataclass(frozen=True)
-class Stamp:
-    """Beside an ahead-of-time artifact, a digest of all that it was compiled for. vLLM's key has gaps."""
+class GraphStamp:
+    """A stamp lies beside an ahead-of-time artifact, and holds a digest of all that it was compiled for.
+
+    vLLM's key has gaps.
+    """
 
     artifact: Path
 
     def read(self) -> str | None:
-        """None if there is none, or the artifact has been replaced since."""
+        """Return the stamp's digest, or None if there is none or the artifact has been replaced since."""
         with suppress(OSError, ValueError):
             compiled_for, digest = self._path.read_text().split()
             return compiled_for if digest == self._digest() else None
         return None
 
     def write(self, compiled_for: str) -> None:
-        """A read-only folder keeps what it has."""
+        """Stamp the artifact with this digest. A read-only directory keeps what it has."""
         if self.read() != compiled_for:
             with suppress(OSError):
                 self._path.write_text(f"{compiled_for} {self._digest()}\n")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from rfork.checkpoint.listings import Listed, list_azure, list_gcs, list_s3
+from rfork.checkpoint.listings import ListedObject, list_azure, list_gcs, list_s3
 from rfork.checkpoint.ranges import REQUEST_TIMEOUTS
 
 # boto3 renews what has less than 15 minutes left, so this never outlasts it.
@@ -29,16 +29,19 @@ _AZURITE = {
 
 
 class Bucket(NamedTuple):
-    """One bucket or container at one endpoint."""
+    """`Bucket` is one bucket or container at one endpoint."""
 
     url: str
     store: S3Store | GCSStore | AzureStore
-    list: Callable[[str], Iterator[Listed]]
+    list: Callable[[str], Iterator[ListedObject]]
     """The objects whose keys begin with a prefix."""
 
 
 def connect(scheme: str, name: str, prefix: str, timeout: float) -> Bucket:
-    """`timeout` limits each silence. Retries are left to the caller. Raises whatever the libraries do."""
+    """Open a client for the bucket.
+
+    `timeout` limits each silence. Retries are left to the caller. It raises whatever the libraries do.
+    """
     client = {
         "allow_http": True,  # Only an endpoint that the user named can be plain.
         "connect_timeout": timedelta(seconds=timeout),

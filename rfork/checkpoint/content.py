@@ -23,7 +23,7 @@ from rfork.util.log import logger
 
 @dataclass(frozen=True)
 class Selection:
-    """The files that a loader would open."""
+    """`Selection` is the files that a loader would open."""
 
     formats: tuple[str, ...]
     """This side's `storage_format`, and then the others that pick the same family of files."""
@@ -32,7 +32,10 @@ class Selection:
 
 
 class Content:
-    """The bytes of the selected files. Making one reads only samples. Failures are CheckpointErrors."""
+    """`Content` stands for the bytes of a checkpoint's selected files, and works out the names that identify them.
+
+    Making one reads only samples. Failures are CheckpointErrors.
+    """
 
     def __init__(self, select: Callable[[], Selection], settings: Settings) -> None:
         self._select = select
@@ -45,24 +48,24 @@ class Content:
 
     @property
     def name(self) -> str | None:
-        """The name that all who share this storage work out alike, or None if there are no files."""
+        """Return the name that all who share this storage work out alike, or None if there are no files."""
         remote = all(file.origin for file in self._selection.files.values())
         sampled = self.names.sampled if self._accepts_samples and not remote else None
         return sampled or next(iter(self.names.origins), None)
 
     @property
     def has_files(self) -> bool:
-        """Whether storage could be read. A commit of the hub has a name even if its files cannot be listed."""
+        """Return whether storage could be read. A commit of the Hub has a name even if its files cannot be listed."""
         return bool(self._selection.files)
 
     @property
     def nbytes(self) -> int:
-        """Of the files whose size is known."""
+        """Return the total size of the files whose size is known."""
         return sum(file.size or 0 for file in self._selection.files.values())
 
     @property
     def can_hash(self) -> bool:
-        """Whether `hash` would add a name."""
+        """Return whether `hash` would add a name."""
         files = self._selection.files.values()
         return (
             not self._hashed
@@ -72,17 +75,17 @@ class Content:
         )
 
     def open(self) -> dict[str, StoredFile]:
-        """The selected files, in order. Each reads the version that the names stand for, or raises."""
+        """Return the selected files, in order. Each reads the version that the names stand for, or raises."""
         return {name: file.open() for name, file in self._selection.files.items()}
 
     def matches(self, theirs: ContentNames) -> bool:
-        """Whether weights of these names may stand in for the files."""
+        """Return whether weights of these names may stand in for the files."""
         ours = self.names
         on_samples = self._accepts_samples and ours.sampled is not None and ours.sampled == theirs.sampled
         return on_samples or ours.proves_equal(theirs)
 
     def might_match(self, theirs: ContentNames) -> bool:
-        """Whether hashing, here or there, could still make them match."""
+        """Return whether hashing, here or there, could still make them match."""
         ours = self.names
         if ours.outline is None and ours.commit:  # The seed's hashes may yet show that it holds this commit.
             return theirs.hashing
@@ -130,12 +133,12 @@ class Content:
                 self.names = self.names.joined(ContentNames(origins=_origins(now)))
 
     def offered_names(self) -> OfferedNames:
-        """For weights that were read from these files."""
+        """Return the names to offer weights under that were read from these files."""
         can_sample = self.names.samples is not None and self.names.sampled is None
         return OfferedNames(self.names, self.all_names if self.can_hash or can_sample else None)
 
     def all_names(self) -> ContentNames:
-        """With those that take reading: for a seed to work out once it has published."""
+        """Return every name, including those that take reading. A seed works them out once it has published."""
         self.hash()
         try:
             return self.names.model_copy(update={"sampled": self.names.sampled or self._sampled_name()})
@@ -169,7 +172,7 @@ class Content:
             return new
         if new.local.path.is_symlink() or (old.sha256 and new.sha256 and old.sha256 != new.sha256):
             raise changed(new.local.path)
-        return old  # A cache without links keeps no record, but the file has only just come from the hub.
+        return old  # A cache without links keeps no record, but the file has only just come from the Hub.
 
     def _take(self, selection: Selection) -> None:
         self._selection, files = selection, selection.files
@@ -193,7 +196,7 @@ class Content:
 
 
 def checkpoint_identity(content: str | None, location: Location, settings: Settings) -> Identity:
-    """The identity under which rfork-seed offers a checkpoint as it is on disk."""
+    """Return the identity under which rfork-seed offers a checkpoint as it is on disk."""
     traits = {"layout": "checkpoint", **CONTENT_RULE}
     if settings.weights_version is not None:
         # A version alone would let two models that both call themselves "v1" be taken for each other.

@@ -45,7 +45,7 @@ _DIGEST_DIGITS = 16
 def file_digests(
     location: Location, settings: Settings, *, every_file: bool = False, weights: Collection[str] = ()
 ) -> dict[str, str]:
-    """The digest of each small file of a model, by name. A file that cannot be had is left out.
+    """Return the digest of each small file of a model, by name. A file that cannot be had is left out.
 
     Args:
         every_file: Whether the model's code may read any file, however large.
@@ -77,7 +77,7 @@ def file_digests(
 
 
 def digest_of_file(path: Path, settings: Settings) -> str | None:
-    """The digest of one file of any size. Raises CheckpointError."""
+    """Return the digest of one file of any size. It raises CheckpointError."""
     return _digest(LocalFolder(path.parent), path.name, settings, every_file=True)
 
 

@@ -19,7 +19,7 @@ _CHECKED_AT_ONCE_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class File:
-    """A file in a directory, on the Hub or in an object store."""
+    """`File` is a file in a directory, on the Hub or in an object store."""
 
     size: int | None = None
     origin: str | None = None
@@ -29,7 +29,9 @@ class File:
     remote: StoredFile | None = field(default=None, compare=False, repr=False)
 
     def open(self) -> StoredFile:
-        """This very version, to read ranges of. Raises CheckpointError if its size is not known."""
+        """Open this very version of the file, to read ranges of it. It raises CheckpointError if its size is
+        not known.
+        """
         if self.local:
             return self.local.open()
         if self.remote is None:
@@ -42,12 +44,12 @@ Files = dict[str, File]
 
 
 def hub_origin(commit: str, name: str) -> str:
-    """The `origin` of a file of the hub."""
+    """Return the `origin` of a file of the Hub."""
     return f"hub:{commit}/{name}"
 
 
 def describe_local(paths: Mapping[str, Path]) -> Files:
-    """Stamps and samples these files. Raises CheckpointError."""
+    """Stamp and sample these local files, and return their descriptions. It raises CheckpointError."""
     stamps, downloads = dict(zip(paths, take_stamps(list(paths.values())), strict=True)), Downloads()
     by_size = sorted(stamps, key=lambda name: stamps[name].size)
     totals = accumulate(stamps[name].size for name in by_size)

@@ -24,7 +24,7 @@ _SLOWEST_HASH_BYTES_A_SECOND = 10 << 20
 
 
 def remembered(file: LocalFile) -> str | None:
-    """The file's SHA-256, if it has been worked out before."""
+    """Return the file's SHA-256, if it has been worked out before."""
     for entry in _entries(file):
         if sha256 := _read_entry(entry, file):
             return sha256
@@ -39,7 +39,10 @@ def remembered(file: LocalFile) -> str | None:
 
 
 def hash_files(files: Sequence[LocalFile], timeout: float) -> dict[LocalFile, str]:
-    """Raises CheckpointError if a file changes, or if nothing arrives from storage for `timeout`."""
+    """Return the SHA-256 of each file.
+
+    It raises CheckpointError if a file changes, or if nothing arrives from storage for `timeout`.
+    """
     progress = Progress(f"hashing {files[0].path.parent}", sum(file.stamp.size for file in files))
     waiting, hashes = list(files), dict[LocalFile, str]()
     news: queue.SimpleQueue[int | CheckpointError] = queue.SimpleQueue()

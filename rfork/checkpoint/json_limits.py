@@ -14,7 +14,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def check_json_limits(text: bytes) -> None:
-    """Raises ValueError if the text has too many values or is nested too deeply. It need not be valid JSON."""
+    """Raise ValueError if the text has too many values or is nested too deeply. It need not be valid JSON."""
     structure, strings = _STRING.subn(b"", text, _MAX_VALUES)
     if max(strings, sum(map(structure.count, b",[{"))) >= _MAX_VALUES:
         raise ValueError(f"it has {_MAX_VALUES:,} values or more")

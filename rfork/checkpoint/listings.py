@@ -20,8 +20,8 @@ _AZURE_VERSION = "2023-11-03"
 _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|&#x0*1?[0-9a-fA-F];|&#0*(?:[12]?\d|3[01]);")
 
 
-class Listed(NamedTuple):
-    """One version of an object, as a listing shows it."""
+class ListedObject(NamedTuple):
+    """`ListedObject` is one version of an object, as a listing shows it."""
 
     key: str
     size: int
@@ -31,22 +31,24 @@ class Listed(NamedTuple):
     """In seconds since 1970, or 0 if the store does not say."""
 
 
-def list_s3(client: Any, bucket: str, prefix: str) -> Iterator[Listed]:
-    """Through a boto3 client, as vLLM does."""
+def list_s3(client: Any, bucket: str, prefix: str) -> Iterator[ListedObject]:
+    """List an S3 bucket through a boto3 client, as vLLM does."""
     for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
         for item in page.get("Contents", ()):
             modified = item["LastModified"].timestamp() if "LastModified" in item else 0
-            yield Listed(item["Key"], item["Size"], item.get("ETag", "").strip('"'), modified)
+            yield ListedObject(item["Key"], item["Size"], item.get("ETag", "").strip('"'), modified)
 
 
-def list_gcs(url: str, access: Mapping[str, Any], timeout: float, prefix: str) -> Iterator[Listed]:
-    """Through the XML API, whose ETags are the ones that reads are answered with."""
+def list_gcs(url: str, access: Mapping[str, Any], timeout: float, prefix: str) -> Iterator[ListedObject]:
+    """List a bucket of Google Cloud Storage through the XML API, whose ETags are the ones that reads are
+    answered with.
+    """
     query, headers = {"list-type": "2", "prefix": prefix}, _bearer(access)
     while True:
         page = _get_xml(url, query, headers, timeout)
         for item in page.iterfind("{*}Contents"):
             modified = datetime.fromisoformat(_text(item, "LastModified")).timestamp()
-            yield Listed(
+            yield ListedObject(
                 _text(item, "Key"), int(_text(item, "Size")), _text(item, "ETag").strip('"'), modified
             )
         if not (token := _text(page, "NextContinuationToken")):
@@ -54,8 +56,8 @@ def list_gcs(url: str, access: Mapping[str, Any], timeout: float, prefix: str) -
         query["continuation-token"] = token
 
 
-def list_azure(url: str, access: Mapping[str, Any], timeout: float, prefix: str) -> Iterator[Listed]:
-    """Through List Blobs. `access` holds the arguments of obstore's AzureStore."""
+def list_azure(url: str, access: Mapping[str, Any], timeout: float, prefix: str) -> Iterator[ListedObject]:
+    """List an Azure container through List Blobs. `access` holds the arguments of obstore's AzureStore."""
     query = {"restype": "container", "comp": "list"} | ({"prefix": prefix} if prefix else {})
     while True:
         headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": _AZURE_VERSION}
@@ -64,7 +66,7 @@ def list_azure(url: str, access: Mapping[str, Any], timeout: float, prefix: str)
         for item in page.iterfind("Blobs/Blob"):
             if _text(item, "ResourceType") != "directory":
                 is_encoded = item.find("Name[@Encoded='true']") is not None
-                yield Listed(
+                yield ListedObject(
                     unquote(_text(item, "Name")) if is_encoded else _text(item, "Name"),
                     int(_text(item, "Content-Length")),
                     _text(item, "Etag").strip('"'),

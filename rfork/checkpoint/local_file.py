@@ -17,7 +17,7 @@ _THIS_PROCESS = uuid.uuid4().hex
 
 @dataclass(frozen=True)
 class LocalFile:
-    """One version of a file. Two of these are equal only if the file has not changed between them."""
+    """`LocalFile` is one version of a file. Two of these are equal only if the file has not changed between them."""
 
     path: Path
     stamp: Stamp
@@ -29,14 +29,14 @@ class LocalFile:
 
     @classmethod
     def examine(cls, path: Path, stamp: Stamp, shared_hashes: Path | None) -> Self:
-        """The file with a stamp from `take_stamps`. Raises CheckpointError."""
+        """Return the file with a stamp from `take_stamps`. It raises CheckpointError."""
         with opened_unchanged(path, stamp) as file:
             blocks = None if track_writes(file) else digest_blocks(file)
             return cls(path, stamp, sample_file(file, stamp.size), blocks, shared_hashes)
 
     @property
     def key(self) -> str:
-        """A name that no other bytes have. It is equal on every host that mounts this very file."""
+        """Return a name that no other bytes have. It is equal on every host that mounts this very file."""
         if self.blocks is not None:
             return xxh3_128(self.blocks).hexdigest()
         if self.stamp.is_made_up:
@@ -45,5 +45,5 @@ class LocalFile:
         return digest_of([self.stamp, self.samples, self.stamp.is_coarse and str(self.path.resolve())])
 
     def open(self) -> DiskFile:
-        """This version, to read ranges of."""
+        """Open this version of the file, to read ranges of it."""
         return DiskFile(self.path, self.stamp, self.blocks)

@@ -1,4 +1,4 @@
-"""Where a checkpoint's files lie: a folder, or one commit of a model on the Hugging Face Hub."""
+"""Where a checkpoint's files lie: a directory, or one commit of a model on the Hugging Face Hub."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -16,11 +16,11 @@ from rfork.protocol.identity import COMMIT_NAME
 
 
 class Location(ABC):
-    """The files of one model."""
+    """A location is the place where one model's files lie."""
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Of all its files, relative to it."""
+        """Return the relative names of all its files."""
 
     @abstractmethod
     def locate(self, name: str) -> Path:
@@ -28,15 +28,15 @@ class Location(ABC):
 
     @abstractmethod
     def describe(self, names: Collection[str]) -> Files:
-        """As a storage load would find these files now. Nothing is downloaded."""
+        """Describe these files as a storage load would find them now. Nothing is downloaded."""
 
     def commit_name(self, files: Files) -> str | None:
-        """A name that needs no listing, if `files` are what default settings pick at a commit of the hub."""
+        """Return a name that needs no listing, if `files` are what default settings pick at a commit of the Hub."""
         return None
 
 
 class LocalFolder(Location):
-    """A folder."""
+    """This location is a local directory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -52,7 +52,10 @@ class LocalFolder(Location):
 
 
 class HubCommit(Location):
-    """A model of the hub. What its cache holds takes the place of the hub's file, as it does in a load."""
+    """This location is one commit of a model on the Hub.
+
+    What its cache holds takes the place of the Hub's file, as it does in a load.
+    """
 
     def __init__(self, repository: str, commit: str, cache: str | None = None, token: Token = None) -> None:
         from huggingface_hub import constants
@@ -62,7 +65,7 @@ class HubCommit(Location):
         self.commit = commit
         self.token = token
         self.listing: Files = {}
-        """Empty unless the hub has answered, or a record stands in for it."""
+        """Empty unless the Hub has answered, or a record stands in for it."""
         self.is_listed_in_full = True
         self.blob_ids: dict[str, str] = {}
         """Git's name for each file, if the Hub has listed them."""
@@ -75,7 +78,7 @@ class HubCommit(Location):
     def ask_hub(
         cls, repository: str, revision: str, timeout: float, cache: str | None = None, token: Token = None
     ) -> "HubCommit":
-        """The commit that a revision means, with its listing. Call it through `once` or `patiently`."""
+        """Return the commit that a revision means, with its listing. Call it through `once` or `patiently`."""
         from huggingface_hub import HfApi, RepoFile
 
         api = HfApi(token=token)
@@ -104,14 +107,14 @@ class HubCommit(Location):
         self.listing[name] = File(size, hub_origin(self.commit, name), sha256, remote=remote)
 
     def remote(self, name: str, size: int, timeout: float, download: Callable[[], Path] | None) -> HubFile:
-        """One file, as the Hub has it."""
+        """Return one file, as the Hub has it."""
         from huggingface_hub import hf_hub_url
 
         url = hf_hub_url(self.repository, name, revision=self.commit)
         return HubFile(f"{self.repository}/{name}", size, timeout, url, download, self.token)
 
     def cached(self) -> list[str]:
-        """The names of the files that have been downloaded."""
+        """Return the names of the files that have been downloaded."""
         names = files_under(self.snapshot) if self.snapshot.is_dir() else []
         return [name for name in names if (self.snapshot / name).exists()]
 
@@ -119,7 +122,10 @@ class HubCommit(Location):
         return sorted({*self.listing, *self.cached()})
 
     def locate(self, name: str) -> Path:
-        """It waits out an outage, but fails at once if this process has just given up on the Hub."""
+        """Download one small file, unless the cache has it.
+
+        It waits out an outage, but fails at once if this process has just given up on the Hub.
+        """
         if (cached := self.snapshot / name).exists():
             return cached
         if is_known_down():

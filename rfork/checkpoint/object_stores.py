@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from obstore import GetOptions
 
     from rfork.checkpoint.buckets import Bucket
-    from rfork.checkpoint.listings import Listed
+    from rfork.checkpoint.listings import ListedObject
 
 OBJECT_STORE_SCHEMES = ("s3://", "gs://", "az://")
 _EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
@@ -45,12 +45,12 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def is_object_uri(name: str) -> bool:
-    """Whether it names a place in an object store."""
+    """Return whether it names a place in an object store."""
     return name.lower().startswith(OBJECT_STORE_SCHEMES)
 
 
 class ObjectFolder(Location):
-    """All objects under a URI, as they were when it was made. Failures are CheckpointErrors."""
+    """`ObjectFolder` is all objects under a URI, as they were when it was made. Failures are CheckpointErrors."""
 
     def __init__(self, uri: str, timeout: float) -> None:
         self.uri = uri.rstrip("/")
@@ -74,15 +74,15 @@ class ObjectFolder(Location):
             ) from None
 
     def names(self) -> list[str]:
-        """Less the keys that are no plain relative paths, such as `a//b` or `../c`."""
+        """Return the objects' names, less those that are no plain relative paths, such as `a//b` or `../c`."""
         return list(filter(_is_plain, self.all_keys()))
 
     def all_keys(self) -> list[str]:
-        """Of all objects, relative to the URI. Each can be described."""
+        """Return the keys of all objects, relative to the URI. Each can be described."""
         return sorted(self._objects)
 
     def weight_files(self) -> list[str]:
-        """What vLLM reads of a bucket, in its order: every safetensors file, whatever an index says."""
+        """Return what vLLM reads of a bucket, in its order: every safetensors file, whatever an index says."""
         return [key for key in self.all_keys() if key.endswith(".safetensors") and "/" not in key]
 
     def describe(self, names: Collection[str]) -> Files:
@@ -148,7 +148,7 @@ class ObjectFolder(Location):
 
 
 class _Object(RemoteFile):
-    def __init__(self, name: str, bucket: "Bucket", listed: "Listed", timeout: float) -> None:
+    def __init__(self, name: str, bucket: "Bucket", listed: "ListedObject", timeout: float) -> None:
         super().__init__(name, listed.size, timeout)
         self.listed = listed
         self.version = [bucket.url, *listed]

@@ -21,11 +21,14 @@ _DIGEST_BYTES = 16
 
 
 class StorageError(ForkError, CheckpointError):
-    """A range could not be read. The reason is `storage_changed` if no other reader could do better."""
+    """This error means that a range could not be read.
+
+    The reason is `storage_changed` if no other reader could do better.
+    """
 
 
 class StoredFile(ABC):
-    """One version of one file. Any number of threads may read it at once, and it needs no closing."""
+    """`StoredFile` is one version of one file. Any number of threads may read it at once, and it needs no closing."""
 
     def __init__(self, name: str, size: int) -> None:
         self.name = name
@@ -35,7 +38,7 @@ class StoredFile(ABC):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill `buffer` with the bytes from `offset` on. Nothing is written to it after the call has ended.
 
-        Raises StorageError if storage fails, or if the file is too short or is no longer this version.
+        It raises StorageError if storage fails, or if the file is too short or is no longer this version.
         """
         if offset < 0 or offset + buffer.nbytes > self.size:
             raise StorageError(
@@ -47,7 +50,7 @@ class StoredFile(ABC):
             self._fill(offset, buffer.cast("B"))
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        """A short range, such as a header. It ends early where the file does."""
+        """Return a short range, such as a header. It ends early where the file does."""
         buffer = bytearray(max(0, min(nbytes, self.size - offset)))
         self.read_into(min(offset, self.size), memoryview(buffer))
         return bytes(buffer)
@@ -68,7 +71,7 @@ class StoredFile(ABC):
 
 
 class DiskFile(StoredFile):
-    """A file in a directory, pinned by its stamp, and by the result of `digest_blocks` if that is given.
+    """`DiskFile` is a file in a directory, pinned by its stamp, and by the result of `digest_blocks` if that is given.
 
     The kernel reads straight into the buffer, and cannot be interrupted: whoever waits for the thread that
     reads needs a deadline of its own, for a volume that hangs.
@@ -132,7 +135,7 @@ def digest_blocks(file: BinaryIO) -> bytes:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, without its advice and its debugging aids."""
+    """Return what a library's error says, without its advice and its debugging aids."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
@@ -144,11 +147,11 @@ REQUEST_TIMEOUTS = 30
 
 
 class Outage(Exception):
-    """A request failed in a way that another attempt may not."""
+    """This error means that a request failed in a way that another attempt may not."""
 
 
 class RemoteFile(StoredFile):
-    """A file behind ranged requests, each tried up to four times. `timeout` limits each silence."""
+    """`RemoteFile` is a file behind ranged requests, each tried up to four times. `timeout` limits each silence."""
 
     def __init__(self, name: str, size: int, timeout: float) -> None:
         super().__init__(name, size)

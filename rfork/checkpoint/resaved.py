@@ -15,7 +15,10 @@ _HARMLESS = {"null", "true", "false", "0", "{}", "[]"}
 
 @lru_cache(64)
 def real_differences(our_field: str | None, their_field: str | None) -> Differences:
-    """The keys that differ once defaults are filled in and old keys renamed. Without transformers, all that differ."""
+    """Return the keys that differ once defaults are filled in and old keys renamed.
+
+    Without transformers, all that differ.
+    """
     as_they_are = {FIELD: (our_field, their_field)}
     ours, theirs = parse_config(our_field), parse_config(their_field)
     if not (ours and theirs and (ours_saved := _saved_again(ours))):

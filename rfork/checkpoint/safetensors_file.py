@@ -40,12 +40,12 @@ _ODD_INTEGER = re.compile(r"-0(?!\d)|(?<!\d)\d{309}")
 
 
 class CheckpointError(RforkError):
-    """Weight files are missing or damaged."""
+    """This error means that weight files are missing or damaged."""
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
-    """One tensor, as the header lists it."""
+class HeaderEntry:
+    """`HeaderEntry` is one tensor, as the header lists it."""
 
     name: str
     dtype: str
@@ -62,18 +62,21 @@ class Entry:
 
 
 def is_lfs_pointer(file: BinaryIO) -> bool:
-    """Whether Git LFS has left a pointer in place of the file."""
+    """Return whether Git LFS has left a pointer in place of the file."""
     return os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER
 
 
-def read_entries(file: BinaryIO, path: Path) -> list[Entry]:
-    """The file's tensors, in the order of their bytes. Raises CheckpointError."""
+def read_entries(file: BinaryIO, path: Path) -> list[HeaderEntry]:
+    """Return the file's tensors, in the order of their bytes. It raises CheckpointError."""
     size = os.fstat(file.fileno()).st_size
     return parse_header(lambda offset, nbytes: os.pread(file.fileno(), nbytes, offset), size, path)
 
 
 def header_length(start: bytes, size: int, path: Path | str) -> int:
-    """The length of the JSON header of a file of `size` bytes that begins with `start`. Raises CheckpointError."""
+    """Return the length of the JSON header of a file of `size` bytes that begins with `start`.
+
+    It raises CheckpointError.
+    """
     if start.startswith(_LFS_POINTER):
         raise CheckpointError(
             f"{path} is a Git LFS pointer, not weights: run `git lfs pull` in its directory"
@@ -88,8 +91,8 @@ def header_length(start: bytes, size: int, path: Path | str) -> int:
     return length
 
 
-def parse_header(read: Callable[[int, int], bytes], size: int, path: Path | str) -> list[Entry]:
-    """Like `read_entries`, for a file of `size` bytes that is read through `read(offset, nbytes)`."""
+def parse_header(read: Callable[[int, int], bytes], size: int, path: Path | str) -> list[HeaderEntry]:
+    """Do as `read_entries` does, for a file of `size` bytes that is read through `read(offset, nbytes)`."""
     length = header_length(read(0, len(_LFS_POINTER)), size, path)
     text, end = read(8, length), 8 + length
     try:
@@ -110,7 +113,7 @@ def parse_header(read: Callable[[int, int], bytes], size: int, path: Path | str)
     return entries
 
 
-def _entries(text: bytes, data_start: int) -> list[Entry]:
+def _entries(text: bytes, data_start: int) -> list[HeaderEntry]:
     header = _strict_json(text)
     if not isinstance(header, tuple):
         raise ValueError("it is not a JSON object")
@@ -126,7 +129,7 @@ def _entries(text: bytes, data_start: int) -> list[Entry]:
     return list(entries.values())
 
 
-def _entry(name: str, fields: Any, data_start: int) -> Entry:
+def _entry(name: str, fields: Any, data_start: int) -> HeaderEntry:
     """The library's parser also takes the fields as an array, and a dtype as `{"F32": null}`."""
     if isinstance(fields, tuple):
         known = [pair for pair in fields if pair[0] in _FIELDS]
@@ -139,11 +142,11 @@ def _entry(name: str, fields: Any, data_start: int) -> Entry:
                 raise ValueError(
                     f"{printable(name)} has the unknown dtype {printable(dtype)}, or needs a newer rfork"
                 )
-            return Entry(name, dtype, tuple(shape), data_start + begin, end - begin)
+            return HeaderEntry(name, dtype, tuple(shape), data_start + begin, end - begin)
     raise ValueError(f"{printable(name)} does not have one valid dtype, shape and pair of offsets")
 
 
-def _bits(entry: Entry) -> int | None:
+def _bits(entry: HeaderEntry) -> int | None:
     """None if the product overflows on the way. Multiplying on would take minutes for a long shape."""
     bits = 1
     for factor in (*entry.shape, DTYPES[entry.dtype][1]):

@@ -26,12 +26,12 @@ def sample_file(file: BinaryIO, size: int) -> str:
 
 
 def sample_object(file: StoredFile) -> str:
-    """A few windows, since each takes a request."""
+    """Return a digest of a few windows of an object. Each window takes a request."""
     return xxh3_128(_windows(file.read, 0, file.size)).hexdigest()
 
 
 def sample_tensors(file: BinaryIO, path: Path) -> str:
-    """Windows in every tensor, which is what `content_check=sampled` compares."""
+    """Return a digest of windows in every tensor, which is what `content_check=sampled` compares."""
     digest = xxh3_128()
     if path.suffix == ".safetensors":
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)

@@ -23,7 +23,10 @@ _PICK_THE_SHARDS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "ru
 def choose_files(
     where: str, names: Collection[str], storage_format: str, locate: Callable[[str], Path]
 ) -> list[str]:
-    """In vLLM's order. `names` are the checkpoint's files, and `locate` gives the path of one that must be read."""
+    """Return the names of the weight files that vLLM would read, in its order.
+
+    `names` are the checkpoint's files, and `locate` gives the path of one that must be read.
+    """
     consolidated = storage_format == "mistral" or (storage_format == "auto" and _has_consolidated(names))
     pattern, index = _CONSOLIDATED if consolidated else _SHARDS
     names = {name for name in names if "/" not in name and not name.startswith(".")}
@@ -42,7 +45,9 @@ def choose_files(
 def complete_shards(
     where: str, found: set[str], index: str | None, locate: Callable[[str], Path]
 ) -> set[str]:
-    """The files that the index names, or else all that were found. Raises CheckpointError if one is missing."""
+    """Return the files that the index names, or else all that were found. It raises CheckpointError if one
+    is missing.
+    """
     if index is None:
         needed, why = found | _absent_shards(found), "the other shards' numbering"
     else:
@@ -69,7 +74,7 @@ def _absent_shards(found: set[str]) -> set[str]:
 
 
 def alike_formats(storage_format: str, names: Collection[str] | None) -> tuple[str, ...]:
-    """This format, and then `auto` or what `auto` stands for, if they pick the same family among `names`."""
+    """Return this format, and then `auto` or what `auto` stands for, if they pick the same family among `names`."""
     own = "hf" if storage_format in _PICK_THE_SHARDS else storage_format[:64]
     if names is None:
         return (own,)
@@ -78,7 +83,7 @@ def alike_formats(storage_format: str, names: Collection[str] | None) -> tuple[s
 
 
 def files_under(folder: Path) -> list[str]:
-    """The relative names of all files, but for hidden ones and those in hidden folders."""
+    """Return the relative names of all files, but for hidden ones and those in hidden directories."""
     names = []
     for child in sorted(folder.iterdir()):
         if child.name.startswith("."):
@@ -94,7 +99,7 @@ def files_under(folder: Path) -> list[str]:
 
 
 def has_weights(folder: Path) -> bool:
-    """Whether the folder itself holds weights in any form, and not just Git LFS pointers."""
+    """Return whether the directory itself holds weights in any form, and not just Git LFS pointers."""
     return any(
         path.suffix in WEIGHT_SUFFIXES and not path.name.startswith((".", *_TRAINING_STATE)) and is_real(path)
         for path in folder.iterdir()
@@ -102,7 +107,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def is_real(path: Path) -> bool:
-    """A file, and no Git LFS pointer."""
+    """Return whether this is a file, and no Git LFS pointer."""
     if not path.is_file():
         return False
     with open_regular(path) as file:
@@ -121,5 +126,5 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 
 def natural_order(name: str) -> list[int | str]:
-    """The key by which vLLM sorts a checkpoint's files."""
+    """Return the key by which vLLM sorts a checkpoint's files."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

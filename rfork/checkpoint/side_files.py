@@ -17,7 +17,7 @@ _DENSE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def config_traits(location: Location) -> dict[str, str]:
-    """The model's configuration, in Hugging Face's form and in Mistral's. Empty if it has neither."""
+    """Return the model's configuration, in Hugging Face's form and in Mistral's. Empty if it has neither."""
     names = location.names()
     configs = {field: _json(location, name) for field, name in _CONFIGS.items() if name in names}
     traits = {field: config_field(config) for field, config in configs.items()}
@@ -28,7 +28,9 @@ def config_traits(location: Location) -> dict[str, str]:
 
 
 def side_files_digest(location: Location, quantization_files: tuple[str, ...] = ()) -> str:
-    """Of quantization settings, and of the Dense layers that a sentence-transformers pooler reads itself."""
+    """Return a digest of the quantization settings, and of the Dense layers that a sentence-transformers
+    pooler reads.
+    """
     names = location.names()
     endings = _QUANTIZATION + quantization_files
     found = {name: _json(location, name) for name in names if "/" not in name and name.endswith(endings)}
@@ -41,7 +43,7 @@ def side_files_digest(location: Location, quantization_files: tuple[str, ...] = 
 
 
 def dense_files(location: Location) -> list[tuple[str | None, str | None]]:
-    """The names of each Dense layer's configuration and weights, or None for what is missing."""
+    """Return the names of each Dense layer's configuration and weights, or None for what is missing."""
     names, found = location.names(), []
     for folder in _dense_folders(location) if "modules.json" in names else ():
         paths = [posixpath.normpath(posixpath.join(folder, file)) for file in _DENSE_FILES]
@@ -51,13 +53,13 @@ def dense_files(location: Location) -> list[tuple[str | None, str | None]]:
 
 
 def check_dense_weights(location: Location) -> None:
-    """Raises CheckpointError if a Dense layer's files are missing: vLLM would leave the layer out."""
+    """Raise CheckpointError if a Dense layer's files are missing: vLLM would leave the layer out."""
     if not all(map(all, dense_files(location))):
         raise CheckpointError("the files of a Dense layer that modules.json names have not been downloaded")
 
 
 def config_depends_on_weights(location: Location) -> bool:
-    """Whether vLLM takes the dtype, or the choice of Mistral's format, from the weight files."""
+    """Return whether vLLM takes the dtype, or the choice of Mistral's format, from the weight files."""
     names = location.names()
     if "params.json" in names or "config.json" not in names:
         return True

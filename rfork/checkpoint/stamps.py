@@ -84,7 +84,7 @@ _NOT_FILES = {stat.S_IFDIR: "directory", stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "s
 
 
 class Stamp(NamedTuple):
-    """A file's metadata, less its device number, which differs between the hosts of a shared volume."""
+    """`Stamp` is a file's metadata, less its device number, which differs between the hosts of a shared volume."""
 
     size: int
     mtime: int
@@ -95,23 +95,23 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, file: BinaryIO) -> Self:
-        """Of an open file, since NFS asks the server anew on opening, and not on `stat`."""
+        """Return the stamp of an open file. NFS asks the server anew on opening, and not on `stat`."""
         info = os.fstat(file.fileno())
         return cls(info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino)
 
     @property
     def is_coarse(self) -> bool:
-        """Whether the file system keeps whole seconds."""
+        """Return whether the file system keeps whole seconds."""
         return self.ctime % SECOND == 0
 
     @property
     def is_made_up(self) -> bool:
-        """Whether the time says nothing of the file's history."""
+        """Return whether the time says nothing of the file's history."""
         return self.ctime < _EARLIEST_REAL_TIME
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """Open a file for unbuffered reading. Raises OSError for a FIFO, a device or a directory, without blocking."""
+    """Open a file for unbuffered reading. It raises OSError for a FIFO, a device or a directory, without blocking."""
     _check_regular(path, path.stat())  # Merely opening a device can have an effect.
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -134,7 +134,7 @@ def _check_regular(path: Path, info: os.stat_result) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """The value in a JSON file. Raises CheckpointError, quickly, whatever is wrong with the file."""
+    """Return the value in a JSON file. It raises CheckpointError, quickly, whatever is wrong with the file."""
     with unreadable_named(path), open_regular(path) as file:
         if (size := os.fstat(file.fileno()).st_size) > MAX_JSON_BYTES:
             raise CheckpointError(f"{path} has {size} bytes, too many for a JSON file: download it again")
@@ -147,7 +147,9 @@ def read_json(path: Path) -> Any:
 
 
 def take_stamps(paths: Sequence[Path]) -> list[Stamp]:
-    """Returns once the file system's clock has moved on: an edit in a stamp's own tick would not show."""
+    """Stamp these files, and wait until the file system's clock has moved on: an edit in a stamp's own tick would not
+    show.
+    """
     stamps = threads.map_parallel("stamp", _stamp, paths, READERS)
     if stamps:
         recent = time.time_ns() - CLOCK_SKEW
@@ -164,7 +166,7 @@ def _stamp(path: Path) -> Stamp:
 
 @contextmanager
 def opened_unchanged(path: Path, stamp: Stamp) -> Iterator[BinaryIO]:
-    """Raises CheckpointError unless the file has this stamp both before and after it is read."""
+    """Open a file, and raise CheckpointError unless it has this stamp both before and after it is read."""
     with unreadable_named(path), open_regular(path) as file:
         if Stamp.of(file) != stamp:
             raise changed(path)
@@ -175,13 +177,13 @@ def opened_unchanged(path: Path, stamp: Stamp) -> Iterator[BinaryIO]:
 
 
 def changed(path: Path | str) -> CheckpointError:
-    """The error for a file that did not hold still."""
+    """Return the error for a file that did not hold still."""
     return CheckpointError(f"{path} changed while it was being read: start again once nothing writes to it")
 
 
 @contextmanager
 def unreadable_named(path: Path | str) -> Iterator[None]:
-    """Turns an OSError into a CheckpointError that names the file."""
+    """Turn an OSError into a CheckpointError that names the file."""
     try:
         yield
     except OSError as error:

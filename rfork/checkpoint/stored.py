@@ -15,7 +15,7 @@ from rfork.checkpoint.content import Content, Selection
 from rfork.checkpoint.locations import LocalFolder, Location
 from rfork.checkpoint.object_stores import OBJECT_STORE_SCHEMES, ObjectFolder, is_object_uri
 from rfork.checkpoint.ranges import DiskFile, StoredFile
-from rfork.checkpoint.safetensors_file import DTYPES, CheckpointError, Entry, parse_header
+from rfork.checkpoint.safetensors_file import DTYPES, CheckpointError, HeaderEntry, parse_header
 from rfork.checkpoint.selection import (
     INDEX,
     alike_formats,
@@ -40,7 +40,7 @@ _MAX_NAME_LENGTH = 4096
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
-    """One tensor, and where in which file it lies."""
+    """`StoredTensor` is one tensor, and where in which file it lies."""
 
     name: str
     dtype: str
@@ -52,7 +52,7 @@ class StoredTensor:
 
 
 def check_storage_format(storage_format: str) -> None:
-    """Raises SettingsError unless the format reads safetensors as the default loader does."""
+    """Raise SettingsError unless the format reads safetensors as the default loader does."""
     if storage_format not in _FORMATS:
         raise SettingsError(
             f"rfork-seed cannot read `storage_format` {storage_format}: use one of {', '.join(_FORMATS)}"
@@ -78,7 +78,7 @@ def list_tensors(files: Mapping[str, StoredFile]) -> list[StoredTensor]:
 
 
 def list_local_tensors(paths: list[Path]) -> list[StoredTensor]:
-    """Of files that are at hand, as they are now."""
+    """List the tensors of files that are at hand, as they are now."""
     files = {}
     for path in paths:
         if path.is_symlink() and not path.exists():
@@ -90,11 +90,11 @@ def list_local_tensors(paths: list[Path]) -> list[StoredTensor]:
     return list_tensors(files)
 
 
-def _entries(file: StoredFile) -> list[Entry]:
+def _entries(file: StoredFile) -> list[HeaderEntry]:
     return parse_header(file.read, file.size, file.name)
 
 
-def _checked(entry: Entry, file: StoredFile) -> StoredTensor:
+def _checked(entry: HeaderEntry, file: StoredFile) -> StoredTensor:
     (dtype, bits), shape = DTYPES[entry.dtype], entry.shape
     if not dtype or (bits == 4 and shape[-1] % 2):
         raise CheckpointError(f"{file.name}: torch cannot hold {entry}: convert the checkpoint")
@@ -113,7 +113,10 @@ def _checked(entry: Entry, file: StoredFile) -> StoredTensor:
 
 
 class Checkpoint:
-    """Making one checks all that can be checked quickly. Failures are CheckpointErrors."""
+    """A checkpoint is a model's weights in storage.
+
+    Making one checks all that can be checked quickly. Failures are CheckpointErrors.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -128,7 +131,10 @@ class Checkpoint:
 
 
 class Folder(Checkpoint):
-    """A MODEL that is a folder. With a `weights_version` it may lack the weights, which a peer then supplies."""
+    """`Folder` is a MODEL that is a directory.
+
+    With a `weights_version` it may lack the weights, which a peer then supplies.
+    """
 
     def __init__(self, name: str, path: Path, settings: Settings) -> None:
         super().__init__(name)
@@ -159,7 +165,7 @@ class Folder(Checkpoint):
 
 
 class BucketModel(Checkpoint):
-    """A MODEL that is a URI. Its files are those that vLLM reads of a bucket."""
+    """`BucketModel` is a MODEL that is a URI. Its files are those that vLLM reads of a bucket."""
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name)
@@ -179,7 +185,10 @@ _FAST_SECONDS = 0.002
 
 
 def is_slow(files: Collection[StoredFile]) -> bool:
-    """True of all but a volume that gives 500 MB/s to a single read, as the page cache does. Raises StorageError."""
+    """Return whether sharing the reading pays.
+
+    It does unless a volume gives 500 MB/s to one read, as the page cache does. It raises StorageError.
+    """
     if not all(isinstance(file, DiskFile) for file in files):
         return True
     random, buffer = SystemRandom(), memoryview(bytearray(b"\1") * _PROBE_BYTES)
@@ -195,7 +204,10 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
 
 def open_checkpoint(name: str, settings: Settings, *, waits: bool = True) -> Checkpoint:
-    """Checks all that can be checked quickly. If it `waits`, it outlasts an outage of the Hub. Raises RforkError."""
+    """Open a checkpoint by its name, and check all that can be checked quickly.
+
+    If it `waits`, it outlasts an outage of the Hub. It raises RforkError.
+    """
     check_storage_format(settings.storage_format)
     if is_object_uri(name):
         return BucketModel(name, settings)

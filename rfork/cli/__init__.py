@@ -44,7 +44,10 @@ def _parse() -> argparse.Namespace:
 
 
 def main() -> int:
-    """The `rfork` command. 0 if all is well, 1 if the command found or met a failure, 2 for a bad flag or setting."""
+    """Run the `rfork` command.
+
+    Return 0 if all is well, 1 if it found or met a failure, and 2 for a bad flag or setting.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model's name may hold letters that this terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)

@@ -17,7 +17,7 @@ _NO_SEED = ForkError(Reason.BAD_RESPONSE, "it has no rfork status: a planner, vL
 
 @dataclass(frozen=True)
 class SeedState:
-    """What one seed offers, and its recent loads."""
+    """`SeedState` says what one seed offers, and its recent loads."""
 
     status: Status
     reports: list[Report]
@@ -25,7 +25,7 @@ class SeedState:
 
 @dataclass
 class Census:
-    """All that the seeds and the discovery methods answered."""
+    """`Census` holds all that the seeds and the discovery methods answered."""
 
     sources: dict[str, list[str] | ForkError] = field(default_factory=dict)
     """The seeds that each discovery method named."""
@@ -37,19 +37,19 @@ class Census:
 
     @property
     def outages(self) -> dict[str, ForkError]:
-        """The failures, but for pods that have not started or have gone."""
+        """Return the failures, but for pods that have not started or have gone."""
         return {source: error for source, error in self.failures.items() if source not in self.absent}
 
     @property
     def failures(self) -> dict[str, ForkError]:
-        """Of the discovery methods and the seeds."""
+        """Return the failures of the discovery methods and of the seeds."""
         return {
             label: found for label, found in self.sources.items() if isinstance(found, ForkError)
         } | self.silent
 
 
 def take_census(settings: Settings) -> Census:
-    """Of the seeds that `settings` lead to, and the other ranks of their instances."""
+    """Ask the seeds that `settings` lead to, and the other ranks of their instances."""
     with PeerTable(settings) as peers:
         survey = peers.survey_everyone().wait()
     discovery, failures, client = peers.discovery, survey.failures, peers.client

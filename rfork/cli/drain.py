@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.terminal import complain, say
-from rfork.discovery.local import Record, drain_seeds, local_records
+from rfork.discovery.local import SeedRecord, drain_seeds, local_records
 from rfork.discovery.peers import PeerTable
 from rfork.errors import ForkError, Reason
 from rfork.protocol.messages import Drained, Status
@@ -64,8 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _choose(
-    records: list[Record], settings: Settings, targets: list[str], only_replicas: bool
-) -> tuple[list[Record], list[str]]:
+    records: list[SeedRecord], settings: Settings, targets: list[str], only_replicas: bool
+) -> tuple[list[SeedRecord], list[str]]:
     """Those to drain, and a complaint for each seed that might be meant but does not say what it is."""
     addressed = {t: {r.url for r in records if _is_at(r.url, t)} for t in targets}
     by_address = bool(targets) and all(addressed.values())

@@ -20,12 +20,12 @@ _KEY_DIGITS = 12  # As in the metrics' `key` label.
 
 
 def joined(*sections: Section) -> Section:
-    """With an empty line between each two."""
+    """Join the parts of an output, with an empty line between each two."""
     return [part for section in sections if section for part in (sentence(), *section)][1:]
 
 
 def models(census: Census) -> Section:
-    """One row for each pool of seeds that hold the same weights."""
+    """Return one row for each pool of seeds that hold the same weights."""
     pools: dict[tuple[object, ...], list[Offer]] = defaultdict(list)
     offers = [offer for seed in census.seeds.values() for offer in seed.status.offers]
     for offer in sorted(offers, key=_name):
@@ -46,7 +46,7 @@ def models(census: Census) -> Section:
 
 
 def caches(census: Census) -> Section:
-    """One row for each set of files, with the models of the replicas that offer it."""
+    """Return one row for each set of files, with the models of the replicas that offer it."""
     sets: dict[tuple[str, str], list[tuple[Offer, Status]]] = defaultdict(list)
     for seed in census.seeds.values():
         for offer in seed.status.file_offers:
@@ -73,7 +73,7 @@ def caches(census: Census) -> Section:
 
 
 def starts_of(seed: SeedState) -> list[Loading]:
-    """Its loads, or else a vLLM worker that has its weights and is not yet warm."""
+    """Return the seed's loads, or else the start of a vLLM worker that has its weights and is not yet warm."""
     return seed.status.loads or [
         Loading.model_construct(model=r.model, rank=r.rank, phase=WARMING_UP, seconds=0)
         for r in seed.reports[:1]
@@ -82,7 +82,7 @@ def starts_of(seed: SeedState) -> list[Loading]:
 
 
 def loading(census: Census) -> Section:
-    """One row for each rank that is starting."""
+    """Return one row for each rank that is starting."""
     return _section(
         ("LOADING ON", "SEED", "MODEL", "RANK", "PHASE", "SECONDS", "PROGRESS", ""),
         (
@@ -102,7 +102,7 @@ def loading(census: Census) -> Section:
 
 
 def seeds(census: Census) -> Section:
-    """One row for each offer, and for each seed that has none or is silent."""
+    """Return one row for each offer, and for each seed that has none or is silent."""
     rows = [(url, *row) for url, seed in sorted(census.seeds.items()) for row in _seed_rows(seed.status)]
     rows += [
         (url, styled(why.reason, BAD))
@@ -114,7 +114,7 @@ def seeds(census: Census) -> Section:
 
 
 def versions(census: Census) -> Section:
-    """One row for each replica that takes live updates."""
+    """Return one row for each replica that takes live updates."""
     return _section(
         ("REPLICA", "SERVES", "VERSION", "DIGEST", "UPDATES", "FAILED", "TARGET"),
         (
@@ -134,7 +134,7 @@ def versions(census: Census) -> Section:
 
 
 def loads(census: Census, most_forks: int) -> Section:
-    """The last loads, and all earlier ones that did not simply fork."""
+    """Return the last loads, and all earlier ones that did not simply fork."""
     known = [(url, report) for url, seed in census.seeds.items() for report in seed.reports]
     known.sort(key=lambda load: load[1].started_at)
     # The one pod that read storage must not scroll away behind a hundred that forked.
@@ -164,7 +164,7 @@ def loads(census: Census, most_forks: int) -> Section:
 
 
 def problems(census: Census) -> Section:
-    """One line for each seed or discovery method that failed."""
+    """Return one line for each seed or discovery method that failed."""
     lines: Section = [sentence(f"{source}: {error}", BAD) for source, error in census.outages.items()]
     if census.absent:
         lines.append(

@@ -19,7 +19,7 @@ from rfork.protocol.models import (
     MODELS_ROUTE,
     OPENING_SECONDS,
     Dropped,
-    Model,
+    HeldModel,
     Models,
     Refusal,
     same_name,
@@ -155,14 +155,16 @@ def _list(stores: _Stores, arguments: argparse.Namespace) -> None:
                 say(f"  {model.id} failed: {model.error}")
 
 
-def _row(model: Model) -> tuple[object, ...]:
+def _row(model: HeldModel) -> tuple[object, ...]:
     name = f"{model.name} (version {model.weights_version})" if model.weights_version else model.name
     return model.id, model.state, format_bytes(model.bytes), model.readers, format_time(model.added_at), name
 
 
 def _add(stores: _Stores, arguments: argparse.Namespace) -> None:
     version = {"weights_version": arguments.weights_version} if arguments.weights_version else {}
-    waiting = stores.ask(stores.urls, "POST", Model, OPENING_SECONDS + 10, name=arguments.model, **version)
+    waiting = stores.ask(
+        stores.urls, "POST", HeldModel, OPENING_SECONDS + 10, name=arguments.model, **version
+    )
     deadline, tell = time.monotonic() + arguments.timeout, _teller()
     while True:
         for url, model in waiting.items():
@@ -182,7 +184,7 @@ def _add(stores: _Stores, arguments: argparse.Namespace) -> None:
         waiting = {url: _latest(waiting[url], listing) for url, listing in listings.items()}
 
 
-def _latest(model: Model, listing: Models) -> Model:
+def _latest(model: HeldModel, listing: Models) -> HeldModel:
     gone = model.model_copy(update={"state": "dropped"})
     return next((other for other in reversed(listing.models) if other.id == model.id), gone)
 

@@ -15,11 +15,11 @@ _MAX_BYTES = 16 << 20
 
 
 class NotAReport(RforkError):
-    """A file could not be read as a load report."""
+    """This error means that a file could not be read as a load report."""
 
 
 def read_reports(path: Path) -> list[Report]:
-    """One report, or a seed's list of recent ones."""
+    """Read a file that holds one report, or a seed's list of recent ones."""
     document = _parse(_read(path))
     listed = document.get("reports") if isinstance(document, dict) else None
     return [_as_report(item) for item in (listed if isinstance(listed, list) else [document])]

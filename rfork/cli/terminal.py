@@ -37,22 +37,22 @@ def complain(line: str) -> None:
 
 
 def styled(text: object, style: str = "", limit: int = _MAX_CELL) -> Text:
-    """A cell. Neither the terminal nor rich finds a command in it."""
+    """Return a table's cell, in a style. Neither the terminal nor rich finds a command in it."""
     return Text(printable(str(text), limit), style)
 
 
 def sentence(text: str = "", style: str = "") -> Text:
-    """A line between tables."""
+    """Return a line between tables."""
     return styled(text, style, _MAX_LINE)
 
 
 def bar(done: float, total: float) -> ProgressBar:
-    """A cell that shows progress."""
+    """Return a cell that shows progress."""
     return ProgressBar(max(total, 1), done, _BAR_WIDTH, complete_style=BUSY, finished_style=GOOD)
 
 
 def grid(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A table for `show` or `live`. A cell is a `bar`, `styled`, or any value. A row may be short."""
+    """Return a table for `show` or `live`. A cell is a `bar`, `styled`, or any value. A row may be short."""
     columns = (Column(styled(title), no_wrap=True) for title in heading)
     drawn = Table(*columns, box=None, pad_edge=False, header_style="bold")
     for row in rows:
@@ -75,13 +75,13 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]], indent: str 
 
 
 def can_redraw() -> bool:
-    """Whether standard output is a terminal on which `live` shows anything."""
+    """Return whether standard output is a terminal on which `live` shows anything."""
     return _console().is_interactive
 
 
 @contextmanager
 def live() -> Iterator[Callable[[RenderableType], None]]:
-    """Gives a function that draws in place of what it drew before. The last stays. A pipe gets nothing."""
+    """Give a function that draws in place of what it drew before. The last stays. A pipe gets nothing."""
     if not can_redraw():
         yield lambda _: None
         return
@@ -102,7 +102,7 @@ class _Cropped:
 
 
 def format_time(seconds: float) -> str:
-    """A Unix time in ISO 8601, in UTC."""
+    """Format a Unix time in ISO 8601, in UTC."""
     try:
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
     except (OverflowError, ValueError, OSError):
@@ -118,7 +118,10 @@ _ALL_BARS_WIDTH = 48
 
 
 def draw(columns: Sequence[tuple[str, Timeline]], indent: str = "") -> None:
-    """Each column has a title. All share one scale, and each bar begins where the one above it ends."""
+    """Draw timelines as bars, side by side.
+
+    Each column has a title. All share one scale, and each bar begins where the one above it ends.
+    """
     longest = max(sum(timeline.stages.values()) for _, timeline in columns)
     cells_a_second = max(_ALL_BARS_WIDTH // len(columns), 8) / max(longest, 1e-3)
     bars = [_bars(timeline, cells_a_second) for _, timeline in columns]

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.terminal import say, table
 from rfork.errors import printable
-from rfork.protocol.updates import Progress
+from rfork.protocol.updates import UpdateProgress
 from rfork.settings.flags import add_settings, resolve_settings, typed_settings
 from rfork.updates.fleet import Aim, Fleet
 from rfork.updates.rollout import Rollout, UpdateResult, order_for
@@ -54,7 +54,7 @@ def add_aim(parser: argparse.ArgumentParser) -> None:
 
 
 def aim_of(arguments: argparse.Namespace) -> Aim:
-    """What the flags of `add_aim`, and `--count`, say."""
+    """Return what the flags of `add_aim`, and `--count`, say."""
     names_seeds, count = "seeds" in typed_settings(arguments), getattr(arguments, "count", None)
     return Aim(arguments.served_name, names_seeds, count, arguments.at_a_time, arguments.dry_run)
 
@@ -84,13 +84,13 @@ def _count(text: str) -> int:
 
 
 class ProgressLines:
-    """One on standard error when a replica moves on, and now and then while bytes move."""
+    """`ProgressLines` prints a line on standard error when a replica moves on, and now and then while bytes move."""
 
     def __init__(self) -> None:
         self._states: Counter[str] = Counter()
         self._shown_at = 0.0
 
-    def __call__(self, replicas: Mapping[str, Progress]) -> None:
+    def __call__(self, replicas: Mapping[str, UpdateProgress]) -> None:
         states = Counter[str](progress.state for progress in replicas.values())
         if states == self._states and time.monotonic() - self._shown_at < _EVERY_SECONDS:
             return
@@ -109,7 +109,9 @@ def _show(results: list[UpdateResult]) -> None:
     )
     for result in results:
         if result.state == "failed":
-            say(f"{result.url}: {Progress(state='failed', reason=result.reason, detail=result.detail).error}")
+            say(
+                f"{result.url}: {UpdateProgress(state='failed', reason=result.reason, detail=result.detail).error}"
+            )
         elif result.streamed:
             say(f"{result.url}: streamed during the pause: {result.detail}")
 

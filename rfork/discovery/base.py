@@ -11,7 +11,7 @@ from rfork.report import Report
 
 @dataclass(frozen=True)
 class LeaseHolder:
-    """The outcome of one round of the election of a storage reader."""
+    """`LeaseHolder` is the outcome of one round of the election of a storage reader."""
 
     holder: str | None
     """URL of the replica that reads storage, or None if nobody does."""
@@ -20,7 +20,10 @@ class LeaseHolder:
 
 
 class Discovery(ABC):
-    """One process uses one instance, from several threads. Failures are ForkErrors, within a deadline."""
+    """A discovery method names the peers that are worth asking.
+
+    One process uses one instance, from several threads. Failures are ForkErrors, within a deadline.
+    """
 
     is_keyed = False
     """Whether what `find` gives depends on the identity, so that each name of its content is worth asking for."""
@@ -28,19 +31,24 @@ class Discovery(ABC):
     """Whether the last `find` may have missed seeds that the next will name. Never true for long."""
 
     def find(self, identity: Identity) -> list[str]:
-        """URLs worth asking for `identity`, best first. They are hints: each seed's own status decides.
+        """Return the URLs that are worth asking for `identity`, best first.
+
+        They are hints: each seed's own status decides.
 
         With no match, a few seeds of similar weights let the report say what differs.
         """
         return self.everyone()
 
     def find_again(self, identities: Sequence[Identity]) -> list[str] | None:
-        """`find` for any of these, for a caller that polls. None if it is too soon for the answer to be new."""
+        """Do as `find` does for any of these identities, for a caller that polls.
+
+        It returns None if it is too soon for the answer to be new.
+        """
         return [url for identity in identities for url in self.find(identity)]
 
     @abstractmethod
     def everyone(self) -> list[str]:
-        """URLs of all known seeds."""
+        """Return the URLs of all known seeds."""
 
     def announce(self, status: Status) -> None:  # noqa: B027
         """Make this process findable, with its offers as they are now. Never blocks on the network."""
@@ -62,7 +70,7 @@ class Discovery(ABC):
         """Free the claim of a replica that has stalled or died, if it still holds it."""
 
     def release(self, identity: Identity) -> None:  # noqa: B027
-        """This load has ended: give up its claim and whatever `find` leased."""
+        """Give up the claim of a load that has ended, and whatever `find` has leased for it."""
 
     def close(self) -> None:  # noqa: B027
         """Withdraw the announcement and release everything."""

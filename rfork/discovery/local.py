@@ -25,8 +25,8 @@ from rfork.util.threads import ask_each
 _CLOSING_SECONDS = 5
 
 
-class Record(Message):
-    """What a seed's file holds."""
+class SeedRecord(Message):
+    """`SeedRecord` is the content of a seed's file."""
 
     version: Literal[1] = 1
     url: Url
@@ -35,14 +35,17 @@ class Record(Message):
 
 
 class Registration:
-    """A seed's file. The kernel drops its lock when the process dies, which marks the file as stale."""
+    """A registration is a seed's file on this host.
 
-    def __init__(self, record: Record) -> None:
+    The kernel drops its lock when the process dies, which marks the file as stale.
+    """
+
+    def __init__(self, record: SeedRecord) -> None:
         self._record = record
         self._written: tuple[Path, BinaryIO] | None = None
 
     def ensure(self) -> None:
-        """Write the file, unless it is there: a cleaner of temporary files may remove it. Raises ForkError."""
+        """Write the file, unless it is there: a cleaner of temporary files may remove it. It raises ForkError."""
         with suppress(OSError):
             if self._written and self._written[0].exists():
                 return
@@ -70,8 +73,8 @@ class Registration:
                 path.unlink()
 
 
-def local_records(among: Collection[Path] | None = None) -> list[Record]:
-    """Of the living seeds. `among` limits them to those with one of these files."""
+def local_records(among: Collection[Path] | None = None) -> list[SeedRecord]:
+    """Return the records of this user's living seeds. `among` limits them to those with one of these files."""
     records, folder = [], private_folder()
     try:
         paths = sorted(folder.resolve().glob("*.json"))
@@ -85,7 +88,7 @@ def local_records(among: Collection[Path] | None = None) -> list[Record]:
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    records.append(Record.model_validate_json(file.read(4096)))
+                    records.append(SeedRecord.model_validate_json(file.read(4096)))
                 else:
                     path.unlink()
         except (OSError, ValidationError):
@@ -94,12 +97,12 @@ def local_records(among: Collection[Path] | None = None) -> list[Record]:
 
 
 def drain_seeds(
-    records: list[Record], security: Security, seconds: float
-) -> dict[Record, Drained | ForkError]:
+    records: list[SeedRecord], security: Security, seconds: float
+) -> dict[SeedRecord, Drained | ForkError]:
     """Withdraw them for good, all at once. Their readers have `seconds` to finish."""
     client = Client(security, seconds + _CLOSING_SECONDS)
 
-    def drain(record: Record) -> Drained:
+    def drain(record: SeedRecord) -> Drained:
         query, headers = {"timeout": seconds}, {"Drain-Secret": record.drain_secret}
         return client.request("POST", record.url, DRAIN_ROUTE, query=query, headers=headers).parsed(Drained)
 
@@ -107,14 +110,18 @@ def drain_seeds(
 
 
 class SameHost(Discovery):
-    """Finds the seeds that have a file in the folder."""
+    """`SameHost` finds the seeds that have a file in the directory."""
 
     def everyone(self) -> list[str]:
         return [record.url for record in local_records()]
 
 
 def drain_workers(engines: Iterable[BaseProcess], security: Security, seconds: float) -> None:
-    """`engines` are processes. A worker is known by the seed's file that it holds open."""
+    """Withdraw the seeds of an instance's workers.
+
+    On SIGTERM, vLLM gives them no time to do so themselves. `engines` are processes. A worker is known by the seed's
+    file that it holds open.
+    """
     held = set()
     for engine in engines:
         with suppress(psutil.Error):

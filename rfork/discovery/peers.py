@@ -38,7 +38,7 @@ OnFailure = Callable[[str, ForkError, float], None]
 
 
 class LookUp(NamedTuple):
-    """A question to one discovery method, which answers with seeds' URLs."""
+    """`LookUp` is a question to one discovery method, which answers with seeds' URLs."""
 
     label: str
     ask: Callable[[], list[str]]
@@ -181,13 +181,13 @@ class Survey:
 
     @property
     def statuses(self) -> dict[str, Status]:
-        """By the URL that reached each seed."""
+        """Return the statuses so far, each under the URL that reached its seed."""
         with self._changed:
             return dict(self._statuses)
 
     @property
     def failures(self) -> dict[str, ForkError]:
-        """Of the seeds and the discovery methods that have given no answer."""
+        """Return the errors of the seeds and the discovery methods that have given no answer."""
         silence = ForkError(Reason.STALLED, f"no answer within {self._table.client.timeout:g} s")
         with self._changed:
             silent = (
@@ -199,7 +199,7 @@ class Survey:
 
     @property
     def finished(self) -> bool:
-        """Whether all have answered, or are past their time."""
+        """Return whether all have answered, or are past their time."""
         return time.monotonic() > self._deadline
 
     @property
@@ -210,7 +210,7 @@ class Survey:
     def wait(
         self, enough: Callable[["Survey"], bool] = lambda _: False, *, thorough: bool = True
     ) -> "Survey":
-        """Until it has finished, or the answers so far are `enough`."""
+        """Wait until the survey has finished, or the answers so far are `enough`."""
         with self._changed:
             while not enough(self):
                 until = self._deadline

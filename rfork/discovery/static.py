@@ -9,17 +9,17 @@ from rfork.net.resolver import resolve
 
 
 def is_not_listening(error: ForkError) -> bool:
-    """Whether the host answered that no process has the port."""
+    """Return whether the host answered that no process has the port."""
     return isinstance(error.__cause__, ConnectionRefusedError)
 
 
 def is_gone(error: ForkError) -> bool:
-    """Whether a seed's failure to answer shows that no replica runs there."""
+    """Return whether a seed's failure to answer shows that no replica runs there."""
     return is_not_listening(error) or error.reason in (Reason.NO_SEED, Reason.UNVERIFIED_SEED)
 
 
 class FixedSeed(Discovery):
-    """One seed at a known address."""
+    """This discovery method names one seed at a known address."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -29,7 +29,7 @@ class FixedSeed(Discovery):
 
 
 class DnsSeeds(Discovery):
-    """A seed at each address of a name, as a headless Service has."""
+    """This discovery method names a seed at each address of a DNS name, as a headless Service has."""
 
     def __init__(self, url: str, scheme: str, timeout: float) -> None:
         self._name, self._port = split_url(url)

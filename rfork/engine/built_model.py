@@ -55,7 +55,7 @@ class BuiltModel:
 
     @property
     def is_built(self) -> bool:
-        """Whether there is a model."""
+        """Return whether there is a model."""
         return hasattr(self.builder, "model")
 
     def build(self) -> None:
@@ -151,7 +151,7 @@ _SAME_CHECKPOINT = {
 
 
 def learn_from_seeds(built: BuiltModel, search: Search[TensorManifest]) -> bool:
-    """Build the model anew if a seed's headers show that it must differ. Gives whether it had to."""
+    """Build the model anew if a seed's headers show that it must differ. It returns whether it had to."""
     asks = built.inputs.has_no_files and built.inputs.content is not None
     dtypes = max(built.ranks.gather("headers", _borrow_dtypes(search) if asks else {}), key=len)
     if not (dtypes and built.configuration.depends_on_dtypes(dtypes)):
@@ -164,7 +164,9 @@ def learn_from_seeds(built: BuiltModel, search: Search[TensorManifest]) -> bool:
 
 
 def checkpoint_dtypes(built: BuiltModel) -> dict[str, str]:
-    """What a seed passes on of the headers. Only a `weights_version` or a commit lets a replica lack the files."""
+    """Return what a seed passes on of the headers. Only a `weights_version` or a commit lets a replica lack
+    the files.
+    """
     origins = built.inputs.content.names.origins if built.inputs.content else ()
     if built.settings.weights_version is None and not any(name.startswith(COMMIT_NAME) for name in origins):
         return {}

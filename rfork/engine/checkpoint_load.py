@@ -29,7 +29,10 @@ _CHECK_THE_CHECKPOINT = "Check that the checkpoint fits the model's configuratio
 
 
 class FeedRefused(ForkError):
-    """The feed failed, or the model's `load_weights` raised on it, on some rank. The model is half loaded."""
+    """This error means that the feed failed, or the model's `load_weights` raised on it, on some rank.
+
+    The model is half loaded.
+    """
 
 
 class CheckpointFeed:
@@ -49,7 +52,7 @@ class CheckpointFeed:
         self._streams = ExitStack()
 
     def load_together(self, model: nn.Module, ranks: Ranks) -> None:
-        """Call `load_weights`. Raises FeedRefused on every rank, or on none."""
+        """Call `load_weights`. It raises FeedRefused on every rank, or on none."""
         refusal = None
         try:
             with self._streams:

@@ -29,7 +29,10 @@ _LOOK_SECONDS, _LOOK_SECONDS_LATER, _EARLY_SECONDS = 1, 30, 300
 
 
 class CompileOnce:
-    """Nothing here stops a start: whatever fails, the engine compiles as it would without rfork."""
+    """`CompileOnce` fetches one rank's compile caches, or waits for a peer that compiles, or offers the rank's own.
+
+    Nothing here stops a start: whatever fails, the engine compiles as it would without rfork.
+    """
 
     def __init__(
         self, identity: Identity, key: CacheKey, node: SwarmNode, ranks: Ranks, early: list[Cache], model: str
@@ -51,11 +54,14 @@ class CompileOnce:
 
     @property
     def has_exact_set(self) -> bool:
-        """Whether `files` is of this very identity."""
+        """Return whether `files` is of this very identity."""
         return self.files is not None and self.files.manifest.identity == self._identity
 
     def before_compiling(self, *, is_warm: bool, waits: bool) -> None:
-        """All ranks call this together. Unless they have what they need, it `waits` for a peer that compiles."""
+        """Make sure that the caches have been looked for.
+
+        All ranks call this together. Unless they have what they need, it `waits` for a peer that compiles.
+        """
         with self._holding_up():
             wait([self._fetching], 0 if is_warm else self._node.settings.wait_timeout)
             if all(self._ranks.gather("caches", is_warm or self.has_exact_set or not waits)):
@@ -82,7 +88,10 @@ class CompileOnce:
                 self.failure = error.detached()
 
     def offer(self, caches: Callable[[], list[Cache]], labels: dict[str, str], *, compiled: bool) -> None:
-        """All ranks call this together, once warm. What the caches gain later is offered too."""
+        """Offer the caches.
+
+        All ranks call this together, once they are warm. What the caches gain later is offered too.
+        """
         self._caches, self._labels = caches, labels
         growth = Growth(caches, self.files.manifest if self.files and self.has_exact_set else None)
         with self._holding_up():
@@ -97,7 +106,10 @@ class CompileOnce:
         threads.start("caches", self._offer_growth, growth)
 
     def outcome(self) -> CacheOutcome:
-        """As far as the swarm knows. The engine knows whether it had to compile all the same."""
+        """Return where the caches came from, as far as the swarm knows.
+
+        The engine knows whether it had to compile all the same.
+        """
         return CacheOutcome(
             source="peer" if self.has_exact_set and not self.failure else "origin",
             reason=self.failure.reason.value if self.failure else None,

@@ -13,14 +13,14 @@ from rfork.caches.platform import version_text
 
 
 def device_traits() -> dict[str, str]:
-    """Of the device that this process computes on. It never starts CUDA."""
+    """Return the identity's fields for the device that this process computes on. It never starts CUDA."""
     traits = {"cpu_kernels": torch.backends.cpu.get_cpu_capability()}  # ATEN_CPU_CAPABILITY lowers it.
     if not torch.cuda.is_initialized():
         return traits
     index = torch.cuda.current_device()
     card = torch.cuda.get_device_properties(index)
     return traits | {
-        # Tuning results suit one model of card. Cards of one model differ by a few MiB.
+        # Tuning results suit one model of GPU. Cards of one model differ by a few MiB.
         "gpu": f"{card.name}, {card.major}.{card.minor}, {card.multi_processor_count} SMs, "
         f"{round(card.total_memory / (1 << 30))} GiB",
         # Inductor writes it into the code that it generates.

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 
 class Inputs:
-    """Lasts for one load, however often the model is built. Failures are ForkErrors."""
+    """`Inputs` is everything that a storage load of one model would read.
+
+    It lasts however often the model is built. Failures are ForkErrors.
+    """
 
     def __init__(self, configuration: Configuration, storage: StorageLoader, settings: Settings) -> None:
         self.content: Content | None = None
@@ -41,7 +44,7 @@ class Inputs:
 
     @property
     def location(self) -> Location:
-        """Of the model's small files. Raises CheckpointError."""
+        """Return where the model's small files are. It raises CheckpointError."""
         return self._storage.location()
 
     def note_side_files(self) -> None:
@@ -54,7 +57,10 @@ class Inputs:
             raise ForkError(Reason.NO_IDENTITY, str(error)) from None
 
     def identify(self, model: nn.Module) -> None:
-        """Raises if the weights that storage would give cannot be told from others."""
+        """Work out which files the model's weights come from.
+
+        It raises if the weights that storage would give cannot be told from others.
+        """
         if self.content is not None:
             return
         self.note_side_files()
@@ -91,7 +97,7 @@ class Inputs:
         self.content = content
 
     def can_share_reading(self) -> bool:
-        """Whether ranges of the files can be read in place of the engine's loader."""
+        """Return whether ranges of the files can be read in place of the engine's loader."""
         if self.checkpoint is None or self.content is None or self._settings.shared_reading == "never":
             return False
         try:
@@ -101,7 +107,10 @@ class Inputs:
         return bool(files) and all(name.endswith(".safetensors") for name in files)
 
     def gains_by_sharing(self) -> bool:
-        """Not if storage is fast, or if the user has chosen how the engine is to read it."""
+        """Return whether sharing the reading pays.
+
+        It does not if storage is fast, or the user has chosen how to read it.
+        """
         if self._settings.shared_reading == "always":
             return True
         if self._storage.is_tuned_by_user() or self.content is None:
@@ -112,7 +121,7 @@ class Inputs:
             return False
 
     def offered_as(self, feed: "CheckpointFeed | None") -> tuple[str | None, OfferedNames]:
-        """The content of the weights that were just loaded, and all their names."""
+        """Return the content of the weights that were just loaded, and all their names."""
         if self.content is None:
             raise ForkError(Reason.NO_IDENTITY, "the weight files have not been identified")
         self.own_files.check_nothing_else_was_read(self.location, self._weight_files)

@@ -130,7 +130,7 @@ class Builder(ABC):
 
 
 class StorageUnreachable(CheckpointError):
-    """The Hub or an object store did not say what it holds."""
+    """This error means that the Hub or an object store did not say what it holds."""
 
 
 @dataclass(frozen=True)

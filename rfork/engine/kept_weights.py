@@ -17,7 +17,10 @@ from rfork.weights.snapshot import CHANGED, Snapshot, host_buffers
 
 
 class KeptWeights:
-    """A model's snapshot, or why it has none. Without one the model is no seed, and loads all the same."""
+    """`KeptWeights` holds the snapshot that a model will offer, or why it has none.
+
+    Without one the model is no seed, and loads all the same.
+    """
 
     def __init__(self, node: SwarmNode, journal: Journal, ranks_on_host: int) -> None:
         self.journal = journal
@@ -42,7 +45,10 @@ class KeptWeights:
             self._buffers = threads.start("copy", allocate, expected=ForkError)
 
     def take(self, describe: Callable[[], tuple[TensorManifest, Sequence[Extent]]], *, copy: bool) -> None:
-        """With `copy`, the snapshot outlasts changes to the tensors, if the host has room."""
+        """Take a snapshot of the weights.
+
+        With `copy`, the snapshot outlasts changes to the tensors, if the host has room.
+        """
 
         def snapshot() -> Snapshot:
             preparing, self._buffers = self._buffers, None
@@ -60,21 +66,24 @@ class KeptWeights:
                 self.snapshot = attempt("preparing to seed", snapshot)
 
     def keep_registered(self, payload: Payload) -> None:
-        """The forked memory will be offered as it is, so an engine need not register it twice."""
+        """Keep the forked memory registered.
+
+        It will be offered as it is, so a transfer engine need not register it twice.
+        """
         self._holds += self._transports.keep_registered(payload)
 
     def release_registration(self) -> None:
-        """Once the weights are on offer, or their memory is to be freed."""
+        """End `keep_registered`, once the weights are on offer or their memory is to be freed."""
         while self._holds:
             self._holds.pop().release()
 
     def why_no_copy(self, nbytes: int) -> ForkError | None:
-        """What would keep `take` from making a copy now."""
+        """Return what would keep `take` from making a copy now."""
         with room_for_copy(nbytes, self._ranks_on_host, self._settings) as no_copy:
             return no_copy
 
     def payload(self) -> Payload:
-        """The weights as they were. Raises ForkError if they are gone."""
+        """Return the weights as they were. It raises ForkError if they are gone."""
         if isinstance(snapshot := self.snapshot, ForkError):
             raise snapshot.detached()
         return Payload(
@@ -82,7 +91,7 @@ class KeptWeights:
         )
 
     def forget_copy(self) -> None:
-        """A host copy would outlast an update, and vouch for weights that this replica no longer has."""
+        """Drop the host copy. It would outlast an update, and vouch for weights that this replica no longer has."""
         if isinstance(self.snapshot, Snapshot) and self.snapshot.retained_bytes:
             self.snapshot = ForkError(Reason.WEIGHTS_CHANGED, "the weights are being replaced")
             self.journal.not_seeding(self.snapshot)

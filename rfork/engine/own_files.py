@@ -22,7 +22,9 @@ _MOVE_IT = "Put that file into the model's directory, where it counts, or read i
 
 
 class OwnFiles:
-    """Lasts for one load. Code from outside the engine is taken to read every file of the model, and is watched.
+    """`OwnFiles` identifies the files beside one model's weights, and those that the model's own code reads.
+
+    Code from outside the engine is taken to read every file of the model, and is watched.
 
     Each replica runs the constructor, so whatever that reads can be compared. Only a seed runs `load_weights`,
     so a file that is read there has to be one that the identity covers already.
@@ -40,7 +42,7 @@ class OwnFiles:
         self._read_by_constructor, self._read_by_load = FileReads(), FileReads()
 
     def small_files(self, location: Location) -> str:
-        """The field for the files of the model's directory, as they are now. Raises CheckpointError."""
+        """Return the field for the files of the model's directory, as they are now. It raises CheckpointError."""
         self._digests = file_digests(
             location, self._settings, every_file=self._reads_any_file, weights=self._weights
         )
@@ -48,7 +50,10 @@ class OwnFiles:
 
     @contextmanager
     def watching_constructor(self) -> Iterator[None]:
-        """Watching slows the build, so only the first is watched, and only if unknown code may run in it."""
+        """Watch which files the constructor reads.
+
+        Watching slows the build, so only the first is watched, and only if unknown code may run in it.
+        """
         is_first, self._was_built = not self._was_built, True
         packages = self._likely_packages() if is_first else set()
         is_watched = packages or (is_first and not self._configuration.knows_its_models())
@@ -56,7 +61,7 @@ class OwnFiles:
             yield
 
     def identify(self, model: nn.Module, location: Location, weights: Callable[[], Files]) -> dict[str, str]:
-        """The fields that depend on the model's code. Raises CheckpointError."""
+        """Return the fields that depend on the model's code. It raises CheckpointError."""
         self._packages = {package_of(module_of(code)) for code in outside_code(model)}
         self.opens_weight_files = self._configuration.reads_own_files(model) or bool(
             self._read_by_constructor.weight_files
@@ -73,7 +78,7 @@ class OwnFiles:
 
     @contextmanager
     def watching_load(self) -> Iterator[None]:
-        """Around a step that a forking replica skips, such as `load_weights`."""
+        """Watch a step that a forking replica skips, such as `load_weights`."""
         is_watched = self._reads_any_file or self._packages or not self._configuration.knows_its_models()
         with self._read_by_load.watching(self._packages) if is_watched else nullcontext():
             yield
@@ -87,7 +92,7 @@ class OwnFiles:
             )
 
     def check_nothing_else_was_read(self, location: Location, weights: Callable[[], Files]) -> None:
-        """Raises ForkError if the load read a file that could differ on another replica, unnoticed."""
+        """Raise ForkError if the load read a file that could differ on another replica, unnoticed."""
         for path in self._not_covered(self._read_by_load.paths, location, weights):
             detail = f"the model's code read {path} while it loaded, and no replica would know to compare it"
             raise ForkError(Reason.UNSUPPORTED_MODEL, detail).with_remedy(_MOVE_IT)

@@ -16,14 +16,14 @@ class _Deferred(str):
 
 
 def defer(precompile: Callable[..., str], header: str, *args: Any, **kwargs: Any) -> str:
-    """In place of torch's `_precompile_header`. Keys are computed before the header is named."""
+    """Stand in for torch's `_precompile_header`, and put its work off. Keys are computed before the header is named."""
     deferred = _Deferred(header)
     deferred.precompile = partial(precompile, header, *args, **kwargs)
     return deferred
 
 
 def build_first(build: Callable[..., None], builder: Any) -> None:
-    """Around `CppBuilder.build`, which torch calls only for what its cache lacks."""
+    """Build the header before `CppBuilder.build`, which torch calls only for what its cache lacks."""
     header = getattr(getattr(builder, "_build_option", None), "precompiled_header", None)
     if isinstance(header, _Deferred) and hasattr(builder, "_include_dirs_args"):
         plain, precompiled = f"-include {header} ", f"-include {header.precompile()} "

@@ -14,7 +14,9 @@ _T = TypeVar("_T")
 
 
 class RanksOutOfStep(RforkError):
-    """The ranks cannot agree on a source, so none of them can fall back either: the start stops."""
+    """This error means that the ranks cannot agree on a source. None of them can fall back either, so the
+    start stops.
+    """
 
 
 class InstanceRanks(Ranks):
@@ -36,9 +38,9 @@ class InstanceRanks(Ranks):
         self._groups, self._model, self._remedy = groups, model, remedy
 
     def gather(self, tag: str, value: _T) -> list[_T]:
-        """Every rank's value for the step named `tag`.
+        """Return every rank's value for the step named `tag`.
 
-        Raises RanksOutOfStep if a rank is at another step, has died, or misses the deadline, which is
+        It raises RanksOutOfStep if a rank is at another step, has died, or misses the deadline, which is
         that of the groups: a shorter one would stop slow reads that the default loader finishes.
         """
         step = f"{tag!r} of the {self._model}"
@@ -61,5 +63,5 @@ class InstanceRanks(Ranks):
         return [answer for _, _, answer in answers]
 
     def on_this_host(self) -> int:
-        """How many of the ranks share this host's memory."""
+        """Return how many of the ranks share this host's memory."""
         return self.gather("host", socket.gethostname()).count(socket.gethostname())

@@ -28,7 +28,7 @@ _RELAY_LINGER_SECONDS = 2
 
 
 class ModelSink(Sink[TensorManifest]):
-    """One rank's model. Every method is called on all ranks, in step."""
+    """This sink is one rank's model. Every method is called on all ranks, in step."""
 
     kind = TensorManifest
 

@@ -88,7 +88,7 @@ class StartTimeline:
                 logger.info("rfork: %s rank %d is warm %s", printable(report.model), report.rank, summary)
 
     def serving(self) -> None:
-        """The front end is about to answer requests."""
+        """Take in that the front end is about to answer requests."""
         if self._ready and not self._serving:
             self._serving = True
             self._save()
@@ -133,7 +133,7 @@ def process_started_at() -> float:
 
 
 def savings_of(report: Report, timeline: Timeline, others: Iterable[Saving] = ()) -> list[Saving]:
-    """The largest first."""
+    """Return what would make the next start shorter, the largest saving first."""
     found = [Saving(name=n, seconds=max(s, 0), advice=a) for n, s, a in _avoidable(report, timeline)]
     worthwhile = (saving for saving in (*found, *others) if saving.seconds >= _WORTH_SAYING_SECONDS)
     return sorted(worthwhile, key=lambda saving: -saving.seconds)

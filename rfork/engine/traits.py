@@ -22,7 +22,9 @@ _WORD = re.compile(r"[\w.,+-]{0,48}")
 
 
 def code_traits(model: nn.Module, contents: Contents, places: set[str]) -> dict[str, str]:
-    """The code from outside the engine in a model that has just been built, and the values that its constructor set."""
+    """Return the code from outside the engine in a model that has just been built, and the values that its constructor
+    set.
+    """
     return {
         "code": config_field(code_digests(outside_code(model))),
         "attributes": config_field(attribute_digests(contents, places, for_graphs=False)),
@@ -30,7 +32,7 @@ def code_traits(model: nn.Module, contents: Contents, places: set[str]) -> dict[
 
 
 def structure_digest(contents: Contents) -> str:
-    """A digest of a built model's tensors, its classes with their source files, and its choice of kernels."""
+    """Return a digest of a built model's tensors, its classes with their source files, and its choice of kernels."""
     tensors = [
         (n, str(contents.tensors[n].dtype), list(contents.tensors[n].shape)) for n in weight_names(contents)
     ]
@@ -54,7 +56,7 @@ def structure_digest(contents: Contents) -> str:
 def changed_options(
     section: Any, prefix: str, ignored: list[re.Pattern[str]]
 ) -> Iterator[tuple[str, object]]:
-    """Each field that is neither empty nor at its default, by its dotted name."""
+    """Return each field that is neither empty nor at its default, by its dotted name."""
     for field in dataclasses.fields(section):
         name, value = prefix + field.name, getattr(section, field.name, None)
         if any(pattern.fullmatch(name) for pattern in ignored):
@@ -66,7 +68,10 @@ def changed_options(
 
 
 def safe_to_show(name: str, value: object) -> object:
-    """An identity is logged and shown to peers, so whatever could be a secret becomes a digest."""
+    """Return a value as an identity may hold it.
+
+    That is logged and shown to peers, so a possible secret becomes a digest.
+    """
     value = _as_data(value)
     if value is None or (isinstance(value, bool | int | float) and not _SECRET.search(name)):
         return value

@@ -27,7 +27,9 @@ from rfork.weights.manifest import DTYPES, TensorManifest, View
 
 
 class CheckpointReading:
-    """Begins with a checkpoint seed's manifest, else another reader's, else the files' own headers.
+    """A checkpoint reading decides whose bytes one process takes, and under which names it passes them on.
+
+    It begins with a checkpoint seed's manifest, else another reader's, else the files' own headers.
 
     From then on it takes only bytes that are shown to be the same: by that seed's digests, or by an exact name.
     """
@@ -131,10 +133,12 @@ def stream_tensors(
     wants: Callable[[str], bool] = lambda _: True,
     linger_seconds: float | None = None,
 ) -> NamedTensors:
-    """Each tensor is a copy, since `load_weights` may keep or change what it is given.
+    """Yield a checkpoint's tensors one after another, out of a window that is filled ahead.
+
+    Each tensor is a copy, since `load_weights` may keep or change what it is given.
 
     At the end it waits until other readers have taken what they need. With `linger_seconds` it does so in the
-    background, and stays on offer for that long. Raises ForkError or CheckpointError, after the verified tensors.
+    background, and stays on offer for that long. It raises ForkError or CheckpointError, after the verified tensors.
     """
     chunks = checkpoint.manifest.chunks
     views = [view for view in checkpoint.manifest.views if wants(view.name)]

@@ -25,7 +25,10 @@ from rfork.weights.manifest import TensorManifest
 
 
 class CheckpointTensors(Iterator[tuple[str, torch.Tensor]]):
-    """Names and tensors in host memory, each the caller's to keep. Close it if you stop before the end."""
+    """This iterator gives names and tensors in host memory, each the caller's to keep.
+
+    Close it if you stop before the end.
+    """
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         journal = Journal(printable(checkpoint.name))

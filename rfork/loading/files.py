@@ -27,7 +27,7 @@ from rfork.util import threads
 
 @dataclass
 class FilesSink(Sink[FileManifest]):
-    """Host memory for one set. Nothing reaches a disk until the caller installs `files`."""
+    """This sink is host memory for one set of files. Nothing reaches a disk until the caller installs `files`."""
 
     identity: Identity
     key: CacheKey
@@ -80,7 +80,10 @@ _MAX_MANIFESTS = 64
 
 
 class FileSearch:
-    """A peer that is silent is waited for once, however many sets are sought. Failures are ForkErrors."""
+    """`FileSearch` takes sets of files in a process that offers none, and waits for nobody to make them.
+
+    A peer that is silent is waited for once, however many sets are sought. Failures are ForkErrors.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.key = CacheKey.of(settings)
@@ -89,7 +92,7 @@ class FileSearch:
         self._patience: float = _PATIENCE_SECONDS
 
     def fetch(self, identity: Identity, *, is_needed: bool) -> tuple[FileSet, dict[str, int]]:
-        """The set, and the bytes that each seed sent. Unless it `is_needed`, silence is not sat out."""
+        """Return the set, and the bytes that each seed sent. Unless it `is_needed`, silence is not sat out."""
         survey = self._finder.survey(identity)
         urls = [candidate.url for candidate in self._await(survey, identity, is_needed)]
         journal = CacheJournal("files")
@@ -97,7 +100,7 @@ class FileSearch:
         return cast(FileSet, sink.files), journal.report.seeds
 
     def manifests(self, identity: Identity, *, is_needed: bool) -> list[FileManifest]:
-        """Of the sets that peers offer, each with its signature checked."""
+        """Return the manifests of the sets that peers offer, each with its signature checked."""
         survey = self._finder.survey(identity)
         self._await(survey, identity, is_needed)
         self._wait_a_little(survey, lambda _: False)

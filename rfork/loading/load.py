@@ -60,7 +60,10 @@ class Sink(ABC, Generic[Kind]):
 
 
 class SourceFailed(Exception):
-    """A source could not fill the sink, and the next one should be tried. Any other error ends the load."""
+    """This exception means that a source could not fill the sink, and that the next one should be tried.
+
+    Any other error ends the load.
+    """
 
     def __init__(self, error: ForkError | None = None) -> None:
         """Without an `error`, the source did not apply, and the earlier source's failure stands."""
@@ -69,7 +72,7 @@ class SourceFailed(Exception):
 
 
 class Source(ABC):
-    """One way to get a payload, such as live seeds, a checkpoint seed or storage."""
+    """A source is one way to get a payload, such as live seeds, a checkpoint seed or storage."""
 
     is_origin = False
     """Whether it makes the payload without peers. Only a load with such a source can be elected to use it."""
@@ -86,7 +89,7 @@ class Source(ABC):
 
 
 class Load:
-    """The state that the sources of one load share. Once `load` has returned it, its sink is full.
+    """A load is the state that its sources share. Once `load` has returned it, its sink is full.
 
     Until the caller ends it with `publish` or `finish`, the replicas that wait for this one go on waiting.
     """
@@ -216,7 +219,7 @@ def load(
 
 
 def offer(describe: Callable[[], Payload], node: SwarmNode, journal: Journal) -> Publication | None:
-    """Publish a whole payload. Returns None if the node is not meant to seed, and raises ForkError if it cannot."""
+    """Publish a whole payload. It returns None if the node is not meant to seed, and raises ForkError if it cannot."""
     if node.cannot_seed:
         raise node.cannot_seed
     if node.seeder is None:

@@ -17,7 +17,7 @@ from rfork.caches.model_files import (
     pack_revision,
     revision_identity,
 )
-from rfork.checkpoint.hub.record import Record
+from rfork.checkpoint.hub.record import CommitRecord
 from rfork.checkpoint.hub.requests import HubDown, Token
 from rfork.checkpoint.hub.revisions import Revision
 from rfork.checkpoint.hub.small_files import complete_record, small_names
@@ -36,14 +36,17 @@ if TYPE_CHECKING:  # A front end that has its files need not import the swarm.
 
 
 class ModelFiles:
-    """For one start. While the hub answers, it says which commit a revision means."""
+    """`ModelFiles` brings a Hub model's small files into the cache, for one start.
+
+    While the Hub answers, it says which commit a revision means.
+    """
 
     def __init__(
         self, peers: Callable[[], "FileSearch"], token: Token, timeout: float, download_dir: str | None = None
     ) -> None:
         """`peers` raises ForkError if they may not be asked. With a `download_dir`, files go there too."""
         self.outage: str | None = None
-        """What is wrong with the hub, if this start has gone on without it."""
+        """What is wrong with the Hub, if this start has gone on without it."""
         self.outcomes: dict[Revision, CacheOutcome] = {}
         self._commits: dict[Revision, HubCommit | None] = {}
         self._peers = peers
@@ -52,7 +55,10 @@ class ModelFiles:
         self._download_dir = download_dir
 
     def obtain(self, revision: Revision) -> HubCommit | None:
-        """None leaves it to the caller's own requests. Offline, raises ForkError if no peer supplies the files."""
+        """Fetch a revision's files and return its commit, or None to leave that to the caller's own requests.
+
+        Offline, raises ForkError if no peer supplies the files.
+        """
         if revision not in self._commits:
             started = time.monotonic()
             try:
@@ -66,7 +72,9 @@ class ModelFiles:
         return self._commits.get(revision)
 
     def commits(self) -> list[tuple[str, str, str]]:
-        """Each repository and revision, with its commit. If the caller had to wait for that, it is in the cache."""
+        """Return each repository and revision, with its commit. If the caller had to wait for that, it is in
+        the cache.
+        """
         commits = {revision: revision.cached() for revision in self.outcomes if revision not in self._commits}
         commits |= {revision: hub.commit for revision, hub in self._commits.items() if hub}
         return [
@@ -74,7 +82,7 @@ class ModelFiles:
         ]
 
     def take(self, hub: HubCommit) -> CacheOutcome:
-        """Install the files of this commit, unless they are here. Its listing is the hub's, or empty."""
+        """Install the files of this commit, unless they are here. Its listing is the Hub's, or empty."""
         outcome = self._take(hub)
         _note_missing_files(hub)
         return outcome
@@ -120,7 +128,10 @@ class ModelFiles:
         return hub, self.take(hub)
 
     def do_without_hub(self, revision: Revision, why: str) -> tuple[HubCommit, CacheOutcome]:
-        """The commit by the word of the cache or of peers. Raises ForkError, with `why` the Hub is not asked."""
+        """Return the commit that the cache or the peers name, and take its files.
+
+        It raises ForkError, with `why` the Hub is not asked.
+        """
         try:
             commit, confirmed_at = self._commit_of(revision)
             hub = HubCommit(revision.repository, commit)
@@ -140,11 +151,11 @@ class ModelFiles:
         return hub, outcome
 
     def _commit_of(self, revision: Revision) -> tuple[str, int | None]:
-        """With the time at which the hub told a peer, unless it is the cache's word."""
+        """With the time at which the Hub told a peer, unless it is the cache's word."""
         cached = revision.cached()
         hub = HubCommit(revision.repository, cached or "")
         # A cache that has only what peers gave it must not cling to a commit that they have all left.
-        is_own = is_usable(hub) and (has_cached_weights(hub) or not Record.read(hub))
+        is_own = is_usable(hub) and (has_cached_weights(hub) or not CommitRecord.read(hub))
         if cached and (revision.is_commit or is_own):
             return cached, None
         try:
@@ -161,7 +172,7 @@ class ModelFiles:
         return str(latest.identity.content), latest.written_at
 
     def _has_everything(self, hub: HubCommit) -> bool:
-        if record := Record.read(hub):
+        if record := CommitRecord.read(hub):
             others = [HubCommit(hub.repository, hub.commit, self._download_dir)] if self._download_dir else []
             return all(map(record.is_at_hand, (hub, *others)))
         if hub.listing:
@@ -170,13 +181,13 @@ class ModelFiles:
 
 
 def is_usable(hub: HubCommit) -> bool:
-    """Whether the snapshot has a configuration or a tokenizer."""
+    """Return whether the snapshot has a configuration or a tokenizer."""
     return any((hub.snapshot / name).exists() for name in LEADING_FILES)
 
 
 def _note_missing_files(hub: HubCommit) -> None:
     """Without the Hub, transformers needs the cache's word that a repository has no config.json."""
-    if (record := Record.read(hub)) and record.is_complete:
+    if (record := CommitRecord.read(hub)) and record.is_complete:
         for name in set(LEADING_FILES) - record.files.keys():
             with suppress(OSError):  # A cache may be read-only.
                 write_atomically(hub.snapshot.parents[1] / ".no_exist" / hub.commit / name, b"")
@@ -185,7 +196,10 @@ def _note_missing_files(hub: HubCommit) -> None:
 def offer_model_files(
     seeder: "Seeder", revision: Revision, commit: str, token: Token = None
 ) -> list["Publication"]:
-    """It may download what the cache lacks. A failure is logged, and costs only the offer."""
+    """Offer a commit's small files, and download those that the cache lacks.
+
+    A failure is logged, and costs only the offer.
+    """
     hub, publications = HubCommit(revision.repository, commit), []
     try:
         key = CacheKey.of(seeder.settings)

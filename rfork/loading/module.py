@@ -18,7 +18,7 @@ from rfork.weights.module import ModuleWeights
 
 @dataclass
 class ModuleSink(Sink[TensorManifest]):
-    """A module that is filled in place."""
+    """This sink is a module that is filled in place."""
 
     module: nn.Module
     identity: Identity

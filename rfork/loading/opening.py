@@ -17,7 +17,10 @@ from rfork.swarm.node import SwarmNode
 
 
 def open_checkpoint(name: str, settings: Settings, also_ask: Collection[str] = ()) -> Checkpoint:
-    """`also_ask` are seeds beside those that discovery names. Raises RforkError."""
+    """Open a checkpoint by its name, and wait out an outage of the Hub only if no peer has the weights.
+
+    `also_ask` are seeds beside those that discovery names. It raises RforkError.
+    """
     open_at_once = partial(stored.open_checkpoint, name, settings, waits=False)
     with suppress(HubDown):
         try:

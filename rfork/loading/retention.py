@@ -15,7 +15,7 @@ _HEADROOM_BYTES = 1 << 30
 
 
 def seeds_need_no_copy(statuses: Iterable[Status], fingerprint: str) -> bool:
-    """Whether post-processing left these very tensors alone on the live seeds, as it then will here."""
+    """Return whether post-processing left these very tensors alone on the live seeds, as it then will here."""
     retained = [
         offer.retained_bytes
         for status in statuses
@@ -27,7 +27,9 @@ def seeds_need_no_copy(statuses: Iterable[Status], fingerprint: str) -> bool:
 
 @contextmanager
 def room_for_copy(nbytes: int, ranks_on_host: int, settings: Settings) -> Iterator[ForkError | None]:
-    """Gives why no copy may be made, or None. Make it inside: until then, other processes leave room for it.
+    """Claim memory for a host copy, and give why none may be made, or None.
+
+    Make it inside: until then, other processes leave room for it.
 
     What will be dropped is not known beforehand, so all of it is copied, by every rank at once.
     """

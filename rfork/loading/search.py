@@ -16,7 +16,7 @@ from rfork.swarm.failures import Failures
 from rfork.swarm.fetching.rarest_first import RarestFirst
 from rfork.swarm.fetching.transfer import Transfer
 from rfork.swarm.finder import Candidate, Finder
-from rfork.swarm.lease import PLANNER, SUCCESSOR, Lease, Step
+from rfork.swarm.lease import PLANNER, SUCCESSOR, Lease, LeaseStep
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
 from rfork.util.log import logger
@@ -56,7 +56,10 @@ class LoadRequest:
 
 
 class Search(Generic[Kind]):
-    """Every rank of an instance runs one, and all of them reach the same outcome."""
+    """A search finds peers for one payload: live seeds, then a checkpoint seed, and then who is to use the origin.
+
+    Every rank of an instance runs one, and all of them reach the same outcome.
+    """
 
     def __init__(
         self,
@@ -101,7 +104,7 @@ class Search(Generic[Kind]):
         self._lease = Lease(
             request.identity, self.finder.discovery, node.seeder, node.settings, can_be_elected=is_candidate
         )
-        self._step = Step()
+        self._step = LeaseStep()
         self._awaited: set[str] = set()
         self._relay: Publication | None = None
         self._failed_rounds = 0
@@ -130,7 +133,7 @@ class Search(Generic[Kind]):
         allocate: Callable[[Kind], Sequence[Segment]],
         prefill: Callable[[Payload], None] = lambda _: None,
     ) -> bool:
-        """Whether the payload was forked. If not, see `found_checkpoint` and `failure`."""
+        """Return whether the payload was forked. If not, see `found_checkpoint` and `failure`."""
         self._kind, self._allocate, self._prefill, gather = kind, allocate, prefill, self._ranks.gather
         while True:
             with self._journal.phase("discover"):
@@ -146,7 +149,7 @@ class Search(Generic[Kind]):
                 self.found_checkpoint = all(gather("checkpoint seed", found))
                 if self.found_checkpoint:
                     break
-                self._step = gather("election", self._elect() if self._ranks.leads else Step())[0]
+                self._step = gather("election", self._elect() if self._ranks.leads else LeaseStep())[0]
             if self._step.read_storage:
                 if self._can_be_elected:
                     self._lease.show_progress(self.request.milestone)
@@ -269,16 +272,16 @@ class Search(Generic[Kind]):
             self._relay_while_filling(payload)
         return payload
 
-    def _elect(self) -> Step:
+    def _elect(self) -> LeaseStep:
         request, survey = self.request, self.survey
         if self.finder.pauses.since(survey.started_at):
-            return Step(ask=self._step.ask)
+            return LeaseStep(ask=self._step.ask)
         if request.unsupported_reason or request.only_from or not request.waits:
-            return Step(read_storage=True)
+            return LeaseStep(read_storage=True)
         proven = () if self._has_everything else self.finder.proven  # Then it is another rank that fails.
         return self._lease.step(survey.statuses, survey.failures, proven)
 
-    def _await(self, step: Step) -> None:
+    def _await(self, step: LeaseStep) -> None:
         self.finder.watched = step.ask
         if (awaited := step.wait_for) is None:
             return

@@ -13,7 +13,7 @@ from rfork.swarm.finder import Finder
 
 @dataclass
 class LiveSeeds(Source):
-    """Peers that hold the very bytes that the sink requests.
+    """This source reads from peers that hold the very bytes that the sink requests.
 
     If a peer is using its origin, this waits for it. It fails once a checkpoint seed has been found, or this
     instance has been elected to use its own origin, so it comes before both.
@@ -38,7 +38,7 @@ class LiveSeeds(Source):
 
 @dataclass
 class CheckpointSeeds(Source):
-    """Peers that hold the checkpoint's tensors, or are reading them, which the sink has yet to load."""
+    """This source reads from peers that hold the checkpoint's tensors, or are reading them, for the sink to load."""
 
     read: Callable[[Finder, Survey], object]
     """Fills the sink from the peers that the survey has found. It raises SourceFailed if it cannot."""
@@ -51,7 +51,7 @@ class CheckpointSeeds(Source):
 
 @dataclass
 class Origin(Source):
-    """A function that fills the sink when no peer can: it reads storage, downloads or compiles."""
+    """An origin is a function that fills the sink when no peer can: it reads storage, downloads or compiles."""
 
     make: Callable[[Load], object]
     reads_storage: bool = True

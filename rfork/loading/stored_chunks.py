@@ -34,7 +34,10 @@ class _Piece(NamedTuple):
 
 
 class StoredChunks:
-    """Storage is not touched until it is needed. Failures are ForkErrors or CheckpointErrors."""
+    """`StoredChunks` reads a checkpoint's chunks from its files.
+
+    Storage is not touched until it is needed. Failures are ForkErrors or CheckpointErrors.
+    """
 
     def __init__(self, content: Content, timeout: float) -> None:
         self._content = content
@@ -45,7 +48,7 @@ class StoredChunks:
         self._writers: dict[StoredFile, tuple[CacheWriter, int]] = {}
 
     def manifest(self, identity: Identity) -> TensorManifest:
-        """From the files' headers. Its digests are to follow."""
+        """Return the checkpoint's manifest, made from the files' headers. Its digests are to follow."""
         tensors = self._list()
         return TensorManifest(
             version=2,
@@ -71,7 +74,7 @@ class StoredChunks:
                 host_view(piece.address, piece.nbytes)[:] = together[start : start + piece.nbytes]
 
     def begin_caching(self) -> None:
-        """Have `keep` fill the hub's cache with the files that it lacks."""
+        """Have `keep` fill the Hub's cache with the files that it lacks."""
         data_starts: dict[StoredFile, int] = {}
         for tensor in self._list():
             data_starts[tensor.file] = min(tensor.start, data_starts.get(tensor.file, tensor.start))
@@ -81,7 +84,7 @@ class StoredChunks:
                     self._writers[file] = CacheWriter(file.cache_entry), data_start
 
     def keep(self, manifest: TensorManifest, ids: Integers, addresses: Integers) -> None:
-        """These chunks are verified."""
+        """Write these verified chunks into the Hub's cache."""
         for piece in self._pieces(manifest, ids, addresses) if self._writers else ():
             if piece.file in self._writers:
                 self._writers[piece.file][0].write(piece.start, host_view(piece.address, piece.nbytes))
@@ -124,7 +127,7 @@ class StoredChunks:
 
 
 def views_of(tensors: Sequence[StoredTensor]) -> list[View]:
-    """Each tensor that has any bytes is a storage of its own."""
+    """Return the views of a checkpoint's tensors. Each tensor that has any bytes is a storage of its own."""
     views, storages = [], 0
     for tensor in tensors:
         shape = tensor.shape

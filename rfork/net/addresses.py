@@ -18,19 +18,19 @@ IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Endpoint(NamedTuple):
-    """One end of a TCP connection."""
+    """`Endpoint` is one end of a TCP connection."""
 
     address: IpAddress
     port: int
 
     @classmethod
     def of(cls, name: tuple[str, int]) -> Self:
-        """The endpoint that `getsockname` or `getpeername` gave."""
+        """Return the endpoint that `getsockname` or `getpeername` gave."""
         return cls(parse_ip(name[0]), name[1])
 
 
 def parse_ip(address: str | bytes) -> IpAddress:
-    """The address without its zone. A dual-stack socket's IPv4 peer becomes plain IPv4. Raises ValueError."""
+    """Return the address without its zone. A dual-stack socket's IPv4 peer becomes plain IPv4. It raises ValueError."""
     parsed = ipaddress.ip_address(address.partition("%")[0] if isinstance(address, str) else address)
     return getattr(parsed, "ipv4_mapped", None) or parsed
 
@@ -43,7 +43,7 @@ def _as_ip(host: str) -> IpAddress | None:
 
 
 def clean_host(text: str) -> str:
-    """A host name or address in its usual form. Raises ValueError."""
+    """Return a host name or address in its usual form. It raises ValueError."""
     host = text.strip().removeprefix("[").removesuffix("]")
     if _as_ip(host) is None and not (len(host) <= 253 and _HOST_NAME.fullmatch(host)):
         raise ValueError("expected a host name or an IP address, with no scheme or port")
@@ -51,12 +51,12 @@ def clean_host(text: str) -> str:
 
 
 def join_host_port(host: str, port: int) -> str:
-    """`host:port`, with an IPv6 address in brackets."""
+    """Return `host:port`, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def split_url(url: str) -> tuple[str, int]:
-    """The host and port of a URL that `clean_url` returned."""
+    """Return the host and port of a URL that `clean_url` returned."""
     parts = urlsplit(url)
     return parts.hostname or "", parts.port or 0
 
@@ -85,23 +85,23 @@ def clean_url(text: str, *, scheme: str = "http", port: int | None = None, dns: 
 
 
 def is_loopback(host: str) -> bool:
-    """Whether only this host can reach it."""
+    """Return whether only this host can reach it."""
     address = _as_ip(host)
     return address.is_loopback if address else host.rstrip(".") == "localhost"
 
 
 def is_wildcard(host: str) -> bool:
-    """Whether it stands for every address."""
+    """Return whether it stands for every address."""
     address = _as_ip(host)
     return address is not None and address.is_unspecified
 
 
 def detect_host(peer_urls: Iterable[str], timeout: float = DEFAULT_SECONDS) -> str:
-    """The local address that routes to the peers, else the address of this host's name."""
+    """Return the local address that routes to the peers, or else the address of this host's name."""
     peers, routes = [split_url(url) for url in peer_urls], []
     if names := [host for host, _ in peers if _as_ip(host) is None]:
         for name in (*names, socket.gethostname()):
-            begin_resolving(name)  # Side by side, so that they share the time-out.
+            begin_resolving(name)  # Side by side, so that they share the timeout.
     for host, port in peers:
         try:
             address = resolve(host, timeout)[0]
@@ -126,7 +126,7 @@ def _family_of(address: str) -> socket.AddressFamily:
 
 
 def listen(host: str, port: int, backlog: int = 4096, timeout: float = DEFAULT_SECONDS) -> socket.socket:
-    """A listening socket that does not block. `timeout` is for resolving `host`. Raises OSError."""
+    """Return a listening socket that does not block. `timeout` is for resolving `host`. It raises OSError."""
     family, _, _, _, address = socket.getaddrinfo(resolve(host, timeout)[0], port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server(address, family=family, backlog=backlog, dualstack_ipv6=host == "::")
     # Accepted sockets inherit it: small control messages must not wait for an ACK.

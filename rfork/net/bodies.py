@@ -16,7 +16,10 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 async def read_body(request: Request, model: type[_Model], limit: int) -> _Model:
-    """The body as `model`. FastAPI's own parsing has no limits, and echoes what it refuses. Raises HTTPException."""
+    """Read a request's body, and parse it as `model`.
+
+    FastAPI's own parsing has no limits, and echoes what it refuses. It raises HTTPException.
+    """
     too_large = HTTPException(413, f"the body is over the limit of {limit} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

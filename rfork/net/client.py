@@ -37,20 +37,20 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Response:
-    """A complete answer, of any status. Header names ignore case."""
+    """`Response` is a complete answer, of any status. Header names ignore case."""
 
     status: int
     headers: Mapping[str, str]
     body: bytes
 
     def checked(self) -> bytes:
-        """The body of a 200 answer."""
+        """Return the body of a 200 answer."""
         if self.status != 200:
             raise _refusal(self.status, self.body)
         return self.body
 
     def parsed(self, model: type[_Model]) -> _Model:
-        """The body of a 200 answer, validated."""
+        """Return the body of a 200 answer, validated."""
         return parse(model, self.checked())
 
 
@@ -97,7 +97,7 @@ class _Adapter(HTTPAdapter):
 
 
 class Exchange:
-    """One request on its own connection. Any thread may abort it."""
+    """`Exchange` is one request on its own connection. Any thread may abort it."""
 
     def __init__(self, base_url: str, security: Security, timeout: float) -> None:
         self._base_url = base_url
@@ -115,7 +115,7 @@ class Exchange:
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def lines(self, route: str, query: Mapping[str, object], limit: int) -> Generator[bytes, None, None]:
-        """The lines of a streamed answer, until it ends or is cut. The time-out applies to each silence."""
+        """Return the lines of a streamed answer, until it ends or is cut. The timeout applies to each silence."""
         with self._answer(Request("GET", route, params=urlencode(query))) as answer, suppress(ProtocolError):
             if answer.status != 200:
                 raise _refusal(answer.status, answer.read(1000))
@@ -130,7 +130,7 @@ class Exchange:
                         line.clear()
 
     def whole(self, request: Request, limit: int) -> Response:
-        """A complete answer. The time-out applies to the whole exchange, so a trickle cannot stretch it."""
+        """Return a complete answer. The timeout applies to the whole exchange, so a trickle cannot stretch it."""
         ended = threading.Event()
         threads.start("deadline", lambda: None if ended.wait(self._timeout) else self.abort())
         try:
@@ -213,7 +213,10 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Client:
-    """Asks seeds and planners. Every failure is a ForkError: unreachable, stalled, unauthorized or bad_response."""
+    """A client sends requests to seeds and planners.
+
+    Every failure is a ForkError: unreachable, stalled, unauthorized or bad_response.
+    """
 
     security: Security
     timeout: float
@@ -229,7 +232,7 @@ class Client:
         body: BaseModel | None = None,
         limit: int = MAX_MESSAGE_BYTES,
     ) -> Response:
-        """One exchange, within `timeout` seconds and `limit` bytes."""
+        """Send one request, and return its answer within `timeout` seconds and `limit` bytes."""
         request = Request(method, route, dict(headers or {}), params=urlencode(query or {}))
         if body is not None:
             request.data, request.headers["Content-Type"] = (
@@ -240,7 +243,7 @@ class Client:
 
 
 def parse(model: type[_Model], body: bytes) -> _Model:
-    """A peer's JSON as `model`. Raises ForkError if it is malformed."""
+    """Parse a peer's JSON as `model`. It raises ForkError if it is malformed."""
     try:
         return parse_json(model, body)
     except ValidationError as error:

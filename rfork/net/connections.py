@@ -35,7 +35,7 @@ _WARNING_SECONDS = 600
 
 
 class Connection(socket.socket):
-    """An accepted socket, which counts against the limits until it is closed."""
+    """`Connection` is an accepted socket, which counts against the limits until it is closed."""
 
     _encrypted: ssl.SSLSocket | None = None
     ends: tuple[Endpoint, Endpoint]
@@ -43,22 +43,22 @@ class Connection(socket.socket):
 
     @cached_property
     def is_from_own_user(self) -> bool:
-        """Whether a process of this user, on this host, made it."""
+        """Return whether a process of this user, on this host, made it."""
         return is_own_client(*self.ends)
 
     def encrypted(self, context: ssl.SSLContext) -> ssl.SSLSocket:
-        """The socket to use from now on. It is still this one that must be closed."""
+        """Return the socket to use from now on. It is still this one that must be closed."""
         with _table.lock:  # Meanwhile neither object has the descriptor, so `cut` would miss.
             self._encrypted = context.wrap_socket(self, server_side=True, do_handshake_on_connect=False)
         return self._encrypted
 
     def trust(self) -> None:
-        """It has shown the token, and is no longer waiting."""
+        """Record that the peer has shown the token, and so is no longer waiting."""
         with _table.lock:
             _table.waiting.pop(self, None)
 
     def await_request(self) -> None:
-        """It is waiting, unless it is closed. A wait that has begun is not extended."""
+        """Count the connection as waiting for a request, unless it is closed. A wait that has begun is not extended."""
         with _table.lock:
             if self in _table.open:
                 _table.waiting.setdefault(self, time.monotonic())
@@ -121,9 +121,9 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 def accept(listener: socket.socket) -> Connection:
-    """The next connection of a non-blocking listener.
+    """Return the next connection of a non-blocking listener.
 
-    Raises BlockingIOError if there is none, and another OSError if it cannot be taken now.
+    It raises BlockingIOError if there is none, and another OSError if it cannot be taken now.
     """
     if len(_table.waiting) >= MAX_WAITING or len(_table.open) >= _table.limit():
         _table.warn(
@@ -150,12 +150,12 @@ def accept(listener: socket.socket) -> Connection:
 
 
 def has_room_to_stay() -> bool:
-    """Whether another long request would leave room for the short ones, which those who stay depend on."""
+    """Return whether another long request would leave room for the short ones, which those who stay depend on."""
     return len(_table.open) - len(_table.waiting) < 0.75 * _table.limit()
 
 
 def spare_descriptors() -> int:
-    """How many more this process may open."""
+    """Return how many more descriptors this process may open."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
         return limit - len(os.listdir("/proc/self/fd"))  # noqa: PTH208
@@ -164,6 +164,9 @@ def spare_descriptors() -> int:
 
 
 def raise_descriptor_limit() -> None:
-    """For a daemon. The usual soft limit of 1,024 would not hold a large burst of replicas."""
+    """Raise the limit on open files as far as is allowed, as a daemon should.
+
+    The usual soft limit of 1,024 would not hold a large burst of replicas.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8 * MAX_CONNECTIONS)), hard))

@@ -27,17 +27,17 @@ class _Entry(NamedTuple):
 
 
 class OtherUser(PermissionError):
-    """What listens at an address of this host is not run by this user."""
+    """This error means that what listens at an address of this host is not run by this user."""
 
 
 def is_own_client(ours: Endpoint, theirs: Endpoint) -> bool:
-    """Whether a process of this user, on this host, holds the other end of a connection that we accepted."""
+    """Return whether a process of this user, on this host, holds the other end of a connection that we accepted."""
     entry = _look_up(theirs, ours)
     return entry is not None and not entry.is_listening and entry.user == os.geteuid()
 
 
 def check_own_server(connection: socket.socket) -> None:
-    """Raises OtherUser if a connection that we made leads to this host, and to a process of another user."""
+    """Raise OtherUser if a connection that we made leads to this host, and to a process of another user."""
     ours, theirs = Endpoint.of(connection.getsockname()), Endpoint.of(connection.getpeername())
     if not (theirs.address.is_loopback or theirs.address == ours.address):
         return

@@ -7,7 +7,7 @@ _BURST_SECONDS = 0.05
 
 
 class Pacer:
-    """Spaces transfers out to a rate in bytes a second."""
+    """`Pacer` spaces transfers out to a rate in bytes a second."""
 
     def __init__(self, rate: float | None = None) -> None:
         self.rate = rate

@@ -27,7 +27,10 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 def begin_resolving(host: str) -> tuple[float, Future[list[str]]]:
-    """When the question was put, and its answer. Callers share one that is still open."""
+    """Begin to resolve a name.
+
+    Return when the question was put, and its future answer. Callers share one that is still open.
+    """
     now = time.monotonic()
     with suppress(ValueError):
         ipaddress.ip_address(host)
@@ -44,9 +47,9 @@ def begin_resolving(host: str) -> tuple[float, Future[list[str]]]:
 
 
 def resolve(host: str, timeout: float = DEFAULT_SECONDS) -> list[str]:
-    """Its addresses, best first. Raises OSError.
+    """Return a name's addresses, best first. It raises OSError.
 
-    The time counts from the first asking, so a silent name server costs a load one time-out, not one a step.
+    The time counts from the first asking, so a silent name server costs a load one timeout, not one a step.
     """
     asked_at, answer = begin_resolving(host)
     if not wait([answer], max(asked_at + timeout - time.monotonic(), 0)).done:
@@ -55,7 +58,7 @@ def resolve(host: str, timeout: float = DEFAULT_SECONDS) -> list[str]:
 
 
 def connect(host: str, port: int, timeout: float) -> socket.socket:
-    """As `socket.create_connection`, whose time-out leaves the name server out."""
+    """Connect as `socket.create_connection` does, whose timeout leaves the name server out."""
     *others, last = resolve(host, timeout)
     for address in others:
         with suppress(OSError):

@@ -20,7 +20,7 @@ _Stamp = tuple[float, int, int]
 
 
 class Reloaded(Generic[_Value]):
-    """What `read` makes of some files, made again whenever they have changed."""
+    """`Reloaded` holds what `read` makes of some files, and makes it again whenever they have changed."""
 
     def __init__(self, read: Callable[[], _Value], *paths: Path | None) -> None:
         """Raises the SettingsError of `read`. Later ones are logged, and the last good value stays."""
@@ -31,7 +31,7 @@ class Reloaded(Generic[_Value]):
         self._reload(self._take_stamps())
 
     def get(self) -> _Value:
-        """As of now."""
+        """Return the value for the files as they are now."""
         if (stamps := self._take_stamps()) != self._stamps:
             try:
                 self._reload(stamps)
@@ -63,7 +63,9 @@ def _have_settled(stamps: list[_Stamp]) -> bool:
 
 
 class SecretFile:
-    """A file of tokens or cache keys, the newest first, and the file beside it that ends in `.previous`."""
+    """`SecretFile` is a file of tokens or cache keys, the newest first, and the file beside it that ends in
+    `.previous`.
+    """
 
     def __init__(self, path: Path, setting: str) -> None:
         """Raises SettingsError."""
@@ -74,7 +76,7 @@ class SecretFile:
         self._replaced: dict[str, float] = {}
 
     def listed(self) -> list[str]:
-        """What the files hold now."""
+        """Return what the files hold now."""
         secrets, replaced = self._file.get(), self._newest
         if secrets[0] != replaced:
             logger.info("rfork: `%s` has changed", self._setting)
@@ -85,7 +87,7 @@ class SecretFile:
         return secrets
 
     def valid(self) -> list[str]:
-        """Those, and any that was replaced outright so lately that other pods may have no other yet."""
+        """Return the listed secrets, and any that was replaced so lately that other pods may have no other yet."""
         listed = self.listed()
         lately = (secret for secret, ends_at in self._replaced.items() if time.monotonic() < ends_at)
         return list(dict.fromkeys([*listed, *lately]))
@@ -123,7 +125,7 @@ class SecretFile:
 
 
 def clean_secret(text: str, origin: str) -> str:
-    """The token or the cache key in this line. Raises SettingsError."""
+    """Return the token or the cache key in this line. It raises SettingsError."""
     secret = text.strip()
     if not secret or not (secret.isascii() and secret.isprintable()) or len(secret) > _MAX_FILE_BYTES:
         raise SettingsError(

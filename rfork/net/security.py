@@ -16,7 +16,7 @@ from rfork.net.rotation import Reloaded, SecretFile
 
 @dataclass(frozen=True)
 class Security:
-    """The token and the TLS files that a process uses, as a server and as a client."""
+    """`Security` holds the token and the TLS files that a process uses, as a server and as a client."""
 
     token: str | None = field(default=None, repr=False)
     """As it was at the start."""
@@ -29,16 +29,16 @@ class Security:
 
     @property
     def scheme(self) -> str:
-        """The scheme of this process's own listeners."""
+        """Return the scheme of this process's own listeners."""
         return "https" if self.tls_cert else "http"
 
     @property
     def requires_same_user(self) -> bool:
-        """Whether there is no token, so that a peer on this host has to be a process of the same user."""
+        """Return whether there is no token, so that a peer on this host has to be a process of the same user."""
         return self.token is None and not self.insecure
 
     def connect(self, host: str, port: int, timeout: float) -> socket.socket:
-        """A connection to a peer. Raises OSError, or OtherUser if that peer is not to be believed."""
+        """Return a connection to a peer. It raises OSError, or OtherUser if that peer is not to be believed."""
         connection = resolver.connect(host, port, timeout)
         try:
             if self.requires_same_user:
@@ -49,20 +49,20 @@ class Security:
         return connection
 
     def tokens(self) -> list[str]:
-        """Those that a server accepts now, in the order in which a client tries them."""
+        """Return the tokens that a server accepts now, in the order in which a client tries them."""
         if self.token_file:
             return self.token_file.valid()
         return [] if self.token is None else [self.token]
 
     def accepts(self, authorization: str | None) -> bool:
-        """Whether the value of an Authorization header carries a token."""
+        """Return whether the value of an Authorization header carries a token."""
         given = (authorization or "").encode()
         return self.token is None or any(
             hmac.compare_digest(given, f"Bearer {token}".encode()) for token in self.tokens()
         )
 
     def check_may_listen(self, host: str) -> None:
-        """Raises SettingsError if listening there would expose the weights."""
+        """Raise SettingsError if listening there would expose the weights."""
         if not (is_loopback(host) or self.token or self.insecure):
             raise SettingsError(
                 f"rfork will not listen on {host} without a token: set `token_file` or RFORK_TOKEN, "
@@ -71,12 +71,12 @@ class Security:
 
     @property
     def server_tls(self) -> ssl.SSLContext | None:
-        """The context to serve the next connection with, if there is a certificate."""
+        """Return the context to serve the next connection with, if there is a certificate."""
         return self._server_tls.get()
 
     @property
     def client_tls(self) -> ssl.SSLContext:
-        """The context that verifies the next peer."""
+        """Return the context that verifies the next peer."""
         return self._client_tls.get()
 
     @cached_property

@@ -44,7 +44,7 @@ def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) ->
 
 
 class TokenGuard:
-    """Answers 401 to a request without the token, or else from another user, before any route sees it."""
+    """`TokenGuard` answers 401 to a request without the token, or else from another user, before any route sees it."""
 
     def __init__(self, app: ASGIApp, security: Security, open_routes: Collection[str]) -> None:
         self._app = app
@@ -65,7 +65,7 @@ class TokenGuard:
 
 
 def client_host(request: Request) -> str:
-    """The IP address that a request came from."""
+    """Return the IP address that a request came from."""
     return str(request.scope["state"][_CONNECTION].ends[1].address)
 
 
@@ -112,7 +112,7 @@ class _Config(uvicorn.Config):
 
 
 class HttpServer:
-    """Serves `app` on a socket that is already listening, so no request can come too early.
+    """`HttpServer` serves `app` on a socket that is already listening, so no request can come too early.
 
     It accepts the connections itself: asyncio would take any number, and keep one certificate for good.
     """

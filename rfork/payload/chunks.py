@@ -21,7 +21,7 @@ def chunk_size_for(total_bytes: int) -> int:
 
 
 class Chunks:
-    """Segments of these sizes, cut into chunks of `size`. A chunk never spans two."""
+    """`Chunks` cuts segments of these sizes into chunks of `size`. A chunk never spans two."""
 
     def __init__(self, storage_sizes: Sequence[int], size: int) -> None:
         sizes = np.asarray(storage_sizes, np.int64)
@@ -38,31 +38,34 @@ class Chunks:
         return len(self.storage)
 
     def addresses(self, storage_addresses: Sequence[int] | Integers) -> Integers:
-        """Every chunk's address, given every storage's."""
+        """Return every chunk's address, given every storage's."""
         bases = np.asarray(storage_addresses, np.int64)[self.storage]
         return RegionExtractor(bases, self.size).extract(self.position).ptrs
 
     def of_storages(self, storages: Sequence[int]) -> Integers:
-        """The ids of their chunks."""
+        """Return the ids of these storages' chunks."""
         return np.flatnonzero(np.isin(self.storage, storages))
 
     def pieces(
         self, segments: Mapping[int, _Segment] | Sequence[_Segment], ids: Integers
     ) -> Iterator[tuple[_Segment, int, int]]:
-        """Each chunk's segment, its start in that, and its length."""
+        """Return each chunk's segment, its start in that, and its length."""
         owners = [segments[storage] for storage in self.storage[ids].tolist()]
         return zip(owners, (self.position[ids] * self.size).tolist(), self.length[ids].tolist(), strict=True)
 
 
 class DigestTable:
-    """The digest that each chunk must have, where that is `known`."""
+    """`DigestTable` holds the digest that each chunk must have, where that is `known`."""
 
     def __init__(self, count: int) -> None:
         self.values: Digests = np.zeros(count, np.uint64)
         self.known: Mask = np.zeros(count, bool)
 
     def learn(self, ids: Integers, digits: str) -> None:
-        """Raises ForkError if they contradict what is known, so two origins' bytes are never mixed."""
+        """Add the digests of these chunks.
+
+        It raises ForkError if they contradict what is known, so two origins' bytes are never mixed.
+        """
         if len(digits) != 16 * len(ids):
             raise ForkError(Reason.BAD_RESPONSE, "the seed does not give one digest for each chunk")
         values = np.frombuffer(bytes.fromhex(digits), ">u8")

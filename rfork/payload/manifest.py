@@ -23,7 +23,7 @@ Algorithm = Literal["xxh3", "prime_sums"]
 
 @dataclass(slots=True)
 class Storage:
-    """What a manifest says of one segment."""
+    """`Storage` holds what a manifest says of one segment."""
 
     nbytes: Annotated[int, Field(gt=0, lt=1 << 44)]
     on_accelerator: bool
@@ -33,7 +33,7 @@ class Storage:
 
 
 class Array(NamedTuple):
-    """A contiguous array in a payload, as RFork's routes list it."""
+    """`Array` is a contiguous array in a payload, as RFork's routes list it."""
 
     name: str
     shape: tuple[int, ...]
@@ -43,7 +43,11 @@ class Array(NamedTuple):
 
 
 class Manifest(PeerInput):
-    """Of plain bytes in host memory. Each kind of payload is a subclass, which says what they mean."""
+    """A manifest describes a payload.
+
+    This base class is that of plain bytes in host memory. Each kind of payload is a subclass, which says what they
+    mean.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -67,7 +71,7 @@ class Manifest(PeerInput):
 
     @property
     def digests_follow(self) -> bool:
-        """Whether a seed sends each chunk's digest once it has that chunk."""
+        """Return whether a seed sends each chunk's digest once it has that chunk."""
         return self.version == 2
 
     @classmethod
@@ -87,7 +91,7 @@ class Manifest(PeerInput):
 
     @cached_property
     def body(self) -> bytes:
-        """As it is sent."""
+        """Return the manifest as it is sent."""
         # Leaving out later fields that are unused keeps the fingerprint that earlier releases give.
         body = self.model_dump_json(exclude={name for name, value in self if value is None}).encode()
         if len(body) > MAX_MANIFEST_BYTES:
@@ -96,43 +100,43 @@ class Manifest(PeerInput):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Offers that share it hold the same bytes."""
+        """Return the manifest's digest. Offers that share it hold the same bytes."""
         return fingerprint_of(self.body)
 
     @cached_property
     def nbytes(self) -> int:
-        """Of all segments."""
+        """Return the size of all segments."""
         return sum(storage.nbytes for storage in self.storages)
 
     @cached_property
     def chunks(self) -> Chunks:
-        """How the segments are cut."""
+        """Return how the segments are cut."""
         return Chunks([storage.nbytes for storage in self.storages], self.chunk_size)
 
     @cached_property
     def digests(self) -> DigestTable:
-        """Those that are known so far."""
+        """Return the chunks' digests, as far as they are known."""
         table = DigestTable(len(self.chunks))
         if not self.digests_follow:
             table.learn(np.arange(len(self.chunks)), "".join(storage.digests for storage in self.storages))
         return table
 
     def take_digests(self, segments: Segments, ids: Integers) -> Digests:
-        """The digests of these chunks, as they are now."""
+        """Return the digests of these chunks, as they are now."""
         return np.array([digest_on_host(*piece) for piece in self.chunks.pieces(segments, ids)], np.uint64)
 
     def wait_for_device(self, segments: Segments) -> None:
         """Wait until no queued work can touch the segments."""
 
     def name_of(self, storage: int) -> str:
-        """What an error calls one segment."""
+        """Return what an error calls one segment."""
         return f"segment {storage}"
 
     def arrays(self) -> Iterator[Array]:
-        """Those that a client which knows nothing of manifests can read."""
+        """Return the arrays that a client which knows nothing of manifests can read."""
         return iter(())
 
 
 def fingerprint_of(body: bytes) -> str:
-    """The digest by which an offer names its manifest."""
+    """Return the digest by which an offer names its manifest."""
     return hashlib.sha256(body).hexdigest()[:32]

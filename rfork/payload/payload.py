@@ -19,7 +19,7 @@ from rfork.util.memory import collector_paused, fault_in, host_views, is_residen
 
 
 class OfferedNames:
-    """The `names` of one load's weights, and the work that completes them."""
+    """`OfferedNames` holds the `names` of one load's weights, and the work that completes them."""
 
     def __init__(
         self, names: ContentNames | None = None, complete: Callable[[], ContentNames] | None = None
@@ -28,7 +28,7 @@ class OfferedNames:
         self._complete = complete
 
     def complete_in_background(self, on_change: Callable[[], None]) -> None:
-        """Only the first call starts the work."""
+        """Work out the costly names on another thread. Only the first call starts the work."""
         complete, self._complete = self._complete, None
         if complete is not None:
             threads.start("names", self._run, complete, on_change)
@@ -47,7 +47,7 @@ _RESIDENCE_SAMPLES = 64
 
 @dataclass
 class Notice:
-    """What a reader in a shared reading tells its peers. It replaces the fields as it goes."""
+    """`Notice` holds what a reader in a shared reading tells its peers. It replaces the fields as it goes."""
 
     needs: str
     sharing: Sharing
@@ -56,7 +56,11 @@ class Notice:
 
 
 class Payload:
-    """What a seed offers, and what a fetch or an origin fills. It may cover only some of the segments."""
+    """A payload is a manifest with the memory for its bytes: what a seed offers, and what a transfer or an origin
+    fills.
+
+    It may cover only some of the segments.
+    """
 
     notice: Notice | None = None
 
@@ -92,7 +96,7 @@ class Payload:
 
     @cached_property
     def locations(self) -> tuple[Integers, Integers]:
-        """Each chunk's address, and its device."""
+        """Return each chunk's address, and its device."""
         bases, devices = np.zeros((2, len(self.manifest.storages)), np.int64)
         bases[list(self.segments)] = [address for address, _, _ in self.ranges]
         devices[list(self.segments)] = [device for _, _, device in self.ranges]
@@ -108,17 +112,17 @@ class Payload:
         fault_in(zip(addresses[ids].tolist(), ends.tolist(), strict=True))
 
     def digests_by_address(self, ids: Integers) -> bool:
-        """Whether these chunks' digests are the `xxh3` of host memory."""
+        """Return whether these chunks' digests are the `xxh3` of host memory."""
         return self.manifest.algorithm == "xxh3" and bool((self.locations[1][ids] == HOST).all())
 
     def digests_of(self, ids: Integers) -> Digests:
-        """Of these chunks, as they are now."""
+        """Return the digests of these chunks, as they are now."""
         if self.digests_by_address(ids):
             return digests_on_host(self.locations[0][ids], self.manifest.chunks.length[ids])
         return self.manifest.take_digests(self.segments, ids)
 
     def wrong_among(self, ids: Integers) -> Integers:
-        """Those of the chunks whose bytes do not match their digests."""
+        """Return those of the chunks whose bytes do not match their digests."""
         wrong: Integers = ids[self.digests_of(ids) != self.manifest.digests.values[ids]]
         return wrong
 
@@ -129,13 +133,16 @@ class Payload:
         """Take in, on any thread, that these chunks are verified and will soon be accepted."""
 
     def accept(self, ids: Integers) -> None:
-        """These chunks are verified, and may be relayed."""
+        """Mark these chunks as verified, so that they may be relayed."""
         self.missing[ids] = False
         self.arrived.extend(ids.tolist())
 
 
 class Verification:
-    """Of some chunks of a payload. Host bytes digest several times as fast while they are in the CPU's cache."""
+    """A verification checks some chunks of a payload against their digests.
+
+    Host bytes digest several times as fast while they are in the CPU's cache.
+    """
 
     def __init__(self, payload: Payload, ids: Integers) -> None:
         self._payload, self._ids = payload, ids
@@ -146,12 +153,12 @@ class Verification:
             self._views = host_views(zip(addresses.tolist(), lengths.tolist(), repeat(HOST)))
 
     def on_filled(self, part: slice) -> None:
-        """These of the chunks have their bytes. If they are written again, this must be called again."""
+        """Take in that these of the chunks have their bytes. If they are written again, this must be called again."""
         if self._views:
             self._digests[part] = map(xxh3_64_intdigest, self._views[part])
 
     def wrong(self) -> Integers:
-        """Once all have their bytes: those that do not match. On a device, that costs one wait."""
+        """Return the chunks that do not match, once all have their bytes. On a device, that costs one wait."""
         if None in self._digests:
             return self._payload.wrong_among(self._ids)
         expected = self._payload.manifest.digests.values[self._ids]

@@ -11,7 +11,7 @@ Integers = npt.NDArray[np.int64]
 
 @dataclass(frozen=True)
 class RegionGroup:
-    """The addresses of some blocks, and their common size."""
+    """`RegionGroup` holds the addresses of some blocks, and their common size."""
 
     ptrs: Integers
     bytes_per_region: int
@@ -19,7 +19,7 @@ class RegionGroup:
 
 @dataclass(frozen=True)
 class RegionExtractor:
-    """Maps block ids to `base + id * bytes_per_region`."""
+    """`RegionExtractor` maps block ids to `base + id * bytes_per_region`."""
 
     base: int | Integers
     """One pool's address, or one address for each id that `extract` is given."""
@@ -31,7 +31,7 @@ class RegionExtractor:
             raise ValueError("bytes_per_region must be positive")
 
     def extract(self, block_ids: Sequence[int] | Integers) -> RegionGroup:
-        """The blocks' addresses. Raises ValueError for one outside the pool."""
+        """Return the blocks' addresses. It raises ValueError for one outside the pool."""
         ids = np.asarray(block_ids)
         if ids.size and ids.dtype.kind not in "iu":
             raise ValueError(f"block ids must be integers, not {ids.dtype}")

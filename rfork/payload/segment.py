@@ -18,7 +18,7 @@ HOST = -1
 
 
 class Segment(Protocol):
-    """Bytes that move as one piece. Holding a segment keeps its memory alive."""
+    """A segment is a run of bytes that move as one piece. Holding a segment keeps its memory alive."""
 
     @property
     def address(self) -> int: ...
@@ -28,11 +28,11 @@ class Segment(Protocol):
 
     @property
     def device_index(self) -> int:
-        """The CUDA device, or HOST."""
+        """Return the CUDA device, or HOST."""
 
     @property
     def padding(self) -> int:
-        """The bytes after it that nothing else will ever use."""
+        """Return the bytes after it that nothing else will ever use."""
 
 
 Segments = Mapping[int, Segment]
@@ -40,7 +40,7 @@ Segments = Mapping[int, Segment]
 
 
 class HostBuffer:
-    """A segment of zeroed host memory, which takes pages only as it is filled."""
+    """`HostBuffer` is a segment of zeroed host memory, which takes pages only as it is filled."""
 
     device_index = HOST
     padding = 0
@@ -62,11 +62,11 @@ class HostBuffer:
 
 
 def digest_on_host(segment: Segment, start: int, length: int) -> int:
-    """The `xxh3` digest of a part of a segment in host memory."""
+    """Return the `xxh3` digest of a part of a segment in host memory."""
     return xxh3_64_intdigest(host_view(segment.address + start, length))
 
 
 def digests_on_host(addresses: Integers, lengths: Integers) -> Digests:
-    """The `xxh3` digests of many ranges of host memory."""
+    """Return the `xxh3` digests of many ranges of host memory."""
     views = host_views(zip(addresses.tolist(), lengths.tolist(), repeat(HOST)))
     return np.fromiter(map(xxh3_64_intdigest, views), np.uint64, len(views))

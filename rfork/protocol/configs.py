@@ -21,7 +21,9 @@ _WHERE_IT_CAME_FROM = {"_name_or_path", "name_or_path", "_commit_hash", "transfo
 
 
 def config_field(config: object) -> str:
-    """Configurations that differ give different texts, however long they are."""
+    """Return a configuration as a field of an identity. Those that differ give different texts, however long
+    they are.
+    """
     values = without_origin(config)
     if isinstance(values, dict):
         for key in sorted(values, key=lambda key: (-len(as_json(values[key])), key))[:64]:
@@ -31,7 +33,7 @@ def config_field(config: object) -> str:
 
 
 def without_origin(config: Any) -> Any:
-    """A copy that does not say where it was read, or who wrote it."""
+    """Return a copy that does not say where it was read, or who wrote it."""
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, dict):
@@ -40,7 +42,7 @@ def without_origin(config: Any) -> Any:
 
 
 def as_json(value: object) -> str:
-    """Equal values give equal texts."""
+    """Return a value as JSON, such that equal values give equal texts."""
     return json.dumps(
         value,
         sort_keys=True,
@@ -50,7 +52,10 @@ def as_json(value: object) -> str:
 
 
 def parse_config(field: str | None) -> dict[str, Any] | None:
-    """None for a digest, and for whatever else a peer may have put there."""
+    """Parse a field that `config_field` made.
+
+    Return None for a digest, and for whatever else a peer may have put there.
+    """
     try:
         config = json.loads(field or "")
         as_json([[[[config]]]])  # So that no later use of it is the one to run out of stack.
@@ -60,13 +65,13 @@ def parse_config(field: str | None) -> dict[str, Any] | None:
 
 
 def is_part_of(our_field: str | None, their_field: str | None) -> bool:
-    """Whether both are mappings, and theirs has each of our keys with the same value."""
+    """Return whether both are mappings, and theirs has each of our keys with the same value."""
     ours, theirs = parse_config(our_field), parse_config(their_field)
     return ours is not None and theirs is not None and ours.items() <= theirs.items()
 
 
 def flattened(config: Mapping[str, Any], depth: int = _MAX_DEPTH) -> dict[str, str]:
-    """Each value as JSON, by its dotted key."""
+    """Return each value as JSON, by its dotted key."""
     flat: dict[str, str] = {}
     for key, value in config.items():
         if isinstance(value, dict) and value and depth:
@@ -84,7 +89,7 @@ def differing_keys(field: str, ours: Mapping[str, Any], theirs: Mapping[str, Any
 
 
 def by_key(differences: Differences) -> Differences:
-    """The same, with each configuration replaced by the keys in which it differs."""
+    """Return the differences, with each configuration replaced by the keys in which it differs."""
     named: dict[str, tuple[str | None, str | None]] = {}
     for field, values in differences.items():
         ours, theirs = map(parse_config, values) if field in CONFIG_FIELDS else (None, None)

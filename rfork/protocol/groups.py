@@ -24,7 +24,7 @@ _Label = Annotated[str, Field(max_length=1024)]
 
 
 class Group(Message):
-    """The replicas that serve one name and were started on one checkpoint."""
+    """A group is the replicas that serve one name and were started on one checkpoint."""
 
     served_name: _Text
     architecture: Key
@@ -35,18 +35,21 @@ class Group(Message):
     names: ContentNames = ContentNames()
 
     def may_be(self, other: "Group") -> bool:
-        """Whether nothing shows that they are two groups."""
+        """Return whether nothing shows that they are two groups."""
         ours, theirs = ((each.served_name, each.architecture, each.label) for each in (self, other))
         return ours == theirs and not self.names.proves_different(other.names)
 
     def is_same(self, other: "Group") -> bool:
-        """Until their files have been hashed, replicas go by the checkpoint's name or its label."""
+        """Return whether both are one group.
+
+        Until their files have been hashed, replicas go by the checkpoint's name or its label.
+        """
         is_named_alike = self.model == other.model or self.label is not None
         return self.may_be(other) and (is_named_alike or self.names.proves_equal(other.names))
 
 
 class ExactVersion(Message):
-    """A version, with all that a replica needs to find those very tensors."""
+    """`ExactVersion` is a version, with all that a replica needs to find those very tensors."""
 
     model: _Text
     identity: Identity
@@ -55,7 +58,7 @@ class ExactVersion(Message):
 
 
 class Target(Message):
-    """The version that a whole group is to run."""
+    """`Target` is the version that a whole group is to run."""
 
     ticket: Ticket
     version: ExactVersion
@@ -63,7 +66,7 @@ class Target(Message):
 
 
 class GroupState(Message):
-    """One replica's group, and its target as far as that replica knows. The planner stores these."""
+    """`GroupState` holds one replica's group, and its target as far as that replica knows. The planner stores these."""
 
     version: Literal[1] = 1
     group: Group
@@ -71,10 +74,10 @@ class GroupState(Message):
 
 
 class Membership(Message):
-    """What a replica tells a peer or a command."""
+    """`Membership` holds what a replica tells a peer or a command."""
 
     url: Url
-    standing: GroupState
+    group_state: GroupState
     applied: Ticket | None = None
     """Of the last update that it took."""
     running: ExactVersion | None = None
@@ -82,7 +85,7 @@ class Membership(Message):
 
 
 class Members(Message):
-    """The replicas that one replica can find under its served name."""
+    """`Members` holds the replicas that one replica can find under its served name."""
 
     urls: Annotated[list[Url], Field(max_length=MAX_MEMBERS)]
     is_complete: bool
@@ -90,9 +93,9 @@ class Members(Message):
 
 
 class KeptTargets(Message):
-    """The planner's answer to a `GroupState`: the targets of the groups that have its served name."""
+    """`KeptTargets` is the planner's answer to a `GroupState`: the targets of the groups that have its served name."""
 
-    standings: Annotated[list[GroupState], Field(max_length=MAX_GROUPS_A_NAME)]
+    group_states: Annotated[list[GroupState], Field(max_length=MAX_GROUPS_A_NAME)]
     epoch: Key
     age: Annotated[float, Field(ge=0, allow_inf_nan=False)]
     """Seconds since the planner started, or lost its state."""

@@ -21,19 +21,19 @@ _VERSION_DIGITS = 12
 _UPGRADE = "None needed during an upgrade of rfork: the first new replica is a seed for the rest."
 
 COMMIT_NAME = "commit:"
-"""Begins the name of the weights that default settings pick at a commit of the hub."""
+"""Begins the name of the weights that default settings pick at a commit of the Hub."""
 
 CONTENT_RULE = {"content_rule": "3"}
 """A trait that rises whenever the identities of an earlier release turn out to cover too little."""
 
 
 class ContentNames(PeerInput):
-    """The names of one checkpoint's files. Sides that know different ones may still share one."""
+    """`ContentNames` holds the names of one checkpoint's files. Sides that know different ones may still share one."""
 
     model_config = ConfigDict(frozen=True)
 
     origins: Annotated[tuple[_Name, ...], Field(max_length=_MAX_NAMES)] = ()
-    """Exact names that come from storage: a commit of the hub, ETags, or file stamps."""
+    """Exact names that come from storage: a commit of the Hub, ETags, or file stamps."""
     sha256: _Name | None = None
     """The exact name that all copies share."""
     sampled: _Name | None = None
@@ -49,22 +49,22 @@ class ContentNames(PeerInput):
 
     @property
     def commit(self) -> str | None:
-        """Of the hub, if these are its usual weights."""
+        """Return the Hub's commit, if these are its usual weights."""
         commits = (name.removeprefix(COMMIT_NAME) for name in self.origins if name.startswith(COMMIT_NAME))
         return next(commits, None)
 
     def proves_different(self, other: "ContentNames") -> bool:
-        """Whether the two cannot be the same bytes."""
+        """Return whether the two cannot be the same bytes."""
         pairs = (self.sha256, other.sha256), (self.outline, other.outline), (self.samples, other.samples)
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
     def proves_equal(self, other: "ContentNames") -> bool:
-        """Whether the two share an exact name."""
+        """Return whether the two share an exact name."""
         shared = {*self.origins, self.sha256} & {*other.origins, other.sha256} - {None}
         return bool(shared) and not self.proves_different(other)
 
     def joined(self, other: "ContentNames") -> "ContentNames":
-        """With the names that another side has for the same bytes."""
+        """Return these names with those that another side has for the same bytes."""
         return ContentNames(
             origins=tuple(dict.fromkeys(self.origins + other.origins))[:_MAX_NAMES],
             sha256=self.sha256 or other.sha256,
@@ -75,12 +75,14 @@ class ContentNames(PeerInput):
         )
 
     def for_look_ups(self) -> list[str]:
-        """What a planner files them under, narrowest first. The last two lead to seeds worth a hash."""
+        """Return the names that a planner files them under, narrowest first. The last two lead to seeds worth
+        a hash.
+        """
         return list(filter(None, (*self.origins, self.sha256, self.sampled, self.samples, self.outline)))
 
 
 class Identity(PeerInput):
-    """What a payload is: its content, a version label, and all else that shapes its bytes."""
+    """An identity says what a payload is: its content, a version label, and all else that shapes its bytes."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -92,7 +94,7 @@ class Identity(PeerInput):
 
     @classmethod
     def of(cls, content: str | None, traits: dict[str, str], settings: Settings) -> Self:
-        """With the version and the labels that the settings add."""
+        """Make an identity, with the version and the labels that the settings add."""
         labels = {
             "model_url": settings.model_url,
             "model_deploy_strategy_name": settings.model_deploy_strategy_name,
@@ -102,25 +104,25 @@ class Identity(PeerInput):
 
     @cached_property
     def key(self) -> str:
-        """The name under which seeds are looked up. With a version, a replica without files can work it out."""
+        """Return the name under which seeds are looked up. With a version, a replica without files can work it out."""
         content = self.content if self.weights_version is None else None
         # Such a replica may lack some of the small files too.
         traits = {name: value for name, value in self.traits.items() if name != SMALL_FILES}
         return digest_of([content, self.weights_version, traits])
 
     def model_version(self, names: ContentNames) -> str:
-        """What tells versions of one model apart, for people: the label, else the commit, else a digest."""
+        """Return what tells versions of one model apart, for people: the label, else the commit, else a digest."""
         if self.weights_version or names.commit:
             return self.weights_version or str(names.commit)[:_VERSION_DIGITS]
         digest = (names.sha256 or self.content or "").partition(":")[2]
         return digest and f"files-{digest[: _VERSION_DIGITS // 2]}"
 
     def named(self, content: str | None) -> "Identity":
-        """The same, under another name of its content."""
+        """Return the same identity under another name of its content."""
         return Identity(content=content, weights_version=self.weights_version, traits=self.traits)
 
     def differences(self, seed: "Identity") -> Differences:
-        """The fields that rule a seed out, each with both values."""
+        """Return the fields that rule a seed out, each with both values."""
         ours, theirs = self.as_dict(), seed.as_dict()
         if self.content is None and self.weights_version is not None:
             theirs["content"] = None
@@ -131,17 +133,17 @@ class Identity(PeerInput):
         }
 
     def check_accepts(self, seed: "Identity") -> None:
-        """Raises ForkError, naming the fields, unless the seed's matches."""
+        """Raise ForkError, naming the fields, unless the seed's matches."""
         if differences := self.differences(seed):
             raise mismatch(differences)
 
     def as_dict(self) -> dict[str, str | None]:
-        """Every field, as a report lists them."""
+        """Return every field, as a report lists them."""
         return {**self.traits, "content": self.content, "weights_version": self.weights_version}
 
 
 def mismatch(differences: Differences) -> ForkError:
-    """The error that names each field and both its values."""
+    """Return the error that names each field and both its values."""
     ours, theirs = differences.get("content_rule", (None, None))
     # The Python API's identities have no rule in any release.
     is_older = (theirs or "") < (ours or "") and differences.get("layout", (None, None))[1] != "module"
@@ -156,5 +158,5 @@ def mismatch(differences: Differences) -> ForkError:
 
 
 def digest_of(value: object) -> str:
-    """A short, stable digest of JSON data."""
+    """Return a short, stable digest of JSON data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -37,13 +37,13 @@ Intent = Literal["claiming", "reading"]
 
 
 class Message(PeerInput):
-    """The base of all that is sent as JSON."""
+    """`Message` is the base of all that is sent as JSON."""
 
     model_config = ConfigDict(frozen=True)
 
 
 class Sharing(Message):
-    """Marks the offer of a reader that holds only a window of the payload, and takes turns at its origin."""
+    """`Sharing` marks the offer of a reader that holds only a window of the payload, and takes turns at its origin."""
 
     version: Count = 1
     outline: Key
@@ -53,7 +53,7 @@ class Sharing(Message):
 
 
 class Offer(Message):
-    """One publication, as a seed's status lists it."""
+    """`Offer` is one publication, as a seed's status lists it."""
 
     identity: Identity
     content_names: ContentNames = ContentNames()
@@ -77,7 +77,7 @@ class Offer(Message):
 
     @property
     def model_version(self) -> str:
-        """For people."""
+        """Return what tells this offer's version apart, for people."""
         return self.identity.model_version(self.content_names)
 
 
@@ -86,10 +86,10 @@ Ticket = tuple[Count, Key]
 
 
 class ReplicaState(Message):
-    """What a replica with `updates` runs. Its first rank shows it."""
+    """`ReplicaState` says what a replica with `updates` runs. Its first rank shows it."""
 
     version: Annotated[str, Field(max_length=4096)]
-    """The name of its weights: a folder, a hub id or NAME@VERSION."""
+    """The name of its weights: a directory, a Hub id or NAME@VERSION."""
     digest: Key | None = None
     """Of their tensors, where the replica has seen them whole."""
     served_name: Annotated[str, Field(max_length=4096)] | None = None
@@ -107,7 +107,7 @@ class ReplicaState(Message):
 
 
 class Status(Message):
-    """What one seed process offers and intends."""
+    """`Status` says what one seed process offers and intends."""
 
     version: Literal[1] = 1
     url: Url
@@ -132,12 +132,12 @@ class Status(Message):
     replica: ReplicaState | None = None
 
     def offers_like(self, identity: Identity) -> list[Offer]:
-        """Those of files, or those of weights."""
+        """Return the offers of files or those of weights, whichever this identity is of."""
         return self.file_offers if identity.traits.get("layout") == FILES else self.offers
 
 
 class Placement(Message):
-    """Where one publication's storages lie, and the agents that serve them."""
+    """`Placement` says where one publication's storages lie, and the agents that serve them."""
 
     addresses: Annotated[list[Count], Field(max_length=MAX_STORAGES)]
     devices: Annotated[list[Annotated[int, Field(ge=-1, le=1024)]], Field(max_length=MAX_STORAGES)]
@@ -149,7 +149,7 @@ class Placement(Message):
 
 
 class Position(Message):
-    """How far one reader of a shared reading has come."""
+    """`Position` says how far one reader of a shared reading has come."""
 
     chunk: Count
     """It needs none before this one."""
@@ -164,7 +164,7 @@ class Position(Message):
 
 
 class Event(Message):
-    """One line of the watch stream. An empty one is a heartbeat."""
+    """`Event` is one line of the watch stream. An empty one is a heartbeat."""
 
     generation: Key | None = None
     placement: Placement | None = None
@@ -195,6 +195,6 @@ class Event(Message):
 
 
 class Drained(Message):
-    """The answer to a drain."""
+    """`Drained` is the answer to a drain."""
 
     readers_finished: bool

@@ -17,12 +17,12 @@ State = Literal["queued", "loading", "ready", "failed", "dropping", "dropped"]
 
 
 def same_name(one: str, other: str) -> bool:
-    """Whether two spellings name one place. Links are not followed, since they may have been moved."""
+    """Return whether two spellings name one place. Links are not followed, since they may have been moved."""
     return Path(one).absolute() == Path(other).absolute()
 
 
-class Model(Message):
-    """One checkpoint under one name."""
+class HeldModel(Message):
+    """`HeldModel` is one checkpoint under one name."""
 
     id: Annotated[str, Field(pattern="^[0-9a-f]{12}$")]
     """Tells apart the versions that one name has stood for. Seeds that share the storage give the same."""
@@ -38,22 +38,22 @@ class Model(Message):
 
 
 class Models(Message):
-    """All that one seed has been asked to hold, oldest first."""
+    """`Models` holds all that one seed has been asked to hold, oldest first."""
 
     version: Literal[1] = 1
-    models: Annotated[list[Model], Field(max_length=MAX_MODELS)]
+    models: Annotated[list[HeldModel], Field(max_length=MAX_MODELS)]
     free_bytes: Count
     """What a further model may take."""
 
 
 class Dropped(Message):
-    """The answer to a drop."""
+    """`Dropped` is the answer to a drop."""
 
-    model: Model
+    model: HeldModel
     readers_finished: bool
 
 
 class Refusal(Message):
-    """The body of an answer that is not 200."""
+    """`Refusal` is the body of an answer that is not 200."""
 
     detail: Annotated[str, Field(max_length=8192)]

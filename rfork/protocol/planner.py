@@ -36,7 +36,7 @@ _Urls = Annotated[list[Url], Field(max_length=MAX_PAGE)]
 
 
 def keys_of(identity: Identity) -> tuple[str, ...]:
-    """The keys that these weights are filed under. A replica asks by the first, which is the narrowest.
+    """Return the keys that these weights are filed under. A replica asks by the first, which is the narrowest.
 
     With `weights_version`, `identity.key` leaves the content out, for the sake of replicas with no files.
     """
@@ -46,29 +46,31 @@ def keys_of(identity: Identity) -> tuple[str, ...]:
 
 
 def other_keys_of(offer: Offer) -> list[str]:
-    """One for each further name of the offer's content, the widest last."""
+    """Return a key for each further name of the offer's content, the widest last."""
     names = (name for name in offer.content_names.for_look_ups() if name != offer.identity.content)
     return [keys_of(offer.identity.named(name))[0] for name in names]
 
 
 def marks_of(identity: Identity) -> str:
-    """A short digest of each field: enough to count how many fields two identities share."""
+    """Return a short digest of each field: enough to count how many fields two identities share."""
     return "".join(sorted(digest_of(field)[:_MARK_DIGITS] for field in identity.as_dict().items()))
 
 
 def split_marks(marks: str) -> set[str]:
-    """Each field's digest."""
+    """Return each field's digest."""
     return {marks[start : start + _MARK_DIGITS] for start in range(0, len(marks), _MARK_DIGITS)}
 
 
 class Hello(Message):
-    """By which a client knows rfork's own planner."""
+    """`Hello` is the answer by which a client knows rfork's own planner."""
 
     planner: Literal["rfork"]
 
 
 class Listing(Message):
-    """What the planner needs to know of an offer. One that repeats its key is a further name of another."""
+    """`Listing` holds what the planner needs to know of an offer. One that repeats its key is a further name
+    of another.
+    """
 
     keys: Keys
     marks: Marks = ""
@@ -80,7 +82,7 @@ class Listing(Message):
 
     @classmethod
     def of(cls, offer: Offer) -> Self:
-        """The listing under an offer's own keys."""
+        """Return the listing under an offer's own keys."""
         return cls(
             keys=keys_of(offer.identity),
             marks=marks_of(offer.identity),
@@ -93,7 +95,7 @@ class Listing(Message):
 
 
 class Heartbeat(Message):
-    """Replaces all that the planner knows of one seed process."""
+    """`Heartbeat` replaces all that the planner knows of one seed process."""
 
     url: Url
     offers: Annotated[list[Listing], Field(max_length=_MAX_LISTINGS)]
@@ -102,7 +104,7 @@ class Heartbeat(Message):
 
     @classmethod
     def of(cls, status: Status, lifetime: float) -> Self:
-        """The heartbeat that announces a status."""
+        """Return the heartbeat that announces a status."""
         offers = [] if status.draining else status.offers + status.file_offers
         listings = [Listing.of(offer) for offer in offers] + [
             Listing(keys=(key, key), rank=offer.rank, complete=offer.complete)
@@ -113,20 +115,20 @@ class Heartbeat(Message):
 
 
 class Acknowledgement(Message):
-    """The answer to a heartbeat."""
+    """`Acknowledgement` is the answer to a heartbeat."""
 
     again_in: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
     """Seconds within which the planner would like the next one, whatever `heartbeat_interval` says."""
 
 
 class Withdrawal(Message):
-    """Takes one seed process off the list."""
+    """`Withdrawal` takes one seed process off the list."""
 
     url: Url
 
 
 class Lookup(Message):
-    """Asks for the seeds of one key."""
+    """`Lookup` asks for the seeds of one key."""
 
     key: Key
     marks: Marks = ""
@@ -135,7 +137,7 @@ class Lookup(Message):
 
 
 class Found(Message):
-    """The answer to a look-up."""
+    """`Found` is the answer to a look-up."""
 
     complete: _Urls
     partial: _Urls
@@ -148,7 +150,7 @@ class Found(Message):
 
 
 class Page(Message):
-    """A part of the list of all seeds."""
+    """`Page` is a part of the list of all seeds."""
 
     seeds: _Urls
     after: Cursor | None = None
@@ -158,7 +160,7 @@ class Page(Message):
 
 
 class ClaimResponse(Message):
-    """The answer to a claim: who reads storage."""
+    """`ClaimResponse` is the answer to a claim: who reads storage."""
 
     holder: Url | None
     epoch: Key
@@ -168,7 +170,7 @@ class ClaimResponse(Message):
 
 
 class Claim(Message):
-    """Asks who reads storage. A candidate takes the claim if it is free, and renews it by asking again."""
+    """`Claim` asks who reads storage. A candidate takes the claim if it is free, and renews it by asking again."""
 
     keys: Keys
     candidate: Url | None = None
@@ -178,14 +180,14 @@ class Claim(Message):
 
 
 class Resignation(Message):
-    """Gives a claim up."""
+    """`Resignation` gives a claim up."""
 
     keys: Keys
     candidate: Url
 
 
 class KeptReport(Message):
-    """A load's report, for the planner to keep in place of the last one with its id."""
+    """`KeptReport` is a load's report, for the planner to keep in place of the last one with its id."""
 
     version: Literal[1] = 1
     id: Key
@@ -210,7 +212,7 @@ class KeptReport(Message):
 
 
 class ReportQuery(Message):
-    """Asks for kept reports."""
+    """`ReportQuery` asks for kept reports."""
 
     of: Annotated[str, Field(min_length=1, max_length=2048)] = "*"
     """A host, a seed's address, a model or a version, with a shell's wildcards."""
@@ -219,7 +221,7 @@ class ReportQuery(Message):
 
 
 class ReportPage(Message):
-    """Some kept reports, the last to arrive first."""
+    """`ReportPage` holds some kept reports, the last to arrive first."""
 
     reports: Annotated[list[KeptReport], Field(max_length=MAX_REPORTS_A_PAGE)]
     before: Count | None = None

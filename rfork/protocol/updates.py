@@ -14,7 +14,7 @@ UPDATE_ROUTE = "/rfork/v1/update"
 MAX_HINTS = 64
 MAX_ORDER_BYTES = 8 << 20
 
-# A hub id with a revision has its owner and a slash before the `@`, and a folder's path has one too.
+# A Hub id with a revision has its owner and a slash before the `@`, and a directory's path has one too.
 _PUBLISHED = re.compile(r"(\w[\w.-]{0,127})@(\w[\w.:+-]{0,127})", re.ASCII)
 _Text = Annotated[str, Field(max_length=4096)]
 _Seconds = Annotated[float, Field(ge=0, le=86400)]
@@ -25,17 +25,20 @@ State = Literal[
 
 
 def is_published(model: str) -> bool:
-    """Whether this is NAME@VERSION, rather than a folder, a hub id or a URI."""
+    """Return whether this is NAME@VERSION, rather than a directory, a Hub id or a URI."""
     return _PUBLISHED.fullmatch(model) is not None
 
 
 def published_identity(model: str, digest: str | None = None) -> Identity:
-    """Of NAME@VERSION. Without the digest of its tensors, it matches whatever was published under that name."""
+    """Return the identity of NAME@VERSION.
+
+    Without the digest of its tensors, it matches whatever was published under that name.
+    """
     return Identity(content=digest, weights_version=model, traits={"layout": "published"})
 
 
 class Pin(Message):
-    """One exact version, as the first replica found it. The others take it from peers."""
+    """`Pin` is one exact version, as the first replica found it. The others take it from peers."""
 
     identity: Identity
     names: ContentNames = ContentNames()
@@ -48,7 +51,9 @@ class Pin(Message):
 
 
 class Order(Message):
-    """Tells a replica how far to go with an update. It is sent again and again, and answered with `Progress`."""
+    """`Order` tells a replica how far to go with an update. It is sent again and again, and answered
+    with `UpdateProgress`.
+    """
 
     version: Literal[2] = 2
     ticket: Ticket
@@ -69,7 +74,7 @@ class Order(Message):
 
     @classmethod
     def for_version(cls, ticket: Ticket, version: ExactVersion) -> Self:
-        """For a version that replicas of this group have run, so its small files need no check."""
+        """Make an order for a version that replicas of this group have run, so that its small files need no check."""
         return cls(
             ticket=ticket,
             model=version.model,
@@ -79,12 +84,12 @@ class Order(Message):
 
     @classmethod
     def for_target(cls, target: Target) -> Self:
-        """For a replica that is behind its group."""
+        """Make an order for a replica that is behind its group."""
         return cls.for_version(target.ticket, target.version)
 
 
-class Progress(Message):
-    """How far one replica has come with an update."""
+class UpdateProgress(Message):
+    """`UpdateProgress` says how far one replica has come with an update."""
 
     state: State = "waiting"
     reason: Annotated[str, Field(max_length=64)] | None = None
@@ -103,21 +108,21 @@ class Progress(Message):
 
     @property
     def has_ended(self) -> bool:
-        """Whether it can change no more."""
+        """Return whether it can change no more."""
         return self.state in ("updated", "current", "planned", "failed")
 
     @property
     def error(self) -> ForkError | None:
-        """Why it failed. A reason that only a later release knows keeps its detail."""
+        """Return why the update failed, if it did. A reason that only a later release knows keeps its detail."""
         if self.state != "failed":
             return None
         known = {reason.value: reason for reason in Reason}
         return ForkError(known.get(self.reason or "", Reason.CANNOT_UPDATE), self.detail)
 
-    def changed(self, **fields: object) -> "Progress":
-        """A copy with these fields."""
+    def changed(self, **fields: object) -> "UpdateProgress":
+        """Return a copy with these fields."""
         return self.model_copy(update=fields)
 
-    def failed(self, error: ForkError) -> "Progress":
-        """A copy that says why the update ended."""
+    def failed(self, error: ForkError) -> "UpdateProgress":
+        """Return a copy that says why the update ended."""
         return self.changed(state="failed", reason=error.reason.value, detail=error.detail[:4096], pin=None)

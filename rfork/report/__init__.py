@@ -15,7 +15,7 @@ MAX_RECENT_REPORTS = 16
 
 
 class Attempt(BaseModel):
-    """A source that was passed over."""
+    """`Attempt` is a source that was passed over."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -28,7 +28,7 @@ class Attempt(BaseModel):
 
 
 class CacheOutcome(BaseModel):
-    """Where one set of files came from: compile caches, or a model's small files."""
+    """`CacheOutcome` says where one set of files came from: compile caches, or a model's small files."""
 
     source: Literal["peer", "local", "origin", "off"]
     """`origin` means that this replica compiled or downloaded them."""
@@ -43,7 +43,7 @@ class CacheOutcome(BaseModel):
 
 
 class Report(BaseModel):
-    """Where one rank's weights came from, why, and how long each phase took."""
+    """`Report` says where one rank's weights came from, why, and how long each phase took."""
 
     version: Literal[1] = 1
     source: Literal["peer", "storage"]
@@ -81,7 +81,7 @@ class Report(BaseModel):
     """The phase that the load was in. Only a planner has reports of loads that have not ended."""
 
     def summary(self) -> str:
-        """The log line."""
+        """Return the log line."""
         subject = f"{printable(self.model)} rank {self.rank}"
         if self.failed:
             return f"{subject} failed: reason={self.reason} ({printable(self.detail)})"
@@ -98,11 +98,11 @@ class Report(BaseModel):
         )
 
     def to_json(self) -> builtins.bytes:
-        """As it is stored in `report_dir`."""
+        """Return the report as it is stored in `report_dir`."""
         return json.dumps(self.model_dump(mode="json"), indent=1).encode()
 
 
 class RecentReports(BaseModel):
-    """A seed's answer when it is asked for its loads."""
+    """`RecentReports` is a seed's answer when it is asked for its loads."""
 
     reports: list[Report]

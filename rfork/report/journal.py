@@ -18,7 +18,10 @@ from rfork.util.log import logger
 
 
 class Stopwatch:
-    """Each moment counts once: for the activity begun last, on any thread, or else for the background."""
+    """A stopwatch divides time among activities that nest and overlap, so that the parts add up.
+
+    Each moment counts once: for the activity begun last, on any thread, or else for the background.
+    """
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = {}
@@ -47,13 +50,13 @@ class Stopwatch:
                 del self._running[token]
 
     def read(self) -> dict[str, float]:
-        """The seconds of each activity so far, in the order in which they first ran."""
+        """Return the seconds of each activity so far, in the order in which they first ran."""
         with self._lock:
             self._count()
             return dict(self._seconds)
 
     def current(self) -> str | None:
-        """The activity for which this moment counts."""
+        """Return the activity for which this moment counts."""
         with self._lock:
             return self._current()
 
@@ -75,7 +78,7 @@ _ROUTINE = (
 
 
 class Journal:
-    """Writes one load's report, from all of its threads. No decision reads that back."""
+    """`Journal` writes one load's report, from all of its threads. No decision reads that back."""
 
     is_kept = True
     """Whether the report is stored, and counted as a load."""
@@ -99,7 +102,10 @@ class Journal:
         self._finished = False
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        """While phases nest, or overlap on several threads, time counts for the one begun last."""
+        """Return a context whose time counts for this phase.
+
+        While phases nest, or overlap on several threads, time counts for the one begun last.
+        """
         return self._stopwatch.timing(name)
 
     def seeks(self, identity: dict[str, str | None], model_version: str = "") -> None:
@@ -111,7 +117,7 @@ class Journal:
         self._expected_bytes = nbytes
 
     def progress(self) -> Loading:
-        """How far the load has come."""
+        """Return how far the load has come."""
         with self._lock:
             report, total = self.report, self.report.bytes or self._expected_bytes
             return Loading(
@@ -258,12 +264,12 @@ class Journal:
 
     @property
     def elapsed(self) -> float:
-        """Seconds since the load began."""
+        """Return the seconds since the load began."""
         return time.monotonic() - self._started
 
 
 class CacheJournal(Journal):
-    """For a set of files, whose outcome is a part of its model's report."""
+    """This journal is for a set of files, whose outcome is a part of its model's report."""
 
     is_kept = False
     origin_work = "compiles"

@@ -14,7 +14,7 @@ Bytes = Annotated[int, Field(ge=0, lt=1 << 62)]
 
 
 class Loading(BaseModel):
-    """A load that has not ended, as a seed's status lists it."""
+    """`Loading` is a load that has not ended, as a seed's status lists it."""
 
     model: _Text
     model_version: _Text = ""
@@ -27,7 +27,7 @@ class Loading(BaseModel):
     """0 until it is known."""
 
     def summary(self) -> str:
-        """For the log."""
+        """Return the progress as a line for the log."""
         moved = (
             f", {format_bytes(self.bytes)} of {format_bytes(self.total_bytes)}" if self.total_bytes else ""
         )
@@ -35,7 +35,7 @@ class Loading(BaseModel):
 
 
 class Progress:
-    """Counts the bytes of one task, and logs them now and then."""
+    """`Progress` counts the bytes of one task, and logs them now and then."""
 
     def __init__(self, subject: str, total_bytes: int) -> None:
         self._subject = printable(subject)

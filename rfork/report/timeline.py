@@ -8,7 +8,7 @@ _Seconds = Annotated[float, Field(ge=0, le=1e10)]
 
 
 class Saving(BaseModel):
-    """Time that the next start need not spend."""
+    """`Saving` is time that the next start need not spend."""
 
     name: str
     seconds: _Seconds
@@ -17,7 +17,7 @@ class Saving(BaseModel):
 
 
 class Timeline(BaseModel):
-    """One rank's start, from the start of the front end's process. The stages add up to `seconds`."""
+    """`Timeline` is one rank's start, from the start of the front end's process. The stages add up to `seconds`."""
 
     started_at: float
     ready: bool
@@ -30,7 +30,7 @@ class Timeline(BaseModel):
     """The largest first."""
 
     def summary(self) -> str:
-        """For the log."""
+        """Return the timeline as a line for the log."""
         stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.stages.items())
         advice = [
             f". `rfork explain` says how to save up to {s.seconds:.1f} s of {s.name}" for s in self.savings

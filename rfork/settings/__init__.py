@@ -92,7 +92,7 @@ _AnyCase = BeforeValidator(_lower_case)
 
 
 class Settings(BaseModel):
-    """Build with `Settings.resolve`, which also reads the environment."""
+    """`Settings` holds all of rfork's settings. Build it with `Settings.resolve`, which also reads the environment."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
@@ -250,19 +250,19 @@ class Settings(BaseModel):
 
     @cached_property
     def security(self) -> Security:
-        """The token and the TLS files."""
+        """Return the token and the TLS files."""
         file = SecretFile(self.token_file, "token_file") if self.token_file else None
         token = file.listed()[0] if file else _secret_in("RFORK_TOKEN")
         return Security(token, self.insecure, self.tls_cert, self.tls_key, self.tls_ca, file)
 
     def cache_keys(self) -> list[str]:
-        """The keys that sign caches now, the newest first."""
+        """Return the keys that sign caches now, the newest first."""
         source = self._cache_key_source
         return source.listed() if isinstance(source, SecretFile) else source
 
     @property
     def cache_key(self) -> str | None:
-        """The newest, if one is set."""
+        """Return the newest cache key, if one is set."""
         return next(iter(self.cache_keys()), None)
 
     @cached_property
@@ -273,17 +273,17 @@ class Settings(BaseModel):
 
     @property
     def peer_scheme(self) -> str:
-        """For a peer's address that comes without one."""
+        """Return the scheme for a peer's address that comes without one."""
         return _scheme_of_peers(self.tls_cert, self.tls_ca)
 
     @property
     def planners(self) -> list[str]:
-        """Each planner's URL."""
+        """Return each planner's URL."""
         return self.planner.split(",") if self.planner else []
 
     @cached_property
     def advertised_host(self) -> str:
-        """The address at which peers reach this process."""
+        """Return the address at which peers reach this process."""
         named = self.host or self.bind_host
         if named and not is_wildcard(named):
             return named
@@ -291,7 +291,7 @@ class Settings(BaseModel):
         return detect_host(peers, self.stall_timeout) if named or peers else "127.0.0.1"
 
     def checked_bind_host(self) -> str:
-        """The address to listen on. Raises SettingsError if that would expose the weights."""
+        """Return the address to listen on. It raises SettingsError if that would expose the weights."""
         host = self.bind_host or self.host or self.advertised_host
         self.security.check_may_listen(host)
         return host
@@ -308,7 +308,7 @@ def _secret_in(variable: str) -> str | None:
 
 
 def misspelt_variables() -> dict[str, str]:
-    """Variables that nothing reads, each with the one that it resembles."""
+    """Return the variables that nothing reads, each with the one that it resembles."""
     known = {key.upper() for key in (*_OWN_KEYS, *_OTHER_VARIABLES.split())}
     known |= {key.upper().removeprefix("RFORK_") for key in (*_RFORK_KEYS, *_RFORK_KEYS_WITHOUT_EFFECT)}
     found = {}

@@ -16,7 +16,7 @@ _PREFIX = "setting:"
 
 
 class DaemonParser(argparse.ArgumentParser):
-    """Gives a bad flag one line, with no usage and no password."""
+    """`DaemonParser` gives a bad flag one line, with no usage and no password."""
 
     def error(self, message: str) -> NoReturn:
         # argparse repeats what it does not understand, which may be a URL with a password.
@@ -38,7 +38,7 @@ def add_version(parser: argparse.ArgumentParser) -> None:
 
 
 def seconds(text: str) -> float:
-    """The type of a flag that is a duration."""
+    """Parse a flag that is a duration."""
     with suppress(ValueError):
         if 0 <= (value := float(text.removesuffix("s"))) <= 86400:
             return value
@@ -46,7 +46,7 @@ def seconds(text: str) -> float:
 
 
 def log_to_stderr(prefix: str = "") -> None:
-    """For a daemon, which has no logging but rfork's."""
+    """Send rfork's log to standard error, for a daemon, which has no other logging."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {prefix}%(message)s"))
     logger.addHandler(handler)
@@ -76,12 +76,15 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
 
 
 def typed_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The settings that were given as flags."""
+    """Return the settings that were given as flags."""
     return {
         key.removeprefix(_PREFIX): value for key, value in vars(arguments).items() if key.startswith(_PREFIX)
     }
 
 
 def resolve_settings(arguments: argparse.Namespace, **fixed: Any) -> Settings:
-    """`fixed` over the flags over the environment. Raises SettingsError."""
+    """Return the settings from `fixed`, then the flags, then the environment, in that order of precedence.
+
+    It raises SettingsError.
+    """
     return Settings.resolve(typed_settings(arguments) | fixed)

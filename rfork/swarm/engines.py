@@ -28,7 +28,7 @@ _YIELD_SECONDS = 0.001
 
 
 class Audience(Protocol):
-    """The readers of a payload that an engine serves."""
+    """An audience is the readers of a payload that a transfer engine serves."""
 
     @property
     def has_readers(self) -> bool: ...
@@ -55,7 +55,7 @@ class _Registration:
 
 
 def batches_of(ranges: Iterable[Range]) -> list[int | None]:
-    """For each range on a device, the number of the batch in which it is registered. None on the host."""
+    """Return, for each range on a device, the number of the batch in which it is registered. None on the host."""
     numbers: list[int | None] = []
     total = 0
     for _, length, device in ranges:
@@ -66,14 +66,14 @@ def batches_of(ranges: Iterable[Range]) -> list[int | None]:
 
 @dataclass(eq=False)
 class Hold:
-    """Keeps one payload's memory alive and registered."""
+    """`Hold` keeps one payload's memory alive and registered."""
 
     engine: "SharedEngine"
     audience: Audience | None
     registration: _Registration
 
     def require(self, segments: Iterable[int]) -> None:
-        """Register these now, if their turn has not come yet. Raises TransferError."""
+        """Register these now, if their turn has not come yet. It raises TransferError."""
         registration = self.registration
         if waiting := registration.waiting:
             for batch in sorted(waiting.keys() & {registration.batch_of.get(index, 0) for index in segments}):
@@ -87,7 +87,9 @@ class Hold:
 
 
 class SharedEngine:
-    """Runs from the first hold until `stop_if_idle` or `close`. Safe to call from several threads.
+    """A shared engine is the one transfer engine that a process reads and serves with.
+
+    It runs from the first hold until `stop_if_idle` or `close`. Safe to call from several threads.
 
     Nothing but destroying an engine ends a transfer for certain. `restart` does that, and registers all again.
     """
@@ -104,7 +106,7 @@ class SharedEngine:
         self._was_read = self._closed = False
 
     def hold(self, payload: Payload, audience: Audience | None = None) -> Hold:
-        """Register what is not registered yet, and give `audience` the descriptor. Raises TransferError.
+        """Register what is not registered yet, and give `audience` the descriptor. It raises TransferError.
 
         Registering device memory takes half as long as filling it over RDMA. So while a payload is being filled,
         that goes on in the background: `audience` waits for it, and a read needs `Hold.require`.
@@ -120,7 +122,7 @@ class SharedEngine:
             return hold
 
     def hold_segment(self, segment: Segment) -> Hold:
-        """Register a segment that belongs to no payload, however small it is. Raises TransferError."""
+        """Register a segment that belongs to no payload, however small it is. It raises TransferError."""
         ranges = [(segment.address, segment.nbytes, segment.device_index)]
         with self._lock:
             registration = _Registration(ranges, descs_by_type(ranges), [segment])
@@ -129,7 +131,7 @@ class SharedEngine:
             return hold
 
     def hold_if_registered(self, payload: Payload) -> Hold | None:
-        """A hold that outlasts those which the payload has now."""
+        """Return a hold that outlasts those which the payload has now."""
         with self._lock:
             if (registration := self._registration_of(payload)) is None:
                 return None
@@ -137,7 +139,10 @@ class SharedEngine:
             return hold
 
     def register_batch(self, registration: _Registration, batch: int) -> None:
-        """Unless that has been done. A failure is left in the registration, and ends its service."""
+        """Register one batch of a payload's memory, unless that has been done.
+
+        A failure is left in the registration, and ends its service.
+        """
         with self._lock:
             if registration not in self._registrations:
                 registration.waiting = {}
@@ -168,7 +173,7 @@ class SharedEngine:
                 self.restart(self._agent)
 
     def agent(self) -> TransferAgent:
-        """The running agent, or a new one with all that is held. Raises TransferError."""
+        """Return the running agent, or a new one with all that is held. It raises TransferError."""
         with self._lock:
             if self._closed:
                 raise TransferError("the agent is closed")
@@ -186,7 +191,7 @@ class SharedEngine:
             return self._agent
 
     def runs(self, agent: TransferAgent) -> bool:
-        """False once the agent has been destroyed. It waits out a restart that another thread has begun."""
+        """Return False once this agent has been destroyed. It waits out a restart that another thread has begun."""
         with self._lock:
             return agent is self._agent
 

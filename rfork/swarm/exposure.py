@@ -25,7 +25,7 @@ Range = tuple[int, int, int]
 
 
 def exposed_ranges(segments: Segments) -> dict[int, Range]:
-    """The memory to register, by segment: that of the largest runs of segments which follow each other."""
+    """Return the memory to register, by segment: that of the largest runs of segments which follow each other."""
     ranges = [(s.address, s.nbytes + s.padding, s.device_index) for s in segments.values()]
     if not ranges:
         return {}
@@ -44,7 +44,7 @@ def exposed_ranges(segments: Segments) -> dict[int, Range]:
 
 
 def within(registered: RangeSet, locations: Iterable[Integers], lengths: Integers) -> Mask:
-    """Which chunks lie wholly in registered memory, given their addresses and devices."""
+    """Return which chunks lie wholly in registered memory, given their addresses and devices."""
     addresses, devices = locations
     found = np.zeros(len(lengths), bool)
     for kind, spans in registered.spans.items():

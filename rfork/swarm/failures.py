@@ -59,7 +59,7 @@ def _weight(error: ForkError) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Seeker:
-    """What a load knows of the weights that it wants."""
+    """`Seeker` holds what a load knows of the weights that it wants."""
 
     model: str
     names: ContentNames
@@ -67,7 +67,10 @@ class Seeker:
     """If not, it cannot be a version's first load, and a seed of another version explains its failure."""
 
     def why_not(self, identity: Identity, offer: Offer, differences: Differences) -> ForkError:
-        """`identity_mismatch` for the same weights built otherwise, or for other weights that claim to be these."""
+        """Return why an offer is of no use.
+
+        It is `identity_mismatch` for the same weights built otherwise, or for other weights that claim to be these.
+        """
 
         def no_seed(what: str, *fields: str) -> ForkError:
             telling = {field: differences[field] for field in fields if field in differences}

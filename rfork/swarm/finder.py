@@ -35,7 +35,7 @@ _Manifest = TypeVar("_Manifest", bound=Manifest)
 
 @dataclass(frozen=True)
 class Candidate:
-    """An offer that matches, and the seed that makes it."""
+    """`Candidate` is an offer that matches, and the seed that makes it."""
 
     url: str
     offer: Offer
@@ -119,11 +119,14 @@ class Finder:
         return complete(survey), survey
 
     def candidates(self, survey: Survey, identity: Identity | None) -> list[Candidate]:
-        """Complete ones first, and among them the least busy."""
+        """Return the matching offers: complete ones first, and among them the least busy."""
         return [found for found in self._matching(survey, identity) if found.offer.sharing is None]
 
     def readers(self, survey: Survey, identity: Identity | None) -> list[Candidate]:
-        """Those in a shared reading. Samples are not enough to mix their ranges with those of our own files."""
+        """Return the matching offers of processes that are in a shared reading.
+
+        Samples are not enough to mix their ranges with those of our own files.
+        """
         ours = self.content.names if self.content and self.content.name else None
         return [
             found
@@ -133,7 +136,7 @@ class Finder:
         ]
 
     def can_feed(self, survey: Survey, identity: Identity | None) -> bool:
-        """Whether there is a checkpoint seed, or a shared reading that is worth joining."""
+        """Return whether there is a checkpoint seed, or a shared reading that is worth joining."""
         readers = self.readers(survey, identity) if self.node.settings.shared_reading != "never" else []
         return any(found.offer.complete for found in self.candidates(survey, identity)) or any(
             found.offer.sharing and found.offer.sharing.open for found in readers
@@ -157,7 +160,7 @@ class Finder:
         )
 
     def hash_could_help(self, survey: Survey, identities: list[Identity]) -> bool:
-        """Whether nothing matches yet, and a seed might once its files and ours have been hashed."""
+        """Return whether nothing matches yet, and a seed might once its files and ours have been hashed."""
         if self.content is None or any(self.candidates(survey, identity) for identity in identities):
             return False
         return any(
@@ -192,7 +195,7 @@ class Finder:
                 self.failures.add(url, error)
 
     def differences(self, identity: Identity, offer: Offer) -> Differences:
-        """What rules the offer out, if anything does."""
+        """Return what rules the offer out, if anything does."""
         differences, theirs = dict(identity.differences(offer.identity)), offer.content_names
         if (content := self.content) is None:
             return differences
@@ -214,7 +217,10 @@ class Finder:
         return differences
 
     def names_after(self, candidate: Candidate) -> OfferedNames:
-        """For weights taken from this seed. Samples do not show that they are also this replica's files."""
+        """Return the names to offer weights under that were taken from this seed.
+
+        Samples do not show that they are also this replica's files.
+        """
         names = candidate.offer.content_names
         if self.content is not None and self.content.names.proves_equal(names):
             names = self.content.names.joined(names)
@@ -230,7 +236,7 @@ class Finder:
             self.node.peers.note_stall(url, error)
 
     def manifest_of(self, candidate: Candidate, identity: Identity, kind: type[_Manifest]) -> _Manifest:
-        """Fetch and validate a candidate's manifest. Raises ForkError."""
+        """Fetch and validate a candidate's manifest. It raises ForkError."""
         fingerprint = candidate.offer.fingerprint
         try:
             body = self.client.request(

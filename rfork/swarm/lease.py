@@ -22,7 +22,7 @@ _MAX_BAD_SEEDS = 2
 
 
 class CandidateTracker:
-    """Tracks the other candidates in one election, each by the URL that it advertises."""
+    """`CandidateTracker` tracks the other candidates in one election, each by the URL that it advertises."""
 
     def __init__(self, key: str, settings: Settings) -> None:
         self.intents: dict[str, Intent] = {}
@@ -57,19 +57,19 @@ class CandidateTracker:
                 self._readers.add(url)
 
     def answers(self, url: str) -> bool:
-        """Whether the survey has its status."""
+        """Return whether the survey has its status."""
         return url in self._statuses
 
     def refuses(self, url: str) -> bool:
-        """Whether the question for its status failed at once, as behind a firewall that rejects."""
+        """Return whether the question for its status failed at once, as behind a firewall that rejects."""
         return url in self._unanswered and self._unanswered[url].reason is Reason.UNREACHABLE
 
     def has_gone(self, url: str) -> bool:
-        """Whether it once answered, and now does not."""
+        """Return whether it once answered, and now does not."""
         return not self.answers(url) and self._reached_at.get(url) in self._unanswered
 
     def has_stalled(self, url: str) -> bool:
-        """Whether to stop waiting for it. Each peer has its own clock, which the first call starts."""
+        """Return whether to stop waiting for it. Each peer has its own clock, which the first call starts."""
         intent, timeout, now = self._intent_of(url), self._settings.wait_timeout, time.monotonic()
         waited = now - self._since.setdefault((url, intent), now)
         self.to_ask.add(self._reached_at.get(url, url))
@@ -82,7 +82,9 @@ class CandidateTracker:
         return url in self.stalled
 
     def finished_in_vain(self, proven: Collection[str]) -> bool:
-        """Whether a reader has succeeded and lives. If its bytes are `proven` to arrive, the next may do better."""
+        """Return whether a reader has succeeded and lives. If its bytes are `proven` to arrive, the next may
+        do better.
+        """
         finished = [
             self._reached_at[url] in proven or url in proven
             for url in self._readers
@@ -122,8 +124,8 @@ _SECOND_HOLDERS_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Step:
-    """What a replica does next."""
+class LeaseStep:
+    """`LeaseStep` says what a replica does next."""
 
     read_storage: bool = False
     wait_for: str | None = None
@@ -178,8 +180,11 @@ class Lease:
         statuses: Mapping[str, Status],
         unanswered: Mapping[str, ForkError] | None = None,
         proven: Collection[str] = (),
-    ) -> Step:
-        """From a survey that began after the previous step. `proven` are the seeds whose bytes have got here."""
+    ) -> LeaseStep:
+        """Decide what to do next, from a survey that began after the previous step.
+
+        `proven` are the seeds whose bytes have got here.
+        """
         self._tracker.look(statuses, unanswered or {})
         step = self._decide(proven)
         for url, why in self._tracker.stalled.items():
@@ -210,7 +215,7 @@ class Lease:
         for method in self._discovery.values():
             method.release(self._identity)
 
-    def _decide(self, proven: Collection[str]) -> Step:
+    def _decide(self, proven: Collection[str]) -> LeaseStep:
         longest = _LONGEST_WAIT * self._settings.wait_timeout
         if self._waiting_since is not None and time.monotonic() - self._waiting_since > longest:
             self.given_up["waiting"] = ForkError(
@@ -277,20 +282,20 @@ class Lease:
         self.given_up[holder] = ForkError(Reason.UNREACHABLE, detail)
         return True
 
-    def _await_successor(self) -> Step:
+    def _await_successor(self) -> LeaseStep:
         now = time.monotonic()
         self._vacant_since = self._vacant_since or now
         timeout = min(_SUCCESSION_SECONDS, self._settings.stall_timeout) if self.expects_successor else 0
         return self._wait(SUCCESSOR) if now - self._vacant_since < timeout else self._read()
 
-    def _read(self) -> Step:
+    def _read(self) -> LeaseStep:
         self._show("reading")
-        return Step(read_storage=True)
+        return LeaseStep(read_storage=True)
 
-    def _look_again(self) -> Step:
-        return Step(ask=frozenset(self._tracker.to_ask))
+    def _look_again(self) -> LeaseStep:
+        return LeaseStep(ask=frozenset(self._tracker.to_ask))
 
-    def _yield_to(self, winner: str, *, sample_peers: bool = False, unseen: bool = False) -> Step:
+    def _yield_to(self, winner: str, *, sample_peers: bool = False, unseen: bool = False) -> LeaseStep:
         if self._is_candidate:
             self.end()
         if winner != PLANNER:
@@ -298,9 +303,9 @@ class Lease:
             self._tracker.to_ask.add(winner)
         return self._wait(winner, sample_peers=sample_peers, unseen=unseen)
 
-    def _wait(self, awaited: str, *, sample_peers: bool = False, unseen: bool = False) -> Step:
+    def _wait(self, awaited: str, *, sample_peers: bool = False, unseen: bool = False) -> LeaseStep:
         self._waiting_since = self._waiting_since or time.monotonic()
-        return Step(
+        return LeaseStep(
             wait_for=awaited, ask=frozenset(self._tracker.to_ask), sample_peers=sample_peers, unseen=unseen
         )
 

@@ -29,7 +29,10 @@ Routes = Callable[[FastAPI, Seeder], None]
 
 
 class SwarmNode:
-    """Failing to listen is no reason not to load: then `seeder` is None, and `cannot_seed` says why."""
+    """A node is one process's place in the swarm: its table of peers, its transports and, if it seeds, its two ports.
+
+    Failing to listen is no reason not to load: then `seeder` is None, and `cannot_seed` says why.
+    """
 
     def __init__(
         self, settings: Settings, *, listen: bool, port_slot: int = 0, more_routes: Routes | None = None

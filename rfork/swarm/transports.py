@@ -24,7 +24,10 @@ MAX_REQUESTS = 64
 
 
 class Transports:
-    """`auto` means an engine where it has a path that needs no TCP, and `stream` elsewhere or if that fails."""
+    """`Transports` chooses how bytes move, and owns every transfer agent that the process runs.
+
+    `auto` means an engine where it has a path that needs no TCP, and `stream` elsewhere or if that fails.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -40,14 +43,14 @@ class Transports:
         """Set if this process seeds."""
 
     def check_installed(self) -> None:
-        """Raises SettingsError if the setting names an engine that is not there."""
+        """Raise SettingsError if the setting names an engine that is not there."""
         if not self._automatic and not is_installed(transport := self._settings.transport):
             raise SettingsError(f"{transport} is not installed: pip install 'rfork[{transport}]'")
 
     def choose(
         self, seed_url: str, served: Collection[str], failed: Collection[str] = (), *, on_gpus: bool = False
     ) -> str:
-        """The transport to read a seed over. Raises ForkError if it serves none that the setting allows.
+        """Return the transport to read a seed over. It raises ForkError if it serves none that the setting allows.
 
         `on_gpus` says that both sides have device memory.
         """
@@ -63,16 +66,21 @@ class Transports:
         raise ForkError(Reason.TRANSPORT_UNAVAILABLE, detail)
 
     def can_replace(self, transport: str) -> bool:
-        """Whether `stream` may take over when this transport fails."""
+        """Return whether `stream` may take over when this transport fails."""
         return self._automatic and transport != "stream"
 
     def start_reader(self, transport: str, seed_url: str) -> TransferAgent:
-        """An agent of the caller's own to read with, on any path. Closing it is the fence after a failed read."""
+        """Return an agent of the caller's own to read with, on any path. Closing it is the fence after a
+        failed read.
+        """
         host = self._reading_host(seed_url)
         return self._start(transport, self._config(transport, host, host))
 
     def engine_to_read(self, transport: str, seed_url: str) -> SharedEngine:
-        """The one that this process serves with too, wherever that can reach the seed."""
+        """Return the transfer engine to read a seed with.
+
+        It is the one that this process serves with, if that can reach the seed.
+        """
         host, bind_host = self._reading_host(seed_url), self._bind_host
         can_share = bind_host and (is_loopback(host) or not is_loopback(bind_host))
         # Over TCP, UCX would join the connections of two that read each other, and a death could crash both.
@@ -81,7 +89,7 @@ class Transports:
         return self._engine(transport, host, host, serves=False)
 
     def start_stream(self, name: str, bind_host: str, port: int) -> StreamAgent:
-        """The agent that serves all of this process's publications."""
+        """Return the agent that serves all of this process's publications."""
         settings = self._settings
         config = AgentConfig(
             name=name,
@@ -116,12 +124,12 @@ class Transports:
         return None
 
     def keep_registered(self, payload: Payload) -> list[Hold]:
-        """Holds on what is registered now, for a payload whose memory is to be offered again."""
+        """Return holds on what is registered now, for a payload whose memory is to be offered again."""
         holds = (engine.hold_if_registered(payload) for engine in list(self._engines.values()))
         return [hold for hold in holds if hold]
 
     def stop_idle_engines(self) -> None:
-        """At the end of seeding."""
+        """Stop the transfer engines that hold nothing, at the end of seeding."""
         for engine in list(self._engines.values()):
             engine.stop_if_idle()
 

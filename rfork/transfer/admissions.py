@@ -29,7 +29,9 @@ _LOOPBACK = ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")
 
 
 class Admissions:
-    """The addresses that this process's engines accept connections from. Safe to call from several threads.
+    """`Admissions` holds the addresses that this process's engines accept connections from.
+
+    Safe to call from several threads.
 
     A connection that has been accepted stays open after its address is no longer admitted.
     """
@@ -67,7 +69,7 @@ class Admissions:
         return dismiss
 
     def admit_for(self, seconds: float, host: str) -> None:
-        """For a reader that never says when it has finished."""
+        """Admit a host for some seconds, for a reader that never says when it has finished."""
         with self._lock:
             self._until |= dict.fromkeys(addresses_of([host]), time.monotonic() + seconds)
             self._enforce()
@@ -112,7 +114,7 @@ def _program(addresses: Collection[IpAddress]) -> list[_Instruction]:
 
 
 def addresses_of(hosts: Iterable[str]) -> Iterator[IpAddress]:
-    """The source addresses that connections from these hosts may have. Host names are skipped."""
+    """Return the source addresses that connections from these hosts may have. Host names are skipped."""
     for host in hosts:
         with suppress(ValueError):
             address = parse_ip(host)

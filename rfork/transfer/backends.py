@@ -1,4 +1,4 @@
-"""Which back ends this machine has, and how to start one."""
+"""Which backends this machine has, and how to start one."""
 
 import os
 from collections.abc import Mapping
@@ -17,14 +17,14 @@ _PACKAGES = {"mooncake": ("mooncake",), "nixl": ("nixl_cu13", "nixl_cu12")}
 
 
 def is_installed(backend: str) -> bool:
-    """Whether the back end's wheel is there. It may still lack a system library: `rfork doctor` tries it."""
+    """Return whether the backend's wheel is there. It may still lack a system library: `rfork doctor` tries it."""
     return backend == "stream" or any(find_spec(package) for package in _PACKAGES.get(backend, ()))
 
 
 def create_agent(
     backend: str, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None
 ) -> TransferAgent:
-    """Start an agent of the back end `stream`, `mooncake` or `nixl`. Raises TransferError if it cannot."""
+    """Start an agent of the backend `stream`, `mooncake` or `nixl`. It raises TransferError if it cannot."""
     if backend not in _AGENTS:
         raise TransferError(
             f"unknown back end {backend!r}: use {', '.join(_AGENTS)}", Reason.TRANSPORT_UNAVAILABLE
@@ -36,5 +36,5 @@ def create_agent(
 
 
 def is_ucx_forced_to_tcp() -> bool:
-    """Whether UCX_TLS leaves NIXL no other way to a peer."""
+    """Return whether UCX_TLS leaves NIXL no other way to a peer."""
     return set(os.getenv("UCX_TLS", "all").split(",")) <= {"tcp", "self", "cuda_copy"}

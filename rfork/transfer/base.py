@@ -1,4 +1,4 @@
-"""The agent interface: registration, peers and messages are shared, and a back end moves the bytes."""
+"""The agent interface: registration, peers and messages are shared, and a backend moves the bytes."""
 
 import os
 import threading
@@ -32,9 +32,9 @@ MAX_UNREAD_MESSAGES = 1024
 
 
 class TransferAgent(ABC):
-    """Moves bytes between registered memory here and at a peer. Safe to call from several threads.
+    """`TransferAgent` moves bytes between registered memory here and at a peer. Safe to call from several threads.
 
-    A back end sets up its own state first and calls this constructor last: peers may call at once.
+    A backend sets up its own state first and calls this constructor last: peers may call at once.
     """
 
     backend: ClassVar[str]
@@ -82,7 +82,7 @@ class TransferAgent(ABC):
                 self._deregister(descs)
 
     def holds_deregistered(self) -> bool:
-        """Whether the engine still holds deregistered bytes, since they share a region with registered ones."""
+        """Return whether the engine still holds deregistered bytes, since they share a region with registered ones."""
         return False
 
     @contextmanager
@@ -112,7 +112,7 @@ class TransferAgent(ABC):
         return AgentDesc(descriptor.model_dump_json())
 
     def get_local_connection_info(self) -> str:
-        """Where the listen thread is, for `load_remote_agent_by_connection`."""
+        """Return where the listen thread is, for `load_remote_agent_by_connection`."""
         if self._listener is None:
             raise TransferError("this agent does not listen: set use_listen_thread")
         scheme = "https://" if self.config.security.tls_cert else ""
@@ -147,12 +147,12 @@ class TransferAgent(ABC):
             self._disconnect(peer)
 
     def check_remote_descs(self, name: str, descs: MemoryDescs) -> bool:
-        """Whether the peer is loaded, and had registered all of `descs` when its descriptor was taken."""
+        """Return whether the peer is loaded, and had registered all of `descs` when its descriptor was taken."""
         peer = self._peers.get(name)
         return peer is not None and peer.registered.covers(descs)
 
     def get_transfer_path(self, request: TransferRequest) -> TransferPath:
-        """What would carry the request's bytes. An engine may use TCP where RDMA was hoped for."""
+        """Return what would carry the request's bytes. An engine may use TCP where RDMA was hoped for."""
         self._check_usable()
         return self._path(request, self._peer(request.remote_name))
 
@@ -184,7 +184,7 @@ class TransferAgent(ABC):
             channel.expect_ok()
 
     def get_notified_sync_messages(self) -> dict[str, list[bytes]]:
-        """Messages that arrived since the last call, by the name in the sender's config."""
+        """Return the messages that arrived since the last call, by the name in the sender's config."""
         with self._inbox_lock:
             arrived, self._inbox = self._inbox, []
         messages: dict[str, list[bytes]] = {}
@@ -222,7 +222,7 @@ class TransferAgent(ABC):
         return peer
 
     def _confirm(self, request: TransferRequest) -> None:
-        """A back end calls this once a transfer's bytes are in place."""
+        """A backend calls this once a transfer's bytes are in place."""
         if request.sync_message is not None:
             self.notify_sync_message(request.remote_name, request.sync_message)
 
@@ -277,4 +277,4 @@ class TransferAgent(ABC):
 
     @abstractmethod
     def _stop(self) -> None:
-        """Release the back end. May be called twice."""
+        """Release the backend. May be called twice."""

@@ -64,7 +64,7 @@ _READ_AHEAD_BYTES = 1 << 15
 
 
 class Code(IntEnum):
-    """The first byte of a request or of an answer."""
+    """`Code` is the first byte of a request or of an answer."""
 
     READ = 1
     DESCRIBE = 2
@@ -103,7 +103,10 @@ def socket_failures_named(timeout: float) -> Iterator[None]:
 
 
 class Channel:
-    """A connection between two agents. Raises OSError, TimeoutError included; a refusal raises TransferError."""
+    """`Channel` is a connection between two agents.
+
+    It raises OSError, TimeoutError included; a refusal raises TransferError.
+    """
 
     _connect_again: Callable[[], "Channel"]
     _aborted = False
@@ -120,7 +123,7 @@ class Channel:
         if self._encrypted:
             connection.settimeout(timeout)
         else:
-            # With the kernel's time-outs, not Python's, a whole batch is one call that never takes the GIL.
+            # With the kernel's timeouts, not Python's, a whole batch is one call that never takes the GIL.
             connection.settimeout(None)
             tick = struct.pack("ll", 0, int(_TICK_SECONDS * 1e6))
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, tick)
@@ -179,14 +182,14 @@ class Channel:
             )
 
     def read_blob(self, limit: int) -> bytes:
-        """The next blob, if it has at most `limit` bytes."""
+        """Return the next blob, if it has at most `limit` bytes."""
         (length,) = _LENGTH.unpack(self.read(_LENGTH.size))
         if length > limit:
             raise TransferError(f"a message is over the limit of {limit} bytes", Reason.BAD_RESPONSE)
         return self.read(length)
 
     def read(self, count: int) -> bytes:
-        """Exactly `count` bytes."""
+        """Read exactly `count` bytes."""
         buffer = bytearray(count)
         self._pump([memoryview(buffer)], self._receive_ahead)
         return bytes(buffer)

@@ -93,22 +93,25 @@ def on_device(device: int) -> Iterator[None]:
 
 
 def allocation_at(address: int) -> tuple[int, int]:
-    """The start and size of the driver's allocation that holds `address`. Call it inside `on_device`."""
+    """Return the start and size of the driver's allocation that holds `address`. Call it inside `on_device`."""
     base, size = c_uint64(), c_size_t()
     _call("cuMemGetAddressRange_v2", byref(base), byref(size), address)
     return base.value, size.value
 
 
 def allocate_pinned(nbytes: int, device: int) -> int:
-    """The address of page-locked host memory. It lasts as long as the process: freeing it stalls the device."""
+    """Allocate page-locked host memory, and return its address.
+
+    It lasts as long as the process: freeing it stalls the device.
+    """
     block = c_void_p()
     with on_device(device):
         _call("cuMemHostAlloc", byref(block), nbytes, _HOST_ALLOC_PORTABLE)
     return block.value or 0
 
 
-class Event:
-    """Marks the end of some copies."""
+class CudaEvent:
+    """`CudaEvent` marks the end of some copies."""
 
     def __init__(self, device: int) -> None:
         self._device = device
@@ -124,7 +127,7 @@ class Event:
 
 
 class CopyStream:
-    """A queue of copies in one direction between a device and pinned memory."""
+    """`CopyStream` is a queue of copies in one direction between a device and pinned memory."""
 
     def __init__(self, device: int, *, to_device: bool) -> None:
         self._device = device
@@ -133,7 +136,7 @@ class CopyStream:
         with on_device(device):
             _call("cuStreamCreate", byref(self._handle), _STREAM_NON_BLOCKING)
 
-    def enqueue(self, copies: Iterable[tuple[int, int, int]], done: Event) -> None:
+    def enqueue(self, copies: Iterable[tuple[int, int, int]], done: CudaEvent) -> None:
         """Start each (target, source, length). Wait for `done` even if this raises: some may have begun."""
         with on_device(self._device):
             try:

@@ -16,7 +16,7 @@ MAX_DESCRIPTOR_BYTES = 32 << 20
 
 
 class Descriptor(Message):
-    """An agent's description of itself: where it listens, its engine, and what it has registered."""
+    """`Descriptor` is an agent's description of itself: where it listens, its engine, and what it has registered."""
 
     version: Literal[1] = 1
     backend: Annotated[str, Field(max_length=32)]
@@ -28,22 +28,22 @@ class Descriptor(Message):
     tls: bool
     spans: dict[MemoryType, list[tuple[Count, Count]]]
     engine: str
-    """The back end's own part."""
+    """The backend's own part."""
     machine: Key | None = None
     """Equal for agents on one host."""
     seams: Annotated[list[Count], AfterValidator(sorted)] = Field(default=[])
-    """Addresses that no range may span, where the back end's own part does not show them."""
+    """Addresses that no range may span, where the backend's own part does not show them."""
     has_tcp: bool = True
     """Whether its engine listens on TCP."""
 
     @cached_property
     def registered(self) -> RangeSet:
-        """The memory that the agent had registered."""
+        """Return the memory that the agent had registered."""
         return RangeSet(self.spans)
 
     @classmethod
     def parse(cls, desc: AgentDesc, backend: str) -> "Descriptor":
-        """Validate a peer's descriptor. Raises TransferError if it is malformed, or of another back end."""
+        """Validate a peer's descriptor. It raises TransferError if it is malformed, or of another backend."""
         if len(desc.backend_agent_desc) > MAX_DESCRIPTOR_BYTES:
             raise TransferError(
                 f"an agent descriptor is over {MAX_DESCRIPTOR_BYTES} bytes", Reason.BAD_RESPONSE

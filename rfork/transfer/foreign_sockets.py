@@ -47,7 +47,7 @@ def _internet_sockets() -> Iterator[tuple[int, int]]:
 
 
 def local_endpoints() -> Iterator[tuple[int, Endpoint]]:
-    """The descriptor and local address of each internet socket of this process."""
+    """Return the descriptor and local address of each internet socket of this process."""
     for descriptor, size in _internet_sockets():
         raw = ctypes.create_string_buffer(size)
         if _libc.getsockname(descriptor, raw, ctypes.byref(ctypes.c_uint(size))) == 0:
@@ -55,7 +55,7 @@ def local_endpoints() -> Iterator[tuple[int, Endpoint]]:
 
 
 def listeners() -> dict[Endpoint, int]:
-    """The descriptor of each listening socket of this process, by its address."""
+    """Return the descriptor of each listening socket of this process, by its address."""
     return {end: found for found, end in local_endpoints() if _number(found, socket.SO_ACCEPTCONN)}
 
 
@@ -65,7 +65,7 @@ def wildcard_listeners() -> dict[int, int]:
 
 
 def is_ipv6(descriptor: int) -> bool:
-    """Whether the socket is of that family."""
+    """Return whether the socket is of that family."""
     return _number(descriptor, socket.SO_DOMAIN) == socket.AF_INET6
 
 

@@ -10,7 +10,7 @@ _HURRY_SECONDS = 0.05
 
 
 class Gate:
-    """A lock around a native engine: shared by its callers, and shut for good by whoever destroys it."""
+    """`Gate` is a lock around a native engine: shared by its callers, and shut for good by whoever destroys it."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -19,7 +19,7 @@ class Gate:
 
     @contextmanager
     def passage(self) -> Iterator[None]:
-        """Hold the gate open for one call. Raises TransferError once it is shut."""
+        """Hold the gate open for one call. It raises TransferError once it is shut."""
         with self._changed:
             if self._shut:
                 raise TransferError("the agent is closed")
@@ -33,7 +33,7 @@ class Gate:
 
     @contextmanager
     def shut(self, hurry: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """For good. `hurry` is called again and again while a thread is still inside."""
+        """Shut the gate for good. `hurry` is called again and again while a thread is still inside."""
         with self._changed:
             self._shut = True
             while not self._changed.wait_for(lambda: self._inside == 0, _HURRY_SECONDS):

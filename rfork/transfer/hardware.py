@@ -20,7 +20,7 @@ _PEER_MEMORY_CLIENTS = (
 
 
 def rdma_device_faults() -> dict[str, str | None]:
-    """Each RDMA device of the host, and why this process cannot use it, if so."""
+    """Return each RDMA device of the host, and why this process cannot use it, if so."""
     nodes = {_read(name): name.parent.name for name in ROOT.glob("sys/class/infiniband_verbs/uverbs*/ibdev")}
     faults: dict[str, str | None] = {}
     for device in sorted(ROOT.glob("sys/class/infiniband/*")):
@@ -35,7 +35,7 @@ def rdma_device_faults() -> dict[str, str | None]:
 
 
 def rdma_devices(nics: Sequence[str] = ()) -> list[str]:
-    """The usable devices that `nics` allows. It holds names or globs, with ^ before those to leave out."""
+    """Return the usable devices that `nics` allows. It holds names or globs, with ^ before those to leave out."""
     wanted = [pattern for pattern in nics if not pattern.startswith("^")] or ["*"]
     unwanted = [pattern[1:] for pattern in nics if pattern.startswith("^")]
     return [
@@ -46,7 +46,10 @@ def rdma_devices(nics: Sequence[str] = ()) -> list[str]:
 
 
 def chosen_devices(nics: Sequence[str]) -> list[str]:
-    """Those to confine an engine to: none without `nics`. Raises TransferError if `nics` leaves none."""
+    """Return the devices to confine a transfer engine to.
+
+    Without `nics` there are none. It raises TransferError if `nics` leaves none.
+    """
     if nics and not (devices := rdma_devices(nics)):
         raise TransferError(
             f"`nics` is {','.join(nics)}, which leaves none of this host's usable RDMA devices "
@@ -57,30 +60,33 @@ def chosen_devices(nics: Sequence[str]) -> list[str]:
 
 
 def are_efa(devices: Sequence[str]) -> bool:
-    """Whether these are all AWS's Elastic Fabric Adapters, which have no reliable connections. False for none."""
+    """Return whether these are all AWS's Elastic Fabric Adapters, which have no reliable connections.
+
+    It returns False for none.
+    """
     drivers = {(ROOT / "sys/class/infiniband" / name / "device/driver").resolve().name for name in devices}
     return drivers == {"efa"}
 
 
 def has_peer_memory() -> bool:
-    """Whether a kernel module lets NICs register GPU memory. Without one, they need DMA-BUF."""
+    """Return whether a kernel module lets NICs register GPU memory. Without one, they need DMA-BUF."""
     return any((ROOT / client).exists() for client in _PEER_MEMORY_CLIENTS)
 
 
 def gpu_count() -> int:
-    """The NVIDIA cards of this host or container, whichever of them this process uses."""
+    """Count the NVIDIA GPUs of this host or container, whichever of them this process uses."""
     return len(list(ROOT.glob("dev/nvidia[0-9]*")))
 
 
 def numa_node_of(cpu: int) -> int:
-    """0 if the kernel does not say."""
+    """Return a device's NUMA node, or 0 if the kernel does not say."""
     nodes = ROOT.glob(f"sys/devices/system/cpu/cpu{cpu}/node[0-9]*")
     return next((int(node.name.removeprefix("node")) for node in nodes), 0)
 
 
 @functools.cache
 def machine_id() -> str:
-    """Equal for all processes under one kernel, whatever their containers."""
+    """Return a name that is equal for all processes under one kernel, whatever their containers."""
     boot = _read(ROOT / "proc/sys/kernel/random/boot_id") or socket.gethostname()
     return hashlib.sha256(boot.encode()).hexdigest()[:32]
 

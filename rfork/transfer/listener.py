@@ -19,7 +19,7 @@ from rfork.util.log import logger
 
 
 class Listener:
-    """Accepts an agent's peers, and serves each on a thread of its own."""
+    """`Listener` accepts an agent's peers, and serves each on a thread of its own."""
 
     def __init__(self, config: AgentConfig, agent_id: bytes, answer: Callable[[int, Channel], None]) -> None:
         """`answer` is given each request's code, and reads the rest of it from the channel."""

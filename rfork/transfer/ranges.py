@@ -10,7 +10,7 @@ from rfork.util.memory import Span, merge_spans
 
 
 class RangeSet:
-    """Answers whether descriptors lie inside registered memory."""
+    """`RangeSet` answers whether descriptors lie inside registered memory."""
 
     def __init__(self, spans: Mapping[MemoryType, Iterable[Span]]) -> None:
         self.spans = {kind: merge_spans(found) for kind, found in spans.items()}
@@ -18,14 +18,14 @@ class RangeSet:
 
     @classmethod
     def of(cls, registered: Iterable[MemoryDescs]) -> "RangeSet":
-        """The set of all the memory in `registered`."""
+        """Return the set of all the memory in `registered`."""
         spans: dict[MemoryType, list[Span]] = {}
         for descs in registered:
             spans.setdefault(descs.type, []).extend((addr, addr + size) for addr, size, _ in descs.descs)
         return cls(spans)
 
     def covers(self, descs: MemoryDescs) -> bool:
-        """Whether every descriptor lies wholly inside the set."""
+        """Return whether every descriptor lies wholly inside the set."""
         starts, spans = self._starts.get(descs.type, []), self.spans.get(descs.type, [])
         for address, length, _ in descs.descs:
             index = bisect_right(starts, address) - 1
@@ -34,12 +34,12 @@ class RangeSet:
         return True
 
     def touches(self, kind: MemoryType, region: MemoryDesc) -> bool:
-        """Whether any byte of the region is in the set."""
+        """Return whether any byte of the region is in the set."""
         index = bisect_right(self._starts.get(kind, []), region.addr + region.len - 1)
         return bool(index) and self.spans[kind][index - 1][1] > region.addr
 
     def outside(self, descs: MemoryDescs) -> MemoryDescs:
-        """The parts of `descs` that are not in the set."""
+        """Return the parts of `descs` that are not in the set."""
         if not (spans := self.spans.get(descs.type)):
             return descs
         starts, parts = self._starts[descs.type], []
@@ -78,11 +78,13 @@ def _cut_at_allocations(descs: MemoryDescs) -> list[MemoryDesc]:
 
 
 class StaleRegion(TransferError):
-    """Memory lies in a region that was registered for other memory, so the engine may hold its earlier pages."""
+    """This error means that memory lies in a region which was registered for other memory, so the transfer engine may
+    hold its earlier pages.
+    """
 
 
 class Regions:
-    """Regions of one type of memory. An engine wants each range of a transfer inside one."""
+    """`Regions` holds regions of one type of memory. An engine wants each range of a transfer inside one."""
 
     def __init__(self, regions: Iterable[MemoryDesc] = ()) -> None:
         self.all = sorted(regions)
@@ -90,15 +92,15 @@ class Regions:
         self._starts = [region.addr for region in self.all]
 
     def overlap(self) -> bool:
-        """Whether any two do."""
+        """Return whether any two do."""
         return any(low.addr + low.len > high.addr for low, high in pairwise(self.all))
 
     def seams(self) -> list[int]:
-        """The addresses at which one region ends and the next begins."""
+        """Return the addresses at which one region ends and the next begins."""
         return [high.addr for low, high in pairwise(self.all) if low.addr + low.len == high.addr]
 
     def locate(self, address: int) -> tuple[int, int]:
-        """The bytes from `address` to the end of its region, and the region's device."""
+        """Return the bytes from `address` to the end of its region, and the region's device."""
         if index := bisect_right(self._starts, address):
             start, length, device = self.all[index - 1]
             if address < start + length:
@@ -107,7 +109,7 @@ class Regions:
 
 
 class RegionTable:
-    """One engine's regions. `in_use` is the memory of the registrations that stand."""
+    """`RegionTable` holds one engine's regions. `in_use` is the memory of the registrations that stand."""
 
     def __init__(self) -> None:
         self._regions: dict[MemoryType, Regions] = {}
@@ -119,7 +121,7 @@ class RegionTable:
         return sum(len(regions.all) for regions in self._regions.values())
 
     def missing(self, descs: MemoryDescs, in_use: RangeSet) -> list[MemoryDesc]:
-        """The regions to add for `descs`. Raises StaleRegion."""
+        """Return the regions to add for `descs`. It raises StaleRegion."""
         present = self[descs.type].all
         # While any of a device's allocation is in use, all of it keeps its pages.
         is_on_device = descs.type is MemoryType.VRAM
@@ -130,17 +132,17 @@ class RegionTable:
         return regions
 
     def unused(self, kind: MemoryType, in_use: RangeSet) -> list[MemoryDesc]:
-        """The regions that no registration needs."""
+        """Return the regions that no registration needs."""
         return [region for region in self[kind].all if not in_use.touches(kind, region)]
 
     def exceeds(self, in_use: RangeSet) -> bool:
-        """Whether a region has bytes that no registration needs."""
+        """Return whether a region has bytes that no registration needs."""
         return not all(in_use.covers(MemoryDescs(kind, found.all)) for kind, found in self._regions.items())
 
     def add(self, kind: MemoryType, regions: Iterable[MemoryDesc]) -> None:
-        """The engine has registered these."""
+        """Record that the transfer engine has registered these regions."""
         self._regions[kind] = Regions([*self[kind].all, *regions])
 
     def remove(self, kind: MemoryType, regions: Iterable[MemoryDesc]) -> None:
-        """The engine has deregistered these."""
+        """Record that the transfer engine has deregistered these regions."""
         self._regions[kind] = Regions(set(self[kind].all).difference(regions))

@@ -10,22 +10,25 @@ from rfork.transfer.types import TransferError, TransferState
 
 
 class TransferStatus(ABC):
-    """The handle of a submitted transfer, by which to wait for it."""
+    """`TransferStatus` is the handle of a submitted transfer, by which to wait for it."""
 
     error: TransferError | None = None
     """Why the transfer failed."""
 
     @abstractmethod
     def wait(self, timeout_ms: float | None = None) -> TransferState:
-        """IN_PROGRESS if `timeout_ms` passes first. Without one, the agent's time-out still ends a stall."""
+        """Wait for the transfer and return its state, which is IN_PROGRESS if `timeout_ms` passes first.
+
+        Without one, the agent's timeout still ends a stall.
+        """
 
     def is_completed(self) -> bool:
-        """Whether the transfer has succeeded."""
+        """Return whether the transfer has succeeded."""
         return self.wait(0) is TransferState.SUCCESS
 
 
 class PolledStatus(TransferStatus):
-    """An engine's transfer, which advances while somebody waits for it.
+    """`PolledStatus` is an engine's transfer, which advances while somebody waits for it.
 
     The poll sleeps: an engine's own blocking calls spin on a core that its I/O threads need.
     """

@@ -11,14 +11,16 @@ from rfork.transfer.admissions import Admissions
 
 
 class TransferError(ForkError):
-    """An agent refused a call, or could not carry it out."""
+    """This error means that an agent refused a call, or could not carry it out."""
 
     def __init__(self, detail: str, reason: Reason = Reason.TRANSFER_FAILED) -> None:
         super().__init__(reason, detail)
 
 
 class MemoryType(Enum):
-    """Where bytes lie: DRAM is host memory and VRAM a device's. The rest are kinds of storage."""
+    """A memory type says where bytes lie: DRAM is host memory, and VRAM is a device's. The rest are kinds
+    of storage.
+    """
 
     DRAM = "DRAM"
     VRAM = "VRAM"
@@ -28,14 +30,14 @@ class MemoryType(Enum):
 
 
 class TransferOp(Enum):
-    """The direction of a transfer, as the agent that submits it sees it."""
+    """`TransferOp` is the direction of a transfer, as the agent that submits it sees it."""
 
     READ = "READ"
     WRITE = "WRITE"
 
 
 class TransferState(Enum):
-    """How far a transfer has come."""
+    """`TransferState` says how far a transfer has come."""
 
     IN_PROGRESS = "IN_PROGRESS"
     SUCCESS = "SUCCESS"
@@ -43,7 +45,7 @@ class TransferState(Enum):
 
 
 class TransferPath(StrEnum):
-    """What carries a transfer's bytes, whichever back end starts it."""
+    """`TransferPath` says what carries a transfer's bytes, whichever backend starts it."""
 
     TCP = "tcp"
     """Or any other way on which the peer's software sends them."""
@@ -54,7 +56,7 @@ class TransferPath(StrEnum):
 
 
 class MemoryDesc(NamedTuple):
-    """One range of memory: its address, its length in bytes, and its device."""
+    """`MemoryDesc` is one range of memory: its address, its length in bytes, and its device."""
 
     addr: int
     len: int
@@ -63,7 +65,7 @@ class MemoryDesc(NamedTuple):
 
 @dataclass(frozen=True, init=False)
 class MemoryDescs:
-    """Ranges of one type of memory."""
+    """`MemoryDescs` holds ranges of one type of memory."""
 
     type: MemoryType
     descs: tuple[MemoryDesc, ...]
@@ -78,7 +80,7 @@ class MemoryDescs:
         return len(self.descs)
 
     def slices(self, step: int) -> Iterator[MemoryDesc]:
-        """The same bytes in non-empty pieces of at most `step`."""
+        """Return the same bytes in non-empty pieces of at most `step`."""
         for desc in self.descs:
             address, length, device = desc
             if 0 < length <= step:
@@ -90,7 +92,7 @@ class MemoryDescs:
 
 @dataclass(frozen=True, init=False)
 class AgentDesc:
-    """What a peer needs to reach an agent and the memory it had registered when this was taken."""
+    """`AgentDesc` holds what a peer needs to reach an agent and the memory it had registered when this was taken."""
 
     backend_agent_desc: bytes
 
@@ -103,7 +105,7 @@ class AgentDesc:
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """An agent's name, and how it listens and transfers."""
+    """`AgentConfig` holds an agent's name, and how it listens and transfers."""
 
     name: str
     use_prog_thread: bool = True
@@ -132,7 +134,10 @@ class AgentConfig:
 
 @dataclass(frozen=True)
 class TransferRequest:
-    """`src_descs` is always local and `dst_descs` remote: READ fills the first, WRITE the second."""
+    """A transfer request names the ranges to move between this agent and a peer.
+
+    `src_descs` is always local and `dst_descs` remote: READ fills the first, WRITE the second.
+    """
 
     op: TransferOp
     src_descs: MemoryDescs
@@ -141,11 +146,11 @@ class TransferRequest:
     sync_message: str | bytes | None = None
     """Delivered to the remote agent once the transfer has succeeded."""
     on_filled: Callable[[slice], None] | None = None
-    """A back end may call it during a READ, with each part of `src_descs` that it has just filled, or filled again."""
+    """A backend may call it during a READ, with each part of `src_descs` that it has just filled, or filled again."""
 
 
 def memory_type(device: int) -> MemoryType:
-    """DRAM for a negative device index, else VRAM."""
+    """Return DRAM for a negative device index, and else VRAM."""
     return MemoryType.DRAM if device < 0 else MemoryType.VRAM
 
 

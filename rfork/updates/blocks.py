@@ -20,7 +20,7 @@ _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 
 
 class Place(NamedTuple):
-    """Where a block lies, for any process of this user on this host."""
+    """`Place` says where a block lies, for any process of this user on this host."""
 
     path: str
     offset: int
@@ -28,7 +28,10 @@ class Place(NamedTuple):
 
 
 class Region:
-    """A file in memory that grows at its end. It counts against the container's memory, not against /dev/shm."""
+    """`Region` is a file in memory that grows at its end.
+
+    It counts against the container's memory, not against /dev/shm.
+    """
 
     def __init__(self) -> None:
         self.descriptor = os.memfd_create("rfork-version")
@@ -37,14 +40,14 @@ class Region:
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
     def reserve(self, nbytes: int) -> "Block":
-        """A block that takes memory as it is filled."""
+        """Return a block that takes memory as it is filled."""
         offset = -(-self._size // ALIGNMENT) * ALIGNMENT
         self._size = offset + nbytes
         os.ftruncate(self.descriptor, self._size)
         return Block(self, Place(f"/proc/{self.owner}/fd/{self.descriptor}", offset, nbytes))
 
     def write(self, data: memoryview) -> "Block":
-        """A block that holds these bytes."""
+        """Return a block that holds these bytes."""
         block, done = self.reserve(len(data)), 0
         while done < len(data):
             done += os.pwrite(self.descriptor, data[done:], block.place.offset + done)
@@ -56,7 +59,7 @@ class Region:
 
 
 class Block:
-    """One tensor's bytes in a region. Its pages are given back once no version refers to it."""
+    """`Block` is one tensor's bytes in a region. Its pages are given back once no version refers to it."""
 
     def __init__(self, region: Region, place: Place) -> None:
         self.place = place
@@ -65,7 +68,7 @@ class Block:
 
 @dataclass(slots=True)
 class MappedBlock(PackedExtent):
-    """A block as a segment."""
+    """`MappedBlock` is a block as a segment."""
 
     block: Block
 
@@ -75,13 +78,16 @@ class MappedBlock(PackedExtent):
 
 
 def map_blocks(blocks: Sequence[Block]) -> list[MappedBlock]:
-    """To fill and to offer. Raises ForkError."""
+    """Map blocks so that they can be filled and offered. It raises ForkError."""
     files = _map((block.place for block in blocks), shared=True)
     return [MappedBlock(files[b.place.path], b.place.offset, b.place.nbytes, b) for b in blocks]
 
 
 def map_privately(places: Sequence[Place]) -> list[Extent]:
-    """For `load_weights`, which may change what it is given: a write reaches no one else. Raises ForkError."""
+    """Map blocks for `load_weights`, which may change what it is given.
+
+    A write then reaches no one else. It raises ForkError.
+    """
     files = _map(places, shared=False)
     return [Extent(files[place.path], place.offset, place.nbytes) for place in places]
 

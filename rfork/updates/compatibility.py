@@ -34,12 +34,12 @@ _MOST_NAMED = 5
 
 
 def outline_of(manifest: TensorManifest) -> Outline:
-    """Of the tensors that a model loads."""
+    """Return the names, shapes and types of the tensors that a model loads."""
     return {v.name: (v.dtype, v.shape) for v in manifest.views if not v.name.endswith(_NEVER_LOADED)}
 
 
 def misshapen(ours: Outline, theirs: Outline) -> str | None:
-    """Names the tensors of the same name whose shapes or types differ. Floats are cast as they are loaded."""
+    """Name the tensors of the same name whose shapes or types differ. Floats are cast as they are loaded."""
     found = [
         f"{name} ({theirs[name][0]}{list(theirs[name][1])}, not {dtype}{list(shape)})"
         for name, (dtype, shape) in ours.items()
@@ -54,14 +54,14 @@ def misshapen(ours: Outline, theirs: Outline) -> str | None:
 
 
 def missing_and_extra(ours: Outline, theirs: Outline, *, ties_head: bool) -> str | None:
-    """Names the tensors that only one side has."""
+    """Name the tensors that only one side has."""
     here, there = ({n for n in each if not (ties_head and n.endswith(_HEAD))} for each in (ours, theirs))
     problems = {"missing": here - there, "extra": there - here}
     return "; ".join(f"{kind} tensors: {some_of(names)}" for kind, names in problems.items() if names) or None
 
 
 def configuration_at(location: Location) -> dict[str, str]:
-    """The JSON that says what model a checkpoint is for, by file. Raises CheckpointError."""
+    """Return the JSON that says what model a checkpoint is for, by file. It raises CheckpointError."""
     names, found = location.names(), {_SIDE_FILES: json.dumps({"digest": side_files_digest(location)})}
     for name in filter(names.__contains__, _CONFIGS):
         try:
@@ -73,7 +73,9 @@ def configuration_at(location: Location) -> dict[str, str]:
 
 
 def settings_in(configuration: Mapping[str, str], complete: Callable[[Any], Any]) -> dict[str, str]:
-    """Each value that matters, by its path. `complete` gives a config.json the engine's defaults and spelling."""
+    """Return each value that matters, by its path. `complete` gives a config.json the engine's defaults
+    and spelling.
+    """
     parsed = {name: json.loads(text) for name, text in configuration.items() if name != SMALL_FILES}
     if _CONFIGS[0] in parsed:
         parsed[_CONFIGS[0]] = complete(parsed[_CONFIGS[0]])
@@ -83,7 +85,7 @@ def settings_in(configuration: Mapping[str, str], complete: Callable[[Any], Any]
 def check_configuration(
     ours: Mapping[str, str], theirs: Mapping[str, str], complete: Callable[[Any], Any]
 ) -> None:
-    """Raises ForkError, naming the keys, if a fresh load would build another model. Bare weights pass."""
+    """Raise ForkError, naming the keys, if a fresh load would build another model. Bare weights pass."""
     if not (shared := [name for name in _CONFIGS if name in ours and name in theirs]):
         return
     here, there = (
@@ -100,7 +102,7 @@ def check_configuration(
 
 
 def check_small_files(ours: Mapping[str, str], theirs: Mapping[str, str], *, weights_only: bool) -> None:
-    """Raises ForkError, naming them, if the small files mean something else. Bare weights pass."""
+    """Raise ForkError, naming them, if the small files mean something else. Bare weights pass."""
     if SMALL_FILES not in theirs or not any(name in theirs for name in _CONFIGS):
         return
     here, there = (json.loads(side.get(SMALL_FILES, "{}")) for side in (ours, theirs))
@@ -121,7 +123,10 @@ def check_small_files(ours: Mapping[str, str], theirs: Mapping[str, str], *, wei
 
 
 def check_head_is_a_copy(manifest: TensorManifest) -> None:
-    """Raises ForkError unless it is: this model has one tensor for both, where a fresh load would have two."""
+    """Raise ForkError unless the head equals the embedding.
+
+    This model has one tensor for both, where a fresh load would have two.
+    """
 
     def values(view: View) -> tuple[object, ...]:
         return view.shape, view.storage is not None and manifest.storages[view.storage].digests
@@ -144,6 +149,6 @@ def _leaves(config: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def some_of(names: Collection[str]) -> str:
-    """The first few, for a message."""
+    """List the first few items, for a message."""
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(sorted(names)[:_MOST_NAMED]) + more

@@ -27,14 +27,14 @@ Bytes = npt.NDArray[np.uint8]
 
 
 def difference_identity(base: Version, later: TensorManifest) -> Identity:
-    """Of the patches that turn `base` into that very manifest."""
+    """Return the identity of the patches that turn `base` into that very manifest."""
     return Identity(
         content=f"{base.digest}:{later.fingerprint}", traits={"layout": "difference", "format": "1"}
     )
 
 
 def encode(old: Bytes, new: Bytes) -> bytes:
-    """The patch from one chunk to another of the same length. Empty if it would not pay."""
+    """Return the patch from one chunk to another of the same length. Empty if it would not pay."""
     if len(new) % 2:
         return b""
     before, after = old.view("<u2"), new.view("<u2")
@@ -60,7 +60,7 @@ def decode(patch: bytes, chunk: Bytes) -> None:
 
 
 def take_difference(base: Version, later: Version) -> Version | None:
-    """None if no chunk is worth a patch."""
+    """Return the patches from `base` to `later`, or None if no chunk is worth one."""
     old, new, olds = base.payload(), later.payload(), base.counterparts(later.manifest)
     ids = np.flatnonzero((olds >= 0) & (base.manifest.digests.values[olds] != later.manifest.digests.values))
     patches = map_parallel(

@@ -12,7 +12,7 @@ from rfork.protocol.identity import digest_of
 from rfork.swarm.node import SwarmNode
 from rfork.updates import compatibility
 from rfork.updates.compatibility import SMALL_FILES, Outline, outline_of
-from rfork.updates.model import Model
+from rfork.updates.model import UpdatableModel
 from rfork.updates.source import ByteCounter, VersionSource, as_fork_error, on_all_ranks
 from rfork.util.ranks import Ranks
 from rfork.weights.manifest import DTYPES, TensorManifest
@@ -21,13 +21,16 @@ _MOST_VERDICTS = 64
 
 
 class NeedsTrial(RforkError):
-    """Only `Fit.run_trials` can tell, and that must run on the engine's thread."""
+    """This exception means that only `Fit.run_trials` can tell, which must run on the engine's thread."""
 
 
 class Fit:
-    """The checks of one rank. Those that build a model run on all ranks together, and are remembered."""
+    """`Fit` checks, for one rank, whether a version fits the model.
 
-    def __init__(self, node: SwarmNode, ranks: Ranks, model: Model, start: VersionSource) -> None:
+    Those that build a model run on all ranks together, and are remembered.
+    """
+
+    def __init__(self, node: SwarmNode, ranks: Ranks, model: UpdatableModel, start: VersionSource) -> None:
         self.outline: Outline | None = None
         """Of a checkpoint that the model has been loaded from."""
         self.is_rehearsed = False
@@ -46,7 +49,7 @@ class Fit:
             source.pin = source.pin.model_copy(update={"configuration": source.pin.configuration | described})
 
     def check_files(self, source: VersionSource, *, weights_only: bool) -> None:
-        """Raises ForkError if a fresh start on the source would differ in more than its weights."""
+        """Raise ForkError if a fresh start on the source would differ in more than its weights."""
         if self.failed_rehearsal:
             raise self.failed_rehearsal.detached()
         compatibility.check_configuration(
@@ -60,7 +63,7 @@ class Fit:
         )
 
     def check_tensors(self, manifest: TensorManifest) -> None:
-        """Raises ForkError if the tensors do not fit the model, or NeedsTrial."""
+        """Raise ForkError if the tensors do not fit the model, or NeedsTrial."""
         ours, theirs = self.reference(), outline_of(manifest)
         if self._model.ties_head:
             compatibility.check_head_is_a_copy(manifest)
@@ -80,7 +83,7 @@ class Fit:
             raise self.failed_rehearsal.detached()
 
     def reference(self) -> Outline:
-        """`outline`, read now if it is not known. Raises ForkError."""
+        """Return `outline`, and read it now if it is not known. It raises ForkError."""
         if self.outline is None:
             try:
                 with as_fork_error(Reason.CANNOT_UPDATE):
@@ -93,7 +96,7 @@ class Fit:
         return self.outline
 
     def run_trials(self, real_tensors: Callable[[set[str]], dict[str, torch.Tensor]]) -> None:
-        """Call on all ranks. Answers what `NeedsTrial` was raised for. Raises ForkError if it cannot begin."""
+        """Call on all ranks. Answers what `NeedsTrial` was raised for. It raises ForkError if it cannot begin."""
         told: list[tuple[Outline, dict[str, torch.Tensor]]] = []
 
         def prepare() -> None:
@@ -119,7 +122,7 @@ class Fit:
                     self._judge(key, ours, theirs)
 
     def read_tensors(self, source: VersionSource, names: set[str]) -> dict[str, torch.Tensor]:
-        """A few of the source's tensors. Raises RforkError."""
+        """Read a few of the source's tensors. It raises RforkError."""
         with closing(
             stream_tensors(source.reading(self._node, ByteCounter()), names.__contains__, 0)
         ) as tensors:
@@ -136,5 +139,5 @@ class Fit:
 
 
 def is_structure(dtype: str, shape: tuple[int, ...]) -> bool:
-    """Whether it may hold indexes or sizes, such as GPTQ's `g_idx`."""
+    """Return whether it may hold indexes or sizes, such as GPTQ's `g_idx`."""
     return not DTYPES[dtype].is_floating_point and (len(shape) < 2 or dtype == "int64")

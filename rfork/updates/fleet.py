@@ -28,7 +28,7 @@ _Answer = TypeVar("_Answer", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Aim:
-    """Which replicas a command is for, and how it goes through them."""
+    """`Aim` says which replicas a command is for, and how it goes through them."""
 
     served_name: str | None = None
     names_seeds: bool = False
@@ -47,7 +47,7 @@ class Aim:
 
 @dataclass
 class Fleet:
-    """The replicas that a command can reach, each by one URL."""
+    """A fleet is the replicas that a command can reach, each by one URL."""
 
     settings: Settings
     is_exact: bool
@@ -59,7 +59,7 @@ class Fleet:
 
     @classmethod
     def find(cls, settings: Settings, aim: Aim) -> "Fleet":
-        """Raises RforkError if there is no replica."""
+        """Find the replicas that a command is aimed at. It raises RforkError if there is no replica."""
         if settings.security.token is None:
             raise SettingsError("an update needs the replicas' token: set `token_file` or RFORK_TOKEN")
         if aim.names_seeds:
@@ -76,11 +76,11 @@ class Fleet:
 
     @property
     def client(self) -> Client:
-        """For requests to the replicas."""
+        """Return a client for requests to the replicas."""
         return Client(self.settings.security, self.settings.stall_timeout)
 
     def look_around(self, also: Collection[str] = ()) -> list[str]:
-        """Add what discovery names now, and the seeds at `also`. Gives the names of the discovery methods."""
+        """Add what discovery names now, and the seeds at `also`. It returns the names of the discovery methods."""
         with PeerTable(self.settings) as peers:
             for planner in (method for method in peers.discovery.values() if isinstance(method, Planner)):
                 with suppress(ForkError):  # The survey meets the outage too.
@@ -99,7 +99,7 @@ class Fleet:
         return list(peers.discovery)
 
     def others_like(self, urls: Collection[str]) -> tuple[set[str], bool]:
-        """The further replicas of their served names that these know of, and whether there can be no more."""
+        """Return the further replicas of their served names that these know of, and whether there can be no more."""
         # Each surveys its peers, and so may wait for a silent one.
         client = Client(self.settings.security, 2 * self.settings.stall_timeout)
         asked = (

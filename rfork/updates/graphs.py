@@ -12,7 +12,10 @@ from rfork.weights.walk import Contents
 
 
 class GraphInputs:
-    """Taken before the weights are replaced. It keeps the memory that CUDA graphs point at alive."""
+    """`GraphInputs` notes what compiled and captured graphs assume of a model, before its weights are replaced.
+
+    It keeps the memory that CUDA graphs point at alive.
+    """
 
     def __init__(
         self, model: nn.Module, contents: Contents, is_captured: Callable[[torch.Tensor], bool]
@@ -29,7 +32,7 @@ class GraphInputs:
     def keep_valid(self) -> set[str]:
         """Move tensors that loading made anew back to their old addresses, and give the paths of all tensors.
 
-        Raises ForkError if that cannot do.
+        It raises ForkError if that cannot do.
         """
         contents = walk_model(self._model)
         for path, value in attributes.floats(contents).items():

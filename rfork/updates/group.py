@@ -30,7 +30,10 @@ _PLANNER_POLL_SECONDS = 0.75
 
 
 class GroupView:
-    """Replicas exchange targets with the planner and with each other, and the greatest ticket wins."""
+    """A group view is one replica's knowledge of its group.
+
+    Replicas exchange targets with the planner and with each other, and the greatest ticket wins.
+    """
 
     def __init__(
         self, node: SwarmNode, group: Group, content: Content | None, tell: Callable[[GroupState], Membership]
@@ -47,8 +50,8 @@ class GroupView:
         """Those that this replica has asked, or that have asked it, which its discovery may not name."""
 
     @property
-    def standing(self) -> GroupState:
-        """With the names that the checkpoint has by now."""
+    def group_state(self) -> GroupState:
+        """Return this replica's group and target, with the names that the checkpoint has by now."""
         group = (
             self._group.model_copy(update={"names": self._content.names}) if self._content else self._group
         )
@@ -56,8 +59,8 @@ class GroupView:
 
     @property
     def membership(self) -> Membership:
-        """What peers and commands are told."""
-        return self._tell(self.standing)
+        """Return what peers and commands are told."""
+        return self._tell(self.group_state)
 
     def adopt(self, target: Target | None) -> None:
         """Take it as the group's target, unless a later one is known."""
@@ -67,13 +70,16 @@ class GroupView:
 
     def hear(self, peer: Membership) -> None:
         """Take in what a peer says, if it is of this group."""
-        if self._group.served_name == peer.standing.group.served_name and len(self._members) < MAX_MEMBERS:
+        if self._group.served_name == peer.group_state.group.served_name and len(self._members) < MAX_MEMBERS:
             self._members.add(peer.url)
-        if self.standing.group.is_same(peer.standing.group):
-            self.adopt(peer.standing.target)
+        if self.group_state.group.is_same(peer.group_state.group):
+            self.adopt(peer.group_state.target)
 
     def look_for_target(self) -> None:
-        """At the start: ask widely, and wait for a planner that is starting, as it may know no replica yet."""
+        """Look for the group's target at the start.
+
+        This asks widely, and waits for a planner that may know no replica yet.
+        """
         deadline = time.monotonic() + self._node.settings.stall_timeout + RELEARNING_SECONDS
         self._ask_peers(_PEERS_AT_FIRST)
         while not self._ask_planners() and self.target is None and time.monotonic() < deadline:
@@ -104,8 +110,8 @@ class GroupView:
         is_settled = True
         for planner in self._planners:
             try:
-                if kept := planner.exchange_target(self.standing):
-                    self._consider(kept.standings)
+                if kept := planner.exchange_target(self.group_state):
+                    self._consider(kept.group_states)
                     is_settled &= kept.age > RELEARNING_SECONDS
             except ForkError:  # The fail-over has logged it.
                 is_settled &= not planner.may_be_starting
@@ -128,15 +134,15 @@ class GroupView:
                 self._members.discard(url)
             else:
                 self.hear(answer)
-                self._consider([answer.standing])
+                self._consider([answer.group_state])
 
-    def _consider(self, standings: Iterable[GroupState]) -> None:
-        for theirs in filter(lambda each: each.target, standings):
+    def _consider(self, group_states: Iterable[GroupState]) -> None:
+        for theirs in filter(lambda each: each.target, group_states):
             # Only a hash tells a copy under another path from a sparse fine-tune.
-            if self._content and theirs.group.names.sha256 and self.standing.group.may_be(theirs.group):  # noqa: SIM102
+            if self._content and theirs.group.names.sha256 and self.group_state.group.may_be(theirs.group):  # noqa: SIM102
                 if not self._content.names.proves_equal(theirs.group.names):
                     self._content.hash()
-            if self.standing.group.is_same(theirs.group):
+            if self.group_state.group.is_same(theirs.group):
                 self.adopt(theirs.target)
 
 

@@ -12,8 +12,8 @@ from rfork.updates.compatibility import Outline
 from rfork.updates.version import NamedTensors
 
 
-class Model(ABC):
-    """One rank's part of the model. Failures are ForkErrors."""
+class UpdatableModel(ABC):
+    """`UpdatableModel` is one rank's part of the model. Failures are ForkErrors."""
 
     ties_head = False
     """Whether its head and its embedding are one tensor."""
@@ -25,26 +25,26 @@ class Model(ABC):
         """Replace every weight."""
 
     def restore(self, tensors: NamedTensors) -> None:
-        """After `load` has failed, given the version before."""
+        """Load the version before, after `load` has failed."""
         self.load(tensors)
 
     def complete(self, config: Any) -> Any:
-        """A config.json with the defaults and the spelling that the engine gives it."""
+        """Return a config.json with the defaults and the spelling that the engine gives it."""
         return config
 
     def describe_files(self, location: Location) -> dict[str, str]:
-        """A digest of what each of a checkpoint's small files means to the engine, by a name for people."""
+        """Return a digest of what each of a checkpoint's small files means to the engine, by a name for people."""
         return {}
 
     def rehearse(self, outline: Outline, real: Mapping[str, torch.Tensor]) -> None:  # noqa: B027
-        """Raises unless a `load` leaves such a model as a fresh start does. It changes nothing.
+        """Raise unless a `load` leaves such a model as a fresh start does. It changes nothing.
 
         `real` has those tensors for which made-up values would not do.
         """
 
     def check_fills(self, ours: Outline, theirs: Outline) -> None:  # noqa: B027
-        """Raises unless `load` accepts their tensors, and fills all with them that it fills with ours."""
+        """Raise unless `load` accepts their tensors, and fills all with them that it fills with ours."""
 
 
 class Broken(ForkError):
-    """The model holds parts of two versions. The engine must never run it again."""
+    """This error means that the model holds parts of two versions. The engine must never run it again."""

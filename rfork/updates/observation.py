@@ -58,7 +58,7 @@ def _noise(dtype: torch.dtype, count: int, variant: int) -> torch.Tensor:
 
 
 class ZeroedMemory(TorchFunctionMode):
-    """While it is entered, new tensors hold zeros, so that two builds of a model have the same padding."""
+    """While `ZeroedMemory` is entered, new tensors hold zeros, so that two builds of a model have the same padding."""
 
     def __torch_function__(
         self,
@@ -79,7 +79,7 @@ def plain_values(model: nn.Module) -> dict[str, str]:
 
 
 class Observation:
-    """A digest of each tensor that a model can reach, and the plain values that loading has set."""
+    """`Observation` holds a digest of each tensor that a model can reach, and the plain values that loading has set."""
 
     def __init__(self, model: nn.Module, as_built: Mapping[str, str]) -> None:
         contents = walk_model(model)
@@ -102,7 +102,7 @@ class Observation:
         ]
 
     def unlike(self, fresh: "Observation", before: "Observation") -> list[str]:
-        """The paths at which this model, reloaded since `before`, differs from a `fresh` load of the same."""
+        """Return the paths at which this model, reloaded since `before`, differs from a `fresh` load of the same."""
         wrong = [
             path
             for path, value in fresh.values.items()

@@ -31,7 +31,7 @@ _latest: dict[str, Version] = {}
 
 
 class PublishedVersion:
-    """A copy of a trainer's tensors, on offer until it is closed."""
+    """`PublishedVersion` is a copy of a trainer's tensors, on offer until it is closed."""
 
     def __init__(self, tensors: Tensors, name: str, version: str, settings: Settings) -> None:
         """Raises SettingsError or ForkError."""
@@ -65,7 +65,7 @@ class PublishedVersion:
 
     @property
     def sent_bytes(self) -> int:
-        """Over `stream`. An engine's reads cannot be seen."""
+        """Return the bytes that were sent over `stream`. An engine's reads cannot be seen."""
         return self._seeder.sent_bytes
 
     def close(self, drain_seconds: float = 0) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from rfork.errors import ForkError, Reason, printable
 from rfork.protocol.groups import EXCHANGE_SECONDS, GroupState, Membership, Target
 from rfork.protocol.messages import Ticket
-from rfork.protocol.updates import Order, Progress, is_published
+from rfork.protocol.updates import Order, UpdateProgress, is_published
 from rfork.updates.group import GroupView
 from rfork.updates.source import VersionSource, as_fork_error, is_on_offer
 from rfork.updates.updater import Updater
@@ -25,24 +25,24 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 10, 600
 _SUPERSEDED = ForkError(Reason.SUPERSEDED, "another update was ordered")
 
 
-class Engine(ABC):
-    """What runs the ranks. Its methods are called from background threads, and raise ForkError."""
+class InferenceEngine(ABC):
+    """An engine is what runs a replica's ranks. Its methods are called from background threads, and raise ForkError."""
 
     @abstractmethod
-    def stage(self, order: Order) -> list[Progress]:
-        """`Updater.stage` on every rank, between two steps."""
+    def stage(self, order: Order) -> list[UpdateProgress]:
+        """Run `Updater.stage` on every rank, between two steps."""
 
     @abstractmethod
     def run_trials(self, order: Order) -> None:
-        """`Updater.run_trials` likewise."""
+        """Run `Updater.run_trials` on every rank."""
 
     @abstractmethod
     def cancel(self, order: Order) -> None:
-        """`Updater.cancel` likewise."""
+        """Run `Updater.cancel` on every rank."""
 
     @abstractmethod
-    def switch(self, order: Order, *, pauses: bool) -> Progress:
-        """`Updater.apply` on every rank. If it `pauses`, running requests end first and new ones wait."""
+    def switch(self, order: Order, *, pauses: bool) -> UpdateProgress:
+        """Run `Updater.apply` on every rank. If it `pauses`, running requests end first and new ones wait."""
 
     def open(self, failure: ForkError | None) -> None:  # noqa: B027
         """Begin to answer requests. Given a failure, stop instead."""
@@ -51,14 +51,17 @@ class Engine(ABC):
 @dataclass(eq=False)
 class _Job:
     order: Order
-    progress: Progress = field(default_factory=Progress)
+    progress: UpdateProgress = field(default_factory=UpdateProgress)
     step: str = "stage"
     heard_at: float | None = None
     """When its command last spoke. None if the replica began it by itself."""
 
 
 class Replica:
-    """Of two orders, the one with the greater ticket is the last to be applied, in whatever order they come."""
+    """`Replica` is the state machine that takes one replica through the steps of its orders.
+
+    Of two orders, the one with the greater ticket is the last to be applied, in whatever order they come.
+    """
 
     def __init__(self, updater: Updater) -> None:
         """Call on the first rank of a replica that listens."""
@@ -67,7 +70,7 @@ class Replica:
         self.group = GroupView(updater.node, updater.group, content, self._membership)
         self.obstacle: str | None = None
         """Why it never will have an engine."""
-        self._engine: Engine | None = None
+        self._engine: InferenceEngine | None = None
         self._lock = threading.RLock()
         self._jobs: dict[Ticket, _Job] = {}
         self._checks: dict[Ticket, _Job] = {}
@@ -83,8 +86,8 @@ class Replica:
         self.group.look_for_target()
         return self._unmet_target()
 
-    def serve(self, engine: Engine) -> None:
-        """In the background: reach the group's target, open the engine, and follow the target from then on."""
+    def serve(self, engine: InferenceEngine) -> None:
+        """Reach the group's target, open the engine, and follow the target from then on, all in the background."""
         self._engine = engine
         threads.start("group", self._follow_target, engine)
 
@@ -92,22 +95,22 @@ class Replica:
         """Stop following the target."""
         self._closed.set()
 
-    def take(self, order: Order) -> Progress:
+    def take(self, order: Order) -> UpdateProgress:
         """Begin or go on with a command's order, and say how far it has come. It does not block."""
         with self._lock:
             if order.step == "check":
                 return self._check(order).progress
             if (job := self._jobs.get(order.ticket)) is None:
                 if (last := self.updater.state.ticket) and order.ticket < last:
-                    return Progress().failed(_SUPERSEDED)
+                    return UpdateProgress().failed(_SUPERSEDED)
                 job = self._begin(_Job(order, heard_at=time.monotonic()))
             if job.heard_at is not None:
                 job.step, job.heard_at = order.step, time.monotonic()
             return job.progress
 
-    def _membership(self, standing: GroupState) -> Membership:
+    def _membership(self, group_state: GroupState) -> Membership:
         updater, seeder = self.updater, self.updater.node.seeder
-        if target := standing.target:
+        if target := group_state.target:
             with self._lock:
                 updater.note(
                     target=target.version.model,
@@ -115,7 +118,7 @@ class Replica:
                 )
         return Membership(
             url=seeder.url if seeder else "http://localhost:1",
-            standing=standing,
+            group_state=group_state,
             applied=updater.applied,
             running=running.exact() if (running := updater.running) else None,
             previous=updater.previous,
@@ -123,7 +126,7 @@ class Replica:
 
     def _unmet_target(self) -> Target | None:
         """A published version stays a target only while somebody holds it."""
-        target, updater = self.group.membership.standing.target, self.updater
+        target, updater = self.group.membership.group_state.target, self.updater
         if target is None or (updater.applied and updater.applied >= target.ticket):
             return None
         if is_published(target.version.model) and not is_on_offer(
@@ -136,7 +139,7 @@ class Replica:
             return None
         return target
 
-    def _follow_target(self, engine: Engine) -> None:
+    def _follow_target(self, engine: InferenceEngine) -> None:
         failure = None
         try:
             with as_fork_error(Reason.CANNOT_UPDATE):
@@ -186,7 +189,7 @@ class Replica:
                     self._await_engine(order, lambda: None).run_trials(order)
                 job.progress = progress
             except ForkError as error:
-                job.progress = Progress().failed(error)
+                job.progress = UpdateProgress().failed(error)
 
         if (job := self._checks.get(order.ticket)) is None:
             self._checks = dict(
@@ -209,7 +212,7 @@ class Replica:
         record(self.updater, job.order, result)
         job.progress = result
 
-    def _await_engine(self, order: Order, check: Callable[[], None]) -> Engine:
+    def _await_engine(self, order: Order, check: Callable[[], None]) -> InferenceEngine:
         deadline = time.monotonic() + order.wait_seconds
         while (engine := self._engine) is None:
             check()
@@ -219,7 +222,7 @@ class Replica:
             time.sleep(_POLL_SECONDS)
         return engine
 
-    def _carry_out(self, job: _Job) -> Progress:
+    def _carry_out(self, job: _Job) -> UpdateProgress:
         order, updater = job.order, self.updater
         if self.obstacle:
             raise ForkError(Reason.CANNOT_UPDATE, self.obstacle)
@@ -266,7 +269,7 @@ class Replica:
             raise ForkError(Reason.CANNOT_UPDATE, f"whoever ordered the update was silent for {lease:g} s")
 
 
-def record(updater: Updater, order: Order, result: Progress) -> None:
+def record(updater: Updater, order: Order, result: UpdateProgress) -> None:
     """Log and count how an update ended."""
     state = updater.state
     updater.note(

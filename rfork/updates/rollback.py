@@ -8,7 +8,7 @@ from rfork.updates.rollout import ambiguous, replicas_by_name
 
 
 def plan_rollback(fleet: Fleet, aim: Aim) -> tuple[Order, list[str]]:
-    """The order for the version before, and the replicas to send it to. Raises ForkError if there is none."""
+    """Return the order for the version before, and the replicas to send it to. It raises ForkError if there is none."""
     by_name = replicas_by_name(fleet, aim.served_name)
     answers = fleet.ask([url for urls in by_name.values() for url in urls], "GET", GROUP_ROUTE, Membership)
     members = {url: answer for url, answer in answers.items() if isinstance(answer, Membership)}
@@ -28,7 +28,7 @@ def plan_rollback(fleet: Fleet, aim: Aim) -> tuple[Order, list[str]]:
 
 def _undoing(members: dict[str, Membership], everyone: list[str]) -> tuple[ExactVersion, list[str]] | None:
     """A canary, or a rollout that stopped, is undone where it got to. A target is undone everywhere."""
-    targets = [member.standing.target for member in members.values() if member.standing.target]
+    targets = [member.group_state.target for member in members.values() if member.group_state.target]
     target = max(targets, key=lambda each: each.ticket, default=None)
     changed = {
         url: (member.applied, member.previous)

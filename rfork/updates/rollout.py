@@ -11,7 +11,7 @@ from typing import Literal
 
 from rfork.errors import ForkError, Reason, SettingsError, printable
 from rfork.protocol.groups import GROUP_ROUTE, ExactVersion, Membership, Target
-from rfork.protocol.updates import MAX_HINTS, UPDATE_ROUTE, Order, Pin, Progress, is_published
+from rfork.protocol.updates import MAX_HINTS, UPDATE_ROUTE, Order, Pin, UpdateProgress, is_published
 from rfork.updates.fleet import Aim, Fleet
 
 publishers_here: set[str] = set()
@@ -21,13 +21,13 @@ _LONGEST_POLL_SECONDS = 0.5
 _SILENT_TIMEOUTS = 3
 _REFUSALS = (Reason.VERSION_MISMATCH, Reason.CANNOT_UPDATE)
 
-Watcher = Callable[[Mapping[str, Progress]], None]
+Watcher = Callable[[Mapping[str, UpdateProgress]], None]
 """Is shown each replica's progress, by its URL, again and again."""
 
 
 @dataclass(frozen=True)
 class UpdateResult:
-    """How an update ended for one replica."""
+    """`UpdateResult` says how an update ended for one replica."""
 
     url: str
     state: Literal["updated", "current", "planned", "skipped", "failed"]
@@ -48,12 +48,12 @@ class UpdateResult:
 
     @property
     def ok(self) -> bool:
-        """False if it failed."""
+        """Return False if the update failed."""
         return self.state != "failed"
 
 
 def order_for(model: str, label: str | None, digest: str | None, *, weights_only: bool) -> Order:
-    """The order for a model as the user names it. A rollout adds the ticket. Raises SettingsError."""
+    """Return the order for a model as the user names it. A rollout adds the ticket. It raises SettingsError."""
     if not 0 < len(model) <= 4096 or not model.isprintable():
         raise SettingsError("MODEL must be a folder, a hub id, a URI or NAME@VERSION")
     name = str(Path(model).absolute()) if Path(model).is_dir() else model
@@ -61,14 +61,17 @@ def order_for(model: str, label: str | None, digest: str | None, *, weights_only
 
 
 class Rollout:
-    """One replica switches and is probed first. The replicas of a batch all stage before any of them pauses."""
+    """A rollout takes the chosen replicas to one version.
+
+    One replica switches and is probed first. The replicas of a batch all stage before any of them pauses.
+    """
 
     def __init__(self, fleet: Fleet, order: Order, aim: Aim, watcher: Watcher | None = None) -> None:
         self._fleet = fleet
         self._aim = aim
         self._watcher = watcher or (lambda _: None)
-        self._progress = {source: Progress().failed(error) for source, error in fleet.failures.items()}
-        self._skipped: dict[str, Progress] = {}
+        self._progress = {source: UpdateProgress().failed(error) for source, error in fleet.failures.items()}
+        self._skipped: dict[str, UpdateProgress] = {}
         self._heard_at: dict[str, float] = {}
         self._under_way: list[str] = []
         self._is_read = is_published(order.model)
@@ -87,7 +90,7 @@ class Rollout:
         self._order = order.model_copy(update=fields)
 
     def choose(self) -> list[str]:
-        """The replicas that the command is aimed at. Raises ForkError if that is ambiguous."""
+        """Return the replicas that the command is aimed at. It raises ForkError if that is ambiguous."""
         fleet, wanted = self._fleet, self._aim.served_name
         by_name = replicas_by_name(fleet, wanted)
         if len(by_name) > 1 and not fleet.is_exact:
@@ -100,7 +103,10 @@ class Rollout:
         return urls
 
     def run(self, urls: list[str]) -> list[UpdateResult]:
-        """Each replica's result. If this is interrupted, those that have not begun to switch stay as they are."""
+        """Carry the update out, and return each replica's result.
+
+        If this is interrupted, those that have not begun to switch stay as they are.
+        """
         aim, fleet = self._aim, self._fleet
         try:
             if aim.dry_run:
@@ -129,7 +135,7 @@ class Rollout:
 
     def _update_all(self, urls: list[str]) -> bool:
         """False if a failure stopped it before all had been tried."""
-        self._progress |= dict.fromkeys(urls, Progress())
+        self._progress |= dict.fromkeys(urls, UpdateProgress())
         waiting, at_a_time = list(urls), self._aim.at_a_time
         while waiting:
             first = [] if self._is_read else self._read(waiting)
@@ -230,7 +236,7 @@ class Rollout:
     def _follow(self, urls: list[str], step: str, staged: Collection[str] = ()) -> None:
         """Send the order until all have got that far. Those that have, and the `staged`, are kept from giving up."""
         started = reminded_at = time.monotonic()
-        self._progress = dict.fromkeys(urls, Progress()) | self._progress
+        self._progress = dict.fromkeys(urls, UpdateProgress()) | self._progress
         self._heard_at |= dict.fromkeys(urls, started)
         self._under_way += [url for url in urls if url not in self._under_way]
         stall = self._fleet.settings.stall_timeout
@@ -239,7 +245,7 @@ class Rollout:
                 reminded_at = time.monotonic()
                 self._send(staged, "stage")
             for url, answer in self._send(asked, step).items():
-                if isinstance(answer, Progress):
+                if isinstance(answer, UpdateProgress):
                     self._progress[url], self._heard_at[url] = answer, time.monotonic()
                     if answer.has_ended:
                         self._under_way.remove(url)
@@ -256,9 +262,9 @@ class Rollout:
                 return
             time.sleep(min(0.02 + (time.monotonic() - started) / 30, _LONGEST_POLL_SECONDS))
 
-    def _send(self, urls: Collection[str], step: str) -> dict[str, Progress | ForkError]:
+    def _send(self, urls: Collection[str], step: str) -> dict[str, UpdateProgress | ForkError]:
         return self._fleet.ask(
-            urls, "POST", UPDATE_ROUTE, Progress, self._order.model_copy(update={"step": step})
+            urls, "POST", UPDATE_ROUTE, UpdateProgress, self._order.model_copy(update={"step": step})
         )
 
     def _call_off(self) -> None:
@@ -276,7 +282,7 @@ class Rollout:
         return self._progress[url].state == "failed"
 
     def _result(self, url: str) -> UpdateResult:
-        progress = self._progress.get(url) or self._skipped.get(url, Progress())
+        progress = self._progress.get(url) or self._skipped.get(url, UpdateProgress())
         state: Literal["updated", "current", "planned", "skipped", "failed"] = "failed"
         if url not in self._progress:
             state = "skipped"
@@ -289,7 +295,9 @@ class Rollout:
 
 
 def replicas_by_name(fleet: Fleet, wanted: str | None) -> dict[str, list[str]]:
-    """The replicas under each served name, or under the `wanted` one. Raises ForkError if nobody serves that."""
+    """Return the replicas under each served name, or under the `wanted` one. It raises ForkError if nobody
+    serves that.
+    """
     by_name = defaultdict(list)
     for url, replica in sorted(fleet.replicas.items()):
         by_name[replica.served_name or ""].append(url)
@@ -302,7 +310,7 @@ def replicas_by_name(fleet: Fleet, wanted: str | None) -> dict[str, list[str]]:
 
 
 def ambiguous(names: Collection[str], what: str) -> ForkError:
-    """The refusal of a command that several served models could be meant by."""
+    """Return the refusal of a command that several served models could be meant by."""
     detail = f"nothing was changed, as several served models {what}: {_listed(names)}. Choose one with --served-name"
     return ForkError(Reason.CANNOT_UPDATE, detail)
 

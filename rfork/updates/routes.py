@@ -14,7 +14,7 @@ from rfork.protocol.groups import (
     Membership,
     Target,
 )
-from rfork.protocol.updates import MAX_ORDER_BYTES, UPDATE_ROUTE, Order, Progress
+from rfork.protocol.updates import MAX_ORDER_BYTES, UPDATE_ROUTE, Order, UpdateProgress
 from rfork.updates.replica import Replica
 
 
@@ -27,7 +27,7 @@ def add_routes(app: FastAPI, find_replica: Callable[[], Replica | None]) -> None
         return found
 
     @app.post(UPDATE_ROUTE)
-    async def update(request: Request) -> Progress:
+    async def update(request: Request) -> UpdateProgress:
         return replica().take(await read_body(request, Order, MAX_ORDER_BYTES))
 
     @app.get(GROUP_ROUTE)

@@ -17,7 +17,7 @@ class _Held(NamedTuple):
 
 
 class Shelf:
-    """The latest version, and for a rollback the one before, unless storage has that."""
+    """A shelf holds the latest version, and for a rollback the one before, unless storage has that."""
 
     def __init__(self, drain_seconds: float) -> None:
         self._drain_seconds = drain_seconds
@@ -28,29 +28,29 @@ class Shelf:
 
     @property
     def base(self) -> Version | None:
-        """What the next version shares its unchanged tensors with."""
+        """Return what the next version shares its unchanged tensors with."""
         return held.version if (held := self._latest or self._earlier) else None
 
     @property
     def sources(self) -> list[VersionSource]:
-        """Of all that is held."""
+        """Return the sources of all versions that are held."""
         return [held.source for held in self._all()]
 
     def version_of(self, source: VersionSource | None) -> Version | None:
-        """The version that was kept for this very source."""
+        """Return the version that was kept for this very source."""
         return next((held.version for held in self._all() if held.source is source), None)
 
     def find(self, source: VersionSource) -> Version | None:
-        """A version that has the source's tensors, and is on offer under its name."""
+        """Return a version that has the source's tensors, and is on offer under its name."""
         return next((held.version for held in self._all() if _is_that(held.version, source)), None)
 
     def keep(self, source: VersionSource, version: Version | None, *, is_a_change: bool) -> None:
-        """The replica now runs `source`. If it ran other tensors before, it `is_a_change`."""
+        """Record that the replica now runs `source`. If it ran other tensors before, it `is_a_change`."""
         with self._lock:
             before = self._all()
             if is_a_change:
                 last = self._latest
-                # A folder that was overwritten no longer has it.
+                # A directory that was overwritten no longer has it.
                 is_only_here = last and (is_published(last.source.name) or last.source.name == source.name)
                 self._earlier = last if is_only_here else None
             self._latest = _Held(source, version) if version else None
@@ -58,7 +58,7 @@ class Shelf:
                 self.retire(held.version)
 
     def give_up_earlier(self) -> bool:
-        """Free the version before the latest now, from the background thread. False if there is none."""
+        """Free the version before the latest now, from the background thread. It returns False if there is none."""
         with self._lock:
             earlier, self._earlier = self._earlier, None
         if earlier:
@@ -66,7 +66,7 @@ class Shelf:
         return earlier is not None
 
     def retire(self, version: Version | None) -> None:
-        """`discard` it in the background."""
+        """Discard a version in the background."""
         versions = [version]
         self.queue(lambda: self.discard(versions.pop()))
 
@@ -76,7 +76,9 @@ class Shelf:
             version.discard(self._drain_seconds)
 
     def queue(self, work: Callable[[], None]) -> None:
-        """One thing at a time, so that the memory of one version is free before the next is taken."""
+        """Run work in the background, one thing at a time, so that the memory of one version is free before the next is
+        taken.
+        """
 
         def run(before: list[Future[None]]) -> None:
             wait(before)
@@ -86,7 +88,7 @@ class Shelf:
             self._background = threads.start("update", run, list(filter(None, [self._background])))
 
     def wait(self) -> None:
-        """Until all that was queued has ended. Each step there has its deadline."""
+        """Wait until all that was queued has ended. Each step there has its deadline."""
         wait(filter(None, [self._background]))
 
     def _all(self) -> list[_Held]:

@@ -13,7 +13,7 @@ from rfork.errors import ForkError, Reason, RforkError, SettingsError
 from rfork.loading.checkpoint_reading import CheckpointReading
 from rfork.loading.opening import open_checkpoint
 from rfork.protocol.groups import ExactVersion
-from rfork.protocol.updates import Order, Pin, Progress, is_published, published_identity
+from rfork.protocol.updates import Order, Pin, UpdateProgress, is_published, published_identity
 from rfork.report import Report
 from rfork.report.journal import Journal
 from rfork.settings import Settings
@@ -29,7 +29,9 @@ _POLL_SECONDS = 0.2
 
 
 class UpdateCancelled(RforkError):
-    """Ends an update from inside a load. After a plain ForkError, the load would try the next seed."""
+    """`UpdateCancelled` ends an update from inside a load. After a plain ForkError, the load would try the
+    next seed.
+    """
 
     def __init__(self, error: ForkError) -> None:
         super().__init__(error)
@@ -38,7 +40,7 @@ class UpdateCancelled(RforkError):
 
 @contextmanager
 def as_fork_error(reason: Reason) -> Iterator[None]:
-    """Whatever fails inside becomes a ForkError: an update must end with a result, and never end the server."""
+    """Turn whatever fails inside into a ForkError: an update must end with a result, and never end the server."""
     try:
         yield
     except ForkError:
@@ -53,7 +55,7 @@ def as_fork_error(reason: Reason) -> Iterator[None]:
 
 
 class ByteCounter:
-    """Counts the bytes of one update on one rank. Cancelling it stops the loads that it counts."""
+    """`ByteCounter` counts the bytes of one update on one rank. Cancelling it stops the loads that it counts."""
 
     def __init__(self) -> None:
         self.total_bytes = self.ready_bytes = 0
@@ -62,11 +64,11 @@ class ByteCounter:
 
     @property
     def reports(self) -> list[Report]:
-        """Of its loads."""
+        """Return the reports of its loads."""
         return [journal.report for journal in self._journals]
 
     def journal(self, name: str) -> Journal:
-        """For one more load."""
+        """Return a journal for one more load."""
         self._journals.append(journal := _Journal(name))
         return journal
 
@@ -75,12 +77,12 @@ class ByteCounter:
         return Finder(node, self.journal(name), content, also_ask=seeds, check_cancelled=self.check)
 
     def check(self) -> None:
-        """Raises UpdateCancelled once it has been cancelled."""
+        """Raise UpdateCancelled once the counter has been cancelled."""
         if self.cancelled:
             raise UpdateCancelled(ForkError(Reason.SUPERSEDED, "the update was called off"))
 
-    def added_to(self, progress: Progress) -> Progress:
-        """With the counts so far."""
+    def added_to(self, progress: UpdateProgress) -> UpdateProgress:
+        """Return the progress with the counts so far."""
         reports = self.reports
         peers = sum(sum(list(report.seeds.values())) for report in reports)
         storage = sum(report.storage_bytes for report in reports)
@@ -116,14 +118,14 @@ def on_all_ranks(
 def is_on_offer(
     version: ExactVersion, node: SwarmNode, seeds: Sequence[str] = (), *, or_maybe: bool = False
 ) -> bool:
-    """Whether a peer has all of it. With `or_maybe`, a peer that is silent may have it too."""
+    """Return whether a peer has all of it. With `or_maybe`, a peer that is silent may have it too."""
     holders, survey = Finder(node, _Journal(version.model), also_ask=seeds).find_complete(version.identity)
     return bool(holders) or (or_maybe and not all(map(is_gone, survey.failures.values())))
 
 
 @dataclass(eq=False)
 class VersionSource:
-    """Names one exact version, and says where its tensors can be read."""
+    """`VersionSource` names one exact version, and says where its tensors can be read."""
 
     name: str
     pin: Pin
@@ -135,7 +137,7 @@ class VersionSource:
 
     @classmethod
     def stored(cls, name: str, content: Content, location: Location, settings: Settings) -> "VersionSource":
-        """A checkpoint in storage. Raises CheckpointError."""
+        """Make the source for a checkpoint in storage. It raises CheckpointError."""
         identity = checkpoint_identity(content.name, location, settings)
         pin = Pin(identity=identity, names=content.names, configuration=configuration_at(location))
         return cls(name, pin, content, location=location)
@@ -144,7 +146,7 @@ class VersionSource:
     def find(
         cls, order: Order, node: SwarmNode, counter: ByteCounter, held: Callable[[], list["VersionSource"]]
     ) -> "VersionSource":
-        """The version that an order means. `held` gives those in this process's memory. Raises RforkError."""
+        """Return the version that an order means. `held` gives those in this process's memory. It raises RforkError."""
         if order.pin is None and is_published(order.model):
             return cls._published(order, node, counter, held)
         pinned = order.pin and order.pin.digest and cls(order.model, order.pin, None, order.seeds)
@@ -157,7 +159,7 @@ class VersionSource:
 
     @classmethod
     def ordered(cls, order: Order, settings: Settings, *, from_storage: bool) -> "VersionSource":
-        """The version that an order pins, or else the checkpoint that it names. Raises RforkError."""
+        """Return the version that an order pins, or else the checkpoint that it names. It raises RforkError."""
         pin = order.pin
         if pin and (is_published(order.model) or (pin.digest and not from_storage)):
             return cls(order.model, pin, None, order.seeds)
@@ -211,12 +213,12 @@ class VersionSource:
             time.sleep(_POLL_SECONDS)
 
     def exact(self) -> ExactVersion:
-        """As a target or a rollback names it."""
+        """Return the version as a target or a rollback names it."""
         pin = self.pin
         return ExactVersion(model=self.name[:4096], identity=pin.identity, names=pin.names, digest=pin.digest)
 
     def pin_to(self, manifest: TensorManifest) -> None:
-        """These are its tensors. Raises ForkError if others were meant."""
+        """Record that these are the version's tensors. It raises ForkError if others were meant."""
         if not manifest.digests_follow:
             if self.pin.digest not in (None, digest := digest_of_tensors(manifest)):
                 raise ForkError(
@@ -225,7 +227,7 @@ class VersionSource:
             self.pin = self.pin.model_copy(update={"identity": manifest.identity, "digest": digest})
 
     def in_storage(self, settings: Settings) -> "VersionSource":
-        """The same version with files that this replica can read now. Raises RforkError if there are none."""
+        """Return the same version with files that this replica can read now. It raises RforkError if there are none."""
         if is_published(self.name) or not settings.fallback:
             raise ForkError(
                 Reason.CANNOT_UPDATE, f"it does not hold {self.name}, and cannot read it from storage"
@@ -241,7 +243,10 @@ class VersionSource:
         return source
 
     def reading(self, node: SwarmNode, counter: ByteCounter, *, asks: bool = True) -> CheckpointReading:
-        """To take its tensors one by one, in bounded memory. Unless it `asks`, files go before peers."""
+        """Begin a reading that takes the version's tensors one by one, in bounded memory.
+
+        Unless it `asks`, files go before peers.
+        """
         finder = counter.finder(self.name, node, self.content, self.seeds)
         has_files = self.content and self.content.has_files and node.settings.fallback
         survey = None if has_files and not asks else finder.survey(self.pin.identity).wait()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rfork.errors import ForkError, Reason, RforkError, printable
-from rfork.protocol.updates import MAX_HINTS, Order, Progress
+from rfork.protocol.updates import MAX_HINTS, Order, UpdateProgress
 from rfork.swarm.node import SwarmNode
 from rfork.updates.compatibility import outline_of
 from rfork.updates.fit import Fit, NeedsTrial
@@ -24,21 +24,21 @@ _KEEP_A_WAY_BACK = (
 
 @dataclass(eq=False)
 class StagingJob:
-    """One order, and how far this host has got with it."""
+    """`StagingJob` is one order, and how far this host has got with it."""
 
     order: Order
     is_first_load: bool = False
     """Whether it is a starting replica's target, which its group has checked already."""
     counter: ByteCounter = field(default_factory=ByteCounter)
-    progress: Progress = field(default_factory=Progress)
+    progress: UpdateProgress = field(default_factory=UpdateProgress)
     source: VersionSource | None = None
     version: Version | None = None
 
 
 class StagedUpdate(NamedTuple):
-    """What the rank that stages for a host tells the others."""
+    """`StagedUpdate` holds what the rank that stages for a host tells the others."""
 
-    progress: Progress
+    progress: UpdateProgress
     seeds: list[str]
     has_files: bool
     new: SharedMemoryHandle | None
@@ -73,7 +73,7 @@ class Stager:
             self._holding.cancelled, self._holding = True, (counter := ByteCounter())
             self.shelf.queue(lambda: self._hold(source, counter))
 
-    def stage(self, order: Order, *, is_first_load: bool) -> Progress:
+    def stage(self, order: Order, *, is_first_load: bool) -> UpdateProgress:
         """Begin to stage, unless that has begun, and say how far it is. It calls any other update off."""
         with self.lock:
             if (job := self._job) is None or job.order.ticket != order.ticket:
@@ -86,7 +86,7 @@ class Stager:
         """Go on with a staging that has waited for `Fit.run_trials`."""
         with self.lock:
             if (job := self._job) and job.progress.state == "checking":
-                job.progress = Progress()
+                job.progress = UpdateProgress()
                 self.shelf.queue(lambda: self._stage(job))
 
     def cancel(self, order: Order) -> None:
@@ -102,8 +102,8 @@ class Stager:
             self._job = None if job else self._job
             return job or StagingJob(order), self._describe_staged(job)
 
-    def check(self, order: Order) -> Progress:
-        """Whether the version would be taken. No tensor moves, and no other update is disturbed."""
+    def check(self, order: Order) -> UpdateProgress:
+        """Return whether the version would be taken. No tensor moves, and no other update is disturbed."""
         job = StagingJob(order)
         try:
             with as_fork_error(Reason.CANNOT_UPDATE):
@@ -113,14 +113,14 @@ class Stager:
                 try:
                     self.fit.check_tensors(manifest)
                 except NeedsTrial:
-                    return Progress(state="checking")
+                    return UpdateProgress(state="checking")
                 digest = None if manifest.digests_follow else digest_of_tensors(manifest)
                 if digest is not None and self.running and digest == self.running.pin.digest:
-                    return Progress(state="current", total_bytes=manifest.nbytes)
+                    return UpdateProgress(state="current", total_bytes=manifest.nbytes)
                 self._check_way_back()
-                return Progress(state="planned", total_bytes=manifest.nbytes)
+                return UpdateProgress(state="planned", total_bytes=manifest.nbytes)
         except ForkError as error:
-            return Progress().failed(error)
+            return UpdateProgress().failed(error)
 
     def _discard(self) -> None:
         if job := self._job:
@@ -134,7 +134,7 @@ class Stager:
 
         try:
             with as_fork_error(Reason.CANNOT_UPDATE):
-                if isinstance(self.start, VersionSource):  # Now, before the folder can be overwritten.
+                if isinstance(self.start, VersionSource):  # Now, before the directory can be overwritten.
                     self.fit.describe_files(self.start)
                 version: Version | RforkError = self._staged_or_why_not(source, counter, learn)
         except ForkError as error:
@@ -173,14 +173,14 @@ class Stager:
                 try:
                     job.progress = self._stage_or_raise(job)
                 except NeedsTrial:
-                    job.progress = Progress(state="checking")
+                    job.progress = UpdateProgress(state="checking")
         except ForkError as error:
             self.shelf.discard(job.version)
             job.progress, job.version = job.progress.failed(error), None
 
-    def _stage_or_raise(self, job: StagingJob) -> Progress:
+    def _stage_or_raise(self, job: StagingJob) -> UpdateProgress:
         job.source = source = job.source or self._find(job)
-        job.progress = Progress(state="staging")
+        job.progress = UpdateProgress(state="staging")
         is_first_load = job.is_first_load
         found = self._staged_or_why_not(
             source, job.counter, (lambda _: None) if is_first_load else self.fit.check_tensors
@@ -195,11 +195,11 @@ class Stager:
             self._check_way_back()
         if isinstance(found, NoRoom):
             logger.warning("rfork: %s will stream during the pause: %s", printable(source.name), found)
-            return Progress(state="staged", pin=source.pin, streams=True, detail=str(found))
+            return UpdateProgress(state="staged", pin=source.pin, streams=True, detail=str(found))
         if not (is_current or is_first_load):
             check_finite(found, running)
         job.counter.ready_bytes = manifest.nbytes
-        return Progress(state="staged", pin=source.pin, is_current=is_current)
+        return UpdateProgress(state="staged", pin=source.pin, is_current=is_current)
 
     def _find(self, job: StagingJob) -> VersionSource:
         order, start = job.order, self.start
@@ -233,7 +233,11 @@ class Stager:
         if job is None or job.source is None or job.progress.state != "staged":
             gone = ForkError(Reason.SUPERSEDED, "the version is no longer staged")
             return StagedUpdate(
-                job.progress if job and job.progress.error else Progress().failed(gone), [], False, None, None
+                job.progress if job and job.progress.error else UpdateProgress().failed(gone),
+                [],
+                False,
+                None,
+                None,
             )
         progress, old = (
             job.progress.changed(is_current=self._is_current(job.version)),

@@ -25,7 +25,7 @@ Check = Callable[[TensorManifest], None]
 
 
 class NoRoom(RforkError):
-    """The version passed its check, but may not be held in host memory."""
+    """This error means that the version passed its check, but may not be held in host memory."""
 
     def __init__(self, why: str, manifest: TensorManifest) -> None:
         super().__init__(why)
@@ -35,7 +35,10 @@ class NoRoom(RforkError):
 def stage(
     source: VersionSource, base: Version | None, node: SwarmNode, counter: ByteCounter, check: Check
 ) -> Version:
-    """The version, verified and on offer. It shares what has not changed with `base`. Raises RforkError."""
+    """Bring a version into host memory, and return it verified and on offer.
+
+    It shares what has not changed with `base`. It raises RforkError.
+    """
     with closing(_Staging(source, base, node, counter, check)) as staging:
         storage = [Origin(lambda _: staging.read())] if source.content and source.content.has_files else []
         return staging.publish(load(staging, [LiveSeeds(), *storage], node, counter.journal(source.name)))

@@ -13,11 +13,11 @@ from rfork.loading.checkpoint_reading import stream_tensors
 from rfork.protocol.groups import ExactVersion, Group, Target
 from rfork.protocol.identity import digest_of
 from rfork.protocol.messages import ReplicaState, Ticket
-from rfork.protocol.updates import Order, Progress
+from rfork.protocol.updates import Order, UpdateProgress
 from rfork.swarm.node import SwarmNode
 from rfork.updates.compatibility import settings_in
 from rfork.updates.fit import Fit
-from rfork.updates.model import Broken, Model
+from rfork.updates.model import Broken, UpdatableModel
 from rfork.updates.source import ByteCounter, VersionSource, on_all_ranks
 from rfork.updates.stager import StagedUpdate, Stager, StagingJob
 from rfork.updates.version import NamedTensors, SharedMemoryHandle, Version, checked_finite, digest_of_tensors
@@ -34,14 +34,22 @@ class _Switch(NamedTuple):
     source: VersionSource
     version: Version | None
     way_back: SharedMemoryHandle | None
-    result: Progress
+    result: UpdateProgress
 
 
 class Updater:
-    """The first rank of each host stages and holds versions, and lends them to the others there."""
+    """An updater applies versions to one rank's model.
+
+    The first rank of each host stages and holds versions, and lends them to the others there.
+    """
 
     def __init__(
-        self, node: SwarmNode, ranks: Ranks, model: Model, start: VersionSource | ForkError, served_name: str
+        self,
+        node: SwarmNode,
+        ranks: Ranks,
+        model: UpdatableModel,
+        start: VersionSource | ForkError,
+        served_name: str,
     ) -> None:
         """Call on all ranks. `start` is the model's checkpoint, or why this replica cannot be updated."""
         self.node = node
@@ -72,7 +80,7 @@ class Updater:
 
     @property
     def group(self) -> Group:
-        """The group that this replica belongs to."""
+        """Return the group that this replica belongs to."""
         start, state = self.start, self.state
         return Group(
             served_name=state.served_name or "",
@@ -83,7 +91,7 @@ class Updater:
 
     @property
     def running(self) -> VersionSource | None:
-        """The version that the model runs. None if it is blank, or nobody can name its weights."""
+        """Return the version that the model runs. It returns None if it is blank, or nobody can name its weights."""
         return self._stager.running
 
     def note(self, **fields: object) -> None:
@@ -92,28 +100,28 @@ class Updater:
             self.state = self.state.model_copy(update=fields)
 
     def hold(self) -> None:
-        """In the background, bring the running version into host memory: to seed it, and as the next one's base."""
+        """Bring the running version into host memory in the background, to seed it and as the next one's base."""
         if self._stages:
             self._stager.hold()
 
     def replaced(self, source: VersionSource | None) -> None:
-        """The engine has changed the weights by itself: to this checkpoint, or to what nobody can name."""
+        """Take in that the engine has changed the weights by itself: to this checkpoint, or to what nobody can name."""
         self._last_update = None
         self._run(source)
         self.hold()
 
     def blanked(self) -> None:
-        """The weights are of no worth now, so an update needs no way back to them."""
+        """Take in that the weights are worthless now, so that an update needs no way back to them."""
         self._run(None)
         self._stager.is_blank = True
 
     @property
     def was_updated(self) -> bool:
-        """Whether the weights are, or were until they were blanked, those of an update."""
+        """Return whether the weights are, or were until they were blanked, those of an update."""
         return self._last_update is not None
 
     def reload(self) -> None:
-        """Call on all ranks, if it `was_updated`. Loads that version again. Raises ForkError."""
+        """Call on all ranks, if it `was_updated`. Loads that version again. It raises ForkError."""
         source = self._last_update
         version = self._shelf.version_of(source)
         handle = self._ranks.gather("lent", version.share() if version else None)[self._holder]
@@ -125,7 +133,7 @@ class Updater:
         self._run(source)
 
     def run_trials(self) -> None:
-        """Call on all ranks, on the engine's thread. Raises ForkError if they cannot begin."""
+        """Call on all ranks, on the engine's thread. It raises ForkError if they cannot begin."""
         if isinstance(self.start, ForkError):
             raise ForkError(Reason.CANNOT_UPDATE, self.start.detail)
         source = self.running or self.start
@@ -138,14 +146,14 @@ class Updater:
         self.fit.run_trials(real_tensors)
         self._stager.resume()
 
-    def check(self, order: Order) -> Progress:
+    def check(self, order: Order) -> UpdateProgress:
         """Say whether the version would be taken. No tensor moves, and no other update is disturbed."""
         return self._stager.check(order)
 
-    def stage(self, order: Order, *, is_first_load: bool = False) -> Progress:
+    def stage(self, order: Order, *, is_first_load: bool = False) -> UpdateProgress:
         """Begin to stage, unless that has begun, and say how far it is. It calls any other update off."""
         if not self._stages:
-            return Progress(state="staged", is_current=True)
+            return UpdateProgress(state="staged", is_current=True)
         return self._stager.stage(order, is_first_load=is_first_load)
 
     def stage_and_wait(self, order: Order, *, is_first_load: bool = False) -> None:
@@ -158,7 +166,7 @@ class Updater:
             self.run_trials()
 
     def wait(self) -> None:
-        """Until all that was begun in the background has ended. Each step there has its deadline."""
+        """Wait until all that was begun in the background has ended. Each step there has its deadline."""
         self._shelf.wait()
 
     def cancel(self, order: Order) -> None:
@@ -166,7 +174,10 @@ class Updater:
         self._stager.cancel(order)
 
     def begin_on(self, target: Target, fill: Callable[[NamedTensors], None]) -> ByteCounter:
-        """Call on all ranks. Gives `fill` the target's tensors, for a model that has none yet. Raises ForkError."""
+        """Call on all ranks.
+
+        It returns `fill` the target's tensors, for a model that has none yet. It raises ForkError.
+        """
         self.blanked()
         self.stage_and_wait(order := Order.for_target(target), is_first_load=True)
         job, staged, source = self._take_staged(order)
@@ -179,16 +190,16 @@ class Updater:
             )
         if failure:
             raise failure
-        self._settle(_Switch(order, source, job.version, None, Progress(state="updated")))
+        self._settle(_Switch(order, source, job.version, None, UpdateProgress(state="updated")))
         self.previous = target.previous
         return job.counter
 
-    def apply(self, order: Order, *, paused: bool, tentative: bool = False) -> Progress:
-        """Call on all ranks, with no request in flight if `paused`. All change, or none does. Raises only Broken.
+    def apply(self, order: Order, *, paused: bool, tentative: bool = False) -> UpdateProgress:
+        """Call on all ranks, with no request in flight if `paused`. All change, or none does. It raises only Broken.
 
         A switch that is `tentative` stays in the state `switching` until `conclude`.
         """
-        job, progress = StagingJob(order), Progress()
+        job, progress = StagingJob(order), UpdateProgress()
         try:
             job, staged, source = self._take_staged(order)
             progress = staged.progress.changed(pin=None)
@@ -209,11 +220,11 @@ class Updater:
         self._settle(switch)
         return result
 
-    def conclude(self, objection: ForkError | None) -> Progress:
-        """Call on all ranks. Keeps a tentative switch, or undoes it for the reason given. Raises only Broken."""
+    def conclude(self, objection: ForkError | None) -> UpdateProgress:
+        """Call on all ranks. Keeps a tentative switch, or undoes it for the reason given. It raises only Broken."""
         switch, self._tentative = self._tentative, None
         if switch is None:
-            return Progress().failed(ForkError(Reason.CANNOT_UPDATE, "no switch was under way"))
+            return UpdateProgress().failed(ForkError(Reason.CANNOT_UPDATE, "no switch was under way"))
         if objection is None:
             self._settle(switch)
             return switch.result

@@ -31,13 +31,13 @@ _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class SharedMemoryHandle(NamedTuple):
-    """A version as any rank on its host can map it, for as long as its holder keeps it."""
+    """`SharedMemoryHandle` is a version as any rank on its host can map it, for as long as its holder keeps it."""
 
     views: list[View]
     places: list[Place]
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Maps it at once. Raises ForkError."""
+        """Map the version at once, and yield its tensors. It raises ForkError."""
         extents = map_privately(self.places)
         return ((view.name, _tensor(extents, view)) for view in self.views)
 
@@ -51,37 +51,37 @@ class Version(HostCheckpoint):
 
     @cached_property
     def digest(self) -> str:
-        """Equal for equal tensors, whatever their order and their source."""
+        """Return a digest that is equal for equal tensors, whatever their order and their source."""
         return digest_of_tensors(self.manifest)
 
     def payload(self) -> Payload:
         return Payload(self.manifest, self.extents, self.names, retained_bytes=self.manifest.nbytes)
 
     def share(self) -> SharedMemoryHandle:
-        """To this rank, or to another."""
+        """Return a handle by which this rank or another can map the version."""
         return SharedMemoryHandle(self.manifest.views, [extent.block.place for extent in self.extents])
 
     def tensor(self, view: View) -> torch.Tensor:
-        """One of its tensors, which must not be written to."""
+        """Return one of its tensors, which must not be written to."""
         return _tensor(self.extents, view)
 
     def tensor_like(self, other: View) -> torch.Tensor | None:
-        """Its tensor of that name and shape, if it has one."""
+        """Return its tensor of that name and shape, if it has one."""
         view = self._views.get(other.name)
         return self.tensor(view) if view and view.shape == other.shape else None
 
     def shareable(self, storage: int) -> Block | None:
-        """That storage's block, unless the next version should copy it: each region keeps a descriptor open."""
+        """Return that storage's block, unless the next version should copy it: each region keeps a descriptor open."""
         block = self.extents[storage].block
         return block if block.place.path in self._largest_regions else None
 
     def storage_of(self, name: str, nbytes: int) -> int | None:
-        """That of the tensor with this name, if it has this size."""
+        """Return the storage of the tensor with this name, if it has this size."""
         storage = view.storage if (view := self._views.get(name)) else None
         return storage if storage is not None and self.extents[storage].nbytes == nbytes else None
 
     def unchanged_blocks(self, later: TensorManifest) -> list[Block | None]:
-        """For each storage of a later version, the block here that has its bytes, if any."""
+        """Return, for each storage of a later version, the block here that has its bytes, if any."""
 
         def block(index: int, storage: Storage) -> Block | None:
             ours = self.storage_of(later.name_of(index), storage.nbytes)
@@ -91,7 +91,7 @@ class Version(HostCheckpoint):
         return [block(index, storage) for index, storage in enumerate(later.storages)]
 
     def counterparts(self, later: TensorManifest) -> Integers:
-        """For each chunk of a later version, the one here at the same place in the same tensor, or -1."""
+        """Return, for each chunk of a later version, the one here at the same place in the same tensor, or -1."""
         chunks, firsts = later.chunks, np.full(len(later.storages), -1)
         for index, storage in enumerate(
             later.storages if later.chunk_size == self.manifest.chunk_size else ()
@@ -136,7 +136,7 @@ class _Entry(NamedTuple):
 
 
 def digest_of_tensors(manifest: TensorManifest) -> str:
-    """Of their names, types, shapes and bytes."""
+    """Return a digest of the tensors' names, types, shapes and bytes."""
     digests = {index: storage.digests for index, storage in enumerate(manifest.storages)}
     return digest_of({v.name: [v.dtype, v.shape, digests.get(cast(int, v.storage))] for v in manifest.views})
 
@@ -186,7 +186,7 @@ _ELEMENTS_AT_A_TIME = 1 << 20
 
 
 def check_finite(new: Version, running: Version | None) -> None:
-    """Raises ForkError if a value is not finite where the running one is. Unchanged tensors are not read."""
+    """Raise ForkError if a value is not finite where the running one is. Unchanged tensors are not read."""
     unchanged = running.unchanged_blocks(new.manifest) if running else None
     for view in new.manifest.views:
         if view.storage is not None and not (unchanged and unchanged[view.storage]):
@@ -194,7 +194,7 @@ def check_finite(new: Version, running: Version | None) -> None:
 
 
 def checked_finite(tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """The same, one by one, for a version that is not held."""
+    """Check the tensors one by one as they pass, for a version that is not held."""
     for name, tensor in tensors:
         _check(name, tensor, None)
         yield name, tensor

@@ -11,12 +11,15 @@ _withheld: dict[int, tuple[int, int]] = {}
 
 
 def withhold(descriptor: int) -> None:
-    """In a child, it will be /dev/null. So whatever owns it there can still close it, to no effect."""
+    """Keep a descriptor from the children that `os.fork` makes.
+
+    There it will be /dev/null. So whatever owns it there can still close it, to no effect.
+    """
     _withheld[descriptor] = _file_behind(descriptor)
 
 
 def forget(descriptor: int) -> None:
-    """Before a file is closed, since another may get its inode. A socket needs no such care."""
+    """Undo `withhold` before a file is closed, since another may get its inode. A socket needs no such care."""
     _withheld.pop(descriptor, None)
 
 

@@ -9,7 +9,7 @@ from rfork.errors import ForkError, Reason
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Create or replace a file, so that a reader sees the old content or the new. Raises OSError."""
+    """Create or replace a file, so that a reader sees the old content or the new. It raises OSError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # In a directory of its own, since a temporary file would not get the user's umask.
     with tempfile.TemporaryDirectory(prefix=".rfork-", dir=path.parent) as directory:
@@ -18,7 +18,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def private_folder() -> Path:
-    """Made if need be. Raises ForkError."""
+    """Made if need be. It raises ForkError."""
     try:
         folder = Path(tempfile.gettempdir(), f"rfork-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)

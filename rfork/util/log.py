@@ -7,7 +7,7 @@ logger = logging.getLogger("rfork")
 
 
 def format_bytes(count: float) -> str:
-    """A size for people, such as `1.50 GiB`."""
+    """Return a size for people, such as `1.50 GiB`."""
     for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if count >= size:
             return f"{count / size:.2f} {unit}"
@@ -19,7 +19,7 @@ _AMOUNT = re.compile(r"(\d+(?:\.\d+)?(?:e\d{1,2})?)\s*(?:([kmgtKMGT])(i?))?(B|bi
 
 
 def parse_bytes(text: str) -> float:
-    """`500MB`, `1.5 GiB`, `2Gi`, `200Mbit/s` and plain numbers, in bytes."""
+    """Parse a size or a rate, such as `500MB`, `1.5 GiB`, `2Gi`, `200Mbit/s` or a plain number, into bytes."""
     match = _AMOUNT.fullmatch(text.strip())
     if match is None:
         raise ValueError("expected a number of bytes, such as 500000000, 500MB, 2GiB or 200Mbit")

@@ -30,13 +30,15 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
 
 
 def host_view(address: int, length: int) -> memoryview:
-    """The bytes at an address. The caller keeps their owner alive."""
+    """Return the bytes at an address. The caller keeps their owner alive."""
     view: memoryview = _view_of(address, length, _BUFFER_WRITABLE)
     return view
 
 
 def host_views(ranges: Iterable[tuple[int, int, int]]) -> list[memoryview]:
-    """`host_view` of each (address, length, device). Slicing one view is several times as fast as making many."""
+    """Return `host_view` of each (address, length, device). Slicing one view is several times as fast as
+    making many.
+    """
     everything = host_view(1, sys.maxsize)
     return [everything[address - 1 : address - 1 + length] for address, length, _ in ranges]
 
@@ -58,7 +60,10 @@ def _whole_pages(spans: Iterable[Span]) -> list[Span]:
 
 
 def prefer_huge_pages(spans: Iterable[Span]) -> None:
-    """Faulting fresh memory in by 4 KiB costs as much as the wire. Only a hint, so errors are ignored."""
+    """Ask the kernel to back these spans with huge pages.
+
+    Faulting fresh memory in by 4 KiB costs as much as the wire. Only a hint, so errors are ignored.
+    """
     for start, end in _whole_pages(spans):
         if end - start >= _HUGE_PAGE:
             _madvise(start, end - start, _MADV_HUGEPAGE)
@@ -71,13 +76,13 @@ def fault_in(spans: Iterable[Span]) -> None:
 
 
 def is_resident(address: int) -> bool:
-    """Whether a page backs this address already."""
+    """Return whether a page backs this address already."""
     state = ctypes.create_string_buffer(1)
     return _mincore(address & -mmap.PAGESIZE, 1, state) == 0 and bool(state.raw[0] & 1)
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that this process may still take: the least that the machine and its cgroups allow."""
+    """Return the bytes that this process may still take: the least that the machine and its cgroups allow."""
     room = [_counters(root / "proc/meminfo")["MemAvailable:"] * 1024]
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
@@ -103,9 +108,9 @@ def available_memory(root: Path = Path("/")) -> int:
 
 @contextmanager
 def claim_memory(nbytes: int) -> Iterator[int]:
-    """Tell other processes that this one is about to take `nbytes`. Gives the sum of their claims.
+    """Tell other processes that this one is about to take `nbytes`. It returns the sum of their claims.
 
-    A claim is the name of an abstract socket that nothing can connect to. So it needs no shared folder,
+    A claim is the name of an abstract socket that nothing can connect to. So it needs no shared directory,
     ends with its process, and is seen by the whole host or pod. Of two at once, at least one sees the other.
     """
     own, claims = uuid.uuid4().hex, {}
@@ -125,7 +130,10 @@ _MANY_OBJECTS = 10_000
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """None of those objects is garbage, and each full collection walks all of torch and vLLM."""
+    """Pause the garbage collector around work that makes a few objects for each tensor.
+
+    None of those objects is garbage, and each full collection walks all of torch and vLLM.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

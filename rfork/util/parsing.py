@@ -21,7 +21,9 @@ def _fail_fast(schema: Any) -> None:
 
 
 class PeerInput(BaseModel):
-    """A model whose lists and dicts stop at their first bad item. pydantic would keep an error for each."""
+    """`PeerInput` is a model whose lists and dicts stop at their first bad item. pydantic would keep an error
+    for each.
+    """
 
     @classmethod
     def __get_pydantic_core_schema__(
@@ -32,7 +34,10 @@ class PeerInput(BaseModel):
 
 
 def parse_json(model: type[_Model], body: bytes) -> _Model:
-    """Raises ValidationError. `model_validate_json` would first build a tree of 500 bytes an object."""
+    """Parse a peer's JSON as `model`, in bounded memory.
+
+    It raises ValidationError. `model_validate_json` would first build a tree of 500 bytes an object.
+    """
     try:
         for mark, (name, limit) in _LIMITS.items():
             if len(body) > limit and body.count(mark) > limit:

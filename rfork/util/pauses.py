@@ -10,7 +10,10 @@ _MAX_EXCUSED = 16
 
 
 class Pauses:
-    """A time-out that passes during a pause is no fault of the peer's. Until `watch`, none is noticed."""
+    """`Pauses` notices when this process has not been running.
+
+    A timeout that passes during a pause is no fault of the peer's. Until `watch`, none is noticed.
+    """
 
     def __init__(self) -> None:
         self._shortest = math.inf
@@ -26,7 +29,7 @@ class Pauses:
 
     @property
     def resumed_at(self) -> float:
-        """When the last one ended, on the monotonic clock. Only the first few count, so that waiting ends."""
+        """Return when the last pause ended, on the monotonic clock. Only the first few count, so that waiting ends."""
         with self._lock:
             now = time.monotonic()
             if now - self._ticked_at > self._shortest and self._count < _MAX_EXCUSED:
@@ -35,7 +38,7 @@ class Pauses:
             return self._resumed_at
 
     def since(self, moment: float) -> bool:
-        """Whether one has ended after that moment."""
+        """Return whether one has ended after that moment."""
         return self.resumed_at > moment
 
     def close(self) -> None:

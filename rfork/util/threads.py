@@ -11,7 +11,7 @@ from rfork.errors import ForkError, Reason
 from rfork.util.log import logger
 
 _MAX_AT_ONCE = 128
-# Lets a call's own time-out, which says more, come first.
+# Lets a call's own timeout, which says more, come first.
 _MARGIN_SECONDS = 1
 
 _Item = TypeVar("_Item")
@@ -20,7 +20,7 @@ _Args = TypeVarTuple("_Args")
 
 
 def worker_count() -> int:
-    """How many threads are worth running on work that is bound by the CPU."""
+    """Return how many threads are worth running on work that is bound by the CPU."""
     return max(2, min(8, len(os.sched_getaffinity(0))))
 
 
@@ -55,7 +55,7 @@ def pool(name: str, workers: int) -> Executor:
 def map_parallel(
     name: str, function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int
 ) -> list[_Result]:
-    """`function` of each item, in order. No call is still running when it returns or raises."""
+    """Return `function` of each item, in order. No call is still running when it returns or raises."""
     with pool(name, workers) as executor:
         return list(executor.map(function, items))
 
@@ -71,7 +71,7 @@ def within(seconds: float, work: Callable[[float], _Result]) -> _Result:
 def ask_each(
     items: Iterable[_Item], ask: Callable[[_Item], _Result], seconds: float
 ) -> dict[_Item, _Result | ForkError]:
-    """Each item's answer, or why it gave none within `seconds`."""
+    """Return each item's answer, or why it gave none within `seconds`."""
 
     def attempt(item: _Item) -> _Result | ForkError:
         try:

@@ -10,7 +10,7 @@ LOAD_FORMAT = "rfork"
 
 @functools.cache
 def register() -> None:
-    """vLLM calls this in each of its processes, whatever the load format, so it never raises."""
+    """Register the plugin. vLLM calls this in each of its processes, whatever the load format, so it never raises."""
     logger.parent = logging.getLogger("vllm")  # In workers, only loggers under vLLM's own print.
     try:
         from rfork.vllm import hooks

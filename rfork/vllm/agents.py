@@ -99,7 +99,7 @@ def _unguarded_worker() -> ForkError | None:
 
 
 def unguarded_methods(worker_class: type) -> ForkError | None:
-    """What is wrong, if such a worker could change its weights without the seed being withdrawn."""
+    """Return what is wrong, if such a worker could change its weights without the seed being withdrawn."""
     if obstacle := versions.unsupported(Feature.SEEDING, worker_class):
         return _unguarded(obstacle.detail)
     others = (name for name in dir(worker_class) if name not in _GUARDED | _HARMLESS and name[0] != "_")
@@ -120,7 +120,7 @@ def _may_touch_weights(name: str, method: Any) -> bool:
 
 
 def names_used_by(method: Callable[..., Any]) -> tuple[str, ...]:
-    """The attributes and globals that a method's code refers to."""
+    """Return the attributes and globals that a method's code refers to."""
     return getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ())
 
 

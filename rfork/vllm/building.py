@@ -100,7 +100,7 @@ class VllmBuilder(Builder):
         self.model.eval()
 
     def process_set_aside(self) -> None:
-        """The same for a model that was set aside. Meanwhile vLLM finds its layers and configurations again."""
+        """Do the same for a model that was set aside. Meanwhile vLLM finds its layers and configurations again."""
         restore = self._remember(tuple)
         self._redo()
         try:

@@ -60,19 +60,19 @@ def cache_identity(config: VllmConfig, key: CacheKey, hosts: list[str]) -> Ident
 
 
 def compiles(config: VllmConfig) -> bool:
-    """False in eager mode, which has kernels but no graphs."""
+    """Return whether vLLM compiles graphs. In eager mode it has kernels, but no graphs."""
     return bool(config.compilation_config.mode != CompilationMode.NONE)
 
 
 def bakes_in_weights(config: VllmConfig) -> bool:
-    """Whether Inductor freezes the weights into the graph, which then fits no other process."""
+    """Return whether Inductor freezes the weights into the graph, which then fits no other process."""
     options = config.compilation_config.inductor_compile_config
     tunes_on_cpu = current_platform.is_cpu() and options.get("max_autotune")
     return bool(inductor_config.freezing or options.get("freezing") or tunes_on_cpu)
 
 
 def compiled_for(identity: Identity, config: VllmConfig, models: Iterable[LoadedModel]) -> str:
-    """A digest of all that a trace turns into constants, such as a scale that came from the checkpoint."""
+    """Return a digest of all that a trace turns into constants, such as a scale that came from the checkpoint."""
     # A new cache key does not outdate what is on the disk.
     outline: list[object] = [identity.as_dict() | {"cache_key": None}]
     draft = getattr(config.speculative_config, "draft_model_config", None)

@@ -17,7 +17,7 @@ from vllm.config import VllmConfig
 
 from rfork.caches.cache import Cache
 from rfork.caches.key import CacheKey
-from rfork.caches.torch_compile import GraphCache, InductorCache, Stamp, pin_inductor_folder
+from rfork.caches.torch_compile import GraphCache, GraphStamp, InductorCache, pin_inductor_folder
 from rfork.engine.agent import CompileCaches, LoadedModel, WorkerAgent
 from rfork.engine.compile_once import CompileOnce
 from rfork.errors import ForkError, Reason, printable
@@ -46,7 +46,7 @@ class WorkerCaches(CompileCaches):
         self._was_warm = self._is_offered = self._uses_unstamped_graph = False
 
     def start(self, node: SwarmNode, ranks: Ranks) -> None:
-        """Before the weights are loaded, so that both are on their way at once."""
+        """Begin before the weights are loaded, so that both are on their way at once."""
         if node.settings.caches == "off" or envs.VLLM_DISABLE_COMPILE_CACHE:
             return
 
@@ -76,7 +76,7 @@ class WorkerCaches(CompileCaches):
         return self._outcome
 
     def load_artifact(self, original: Callable[[nn.Module, str], Any], model: nn.Module, path: str) -> Any:
-        """In place of vLLM's look for a module's ahead-of-time artifact. None makes it compile."""
+        """Stand in for vLLM's look for a module's ahead-of-time artifact. None makes it compile."""
         if not (self._swarm and self._compiled_for and self._agent.node):
             return original(model, path)
         artifact = Path(path).absolute()
@@ -88,7 +88,7 @@ class WorkerCaches(CompileCaches):
             self._swarm.install([inductor])
             self._artifacts.append(artifact)
             self._kernels.insert(0, inductor)
-        if (stamp := Stamp(artifact).read()) is None:
+        if (stamp := GraphStamp(artifact).read()) is None:
             if (loaded := original(model, path)) is not None:
                 self._uses_unstamped_graph = True
             return loaded
@@ -130,7 +130,7 @@ class WorkerCaches(CompileCaches):
                 key = hashlib.sha256(str([*factors, decorators._model_hash_key(module.forward)]).encode())
                 folder = self._graphs.folder / "torch_aot_compile" / key.hexdigest()
                 artifact = folder / f"rank_{parallel.rank}_{parallel.data_parallel_index}" / "model"
-                if artifact.exists() and Stamp(artifact).read() in (None, self._compiled_for):
+                if artifact.exists() and GraphStamp(artifact).read() in (None, self._compiled_for):
                     return True
         return False
 
@@ -151,7 +151,7 @@ class WorkerCaches(CompileCaches):
     def _vouch_for_graphs(self, compiled_for: str) -> None:
         parallel, piecewise = self._config.parallel_config, self._config.compilation_config.cache_dir
         for artifact in self._artifacts:
-            Stamp(artifact).write(compiled_for)
+            GraphStamp(artifact).write(compiled_for)
         if piecewise:
             self._graphs.used.append(
                 Path(piecewise, f"rank_{parallel.rank}_{parallel.data_parallel_index}").absolute()

@@ -23,7 +23,7 @@ class _Address(int):
 
 
 def mode() -> str:
-    """How a model that is loaded now will be reloaded. With LoRA, for example, vLLM chooses `layerwise`."""
+    """Return how a model that is loaded now will be reloaded. With LoRA, for example, vLLM chooses `layerwise`."""
     is_enabled = versions.find(DIRECT_RELOAD, "direct_reload_enabled")
     return "direct" if is_enabled and is_enabled() else "layerwise"
 
@@ -35,7 +35,7 @@ def track_loads(model: nn.Module) -> None:
 
 
 def keeping_loaded_names(model: nn.Module, fill: Callable[[], None]) -> Callable[[], None]:
-    """`fill`, but it first puts back the names that a seed has sent, since vLLM clears them before it loads."""
+    """Wrap `fill` so that it first puts back the names that a seed has sent, since vLLM clears them before it loads."""
     if _LOADED_NAMES not in vars(model):
         return fill
     names = vars(model)[_LOADED_NAMES]

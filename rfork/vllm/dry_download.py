@@ -1,4 +1,4 @@
-"""Letting vLLM pick a hub model's files as in a load, while empty files stand in for its downloads."""
+"""Letting vLLM pick a Hub model's files as in a load, while empty files stand in for its downloads."""
 
 import posixpath
 import tempfile
@@ -60,7 +60,7 @@ class _DryHub:
 
 @contextmanager
 def dry_download(hub: HubCommit) -> Iterator[Path]:
-    """Gives the folder that vLLM takes for the snapshot meanwhile."""
+    """Give the directory that vLLM takes for the snapshot while the block runs."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rfork-listing-")))
         dry = _DryHub(hub, folder)

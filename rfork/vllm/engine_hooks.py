@@ -44,7 +44,7 @@ def verify_config(original: Callable[..., Any], vllm_config: "VllmConfig", *args
 
 
 def drain_on_shutdown(original: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
-    """Around the making of the manager of an engine's processes, which stops them with no time to withdraw."""
+    """Have the manager of an engine's processes drain their seeds, since it stops them with no time to withdraw."""
     original(manager, *args, **kwargs)
     configs = [value for value in (*args, *kwargs.values()) if hasattr(value, "load_config")]
     if not configs or configs[0].load_config.load_format != LOAD_FORMAT or not hasattr(manager, "shutdown"):
@@ -62,7 +62,7 @@ def drain_on_shutdown(original: Callable[..., None], manager: Any, *args: Any, *
 
 
 def run_engine(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around the engine's loop, which is the only place where it can pause for an update."""
+    """Wrap the engine's loop, which is the only place where it can pause for an update."""
     if updates.takes_orders(engine.vllm_config):
         from rfork.vllm.updates.engine_loop import EngineLoop
 
@@ -73,7 +73,10 @@ def run_engine(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: 
 def drop_old_results(
     original: Callable[..., Any], engine: Any, method: object, *args: Any, **kwargs: Any
 ) -> Any:
-    """Around a call of the workers. Only the scheduler can forget what it has cached of the old weights."""
+    """Wrap a call of the workers, and reset the caches after one that updates the weights.
+
+    Only the scheduler can forget what it has cached of the old weights.
+    """
     result = original(engine, method, *args, **kwargs)
     if method == "update_weights" and updates.uses_backend(engine.vllm_config):
         engine.reset_encoder_cache()
@@ -83,7 +86,7 @@ def drop_old_results(
 
 
 async def add_version_header(serve_http: Callable[..., Any], app: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around the start of the HTTP server."""
+    """Wrap the start of the HTTP server, and add the header `X-Weights-Version` to its answers."""
     client = getattr(app.state, "engine_client", None)
     if client and updates.takes_orders(client.vllm_config):
         from rfork.vllm.updates.header import VersionHeader

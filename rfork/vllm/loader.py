@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 
 class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
-    """The rest of rfork is imported on use, since this file is imported by every vLLM process.
+    """This is the model loader behind `--load-format rfork`.
+
+    The rest of rfork is imported on use, since this file is imported by every vLLM process.
 
     Arguments that a later vLLM adds are handed on to the storage format's loader.
     """
@@ -40,7 +42,7 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
         return model
 
     def download_model(self, model_config: ModelConfig, *args: Any, **kwargs: Any) -> None:
-        """As the storage format does."""
+        """Download the model as the storage format does."""
         self._storage(model_config).download_model(model_config, *args, **kwargs)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +53,7 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module, *args: Any, **kwargs: Any
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """The checkpoint's tensors from storage, which vLLM asks for in order to reload."""
+        """Return the checkpoint's tensors from storage, which vLLM asks for in order to reload."""
         self._withdraw(model)
         storage = self._storage(model_config)
         weights: Iterator[tuple[str, torch.Tensor]] = storage.get_all_weights(

@@ -25,7 +25,7 @@ def load_model(
     prefix: str,
     unknown: dict[str, object],
 ) -> nn.Module:
-    """The model, from peers or from storage. It is offered once the worker has loaded all its models.
+    """Return the model, from peers or from storage. It is offered once the worker has loaded all its models.
 
     `unknown` holds the arguments that this vLLM gives a loader and no tested one does.
     """

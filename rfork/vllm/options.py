@@ -71,30 +71,33 @@ _PLUGIN_GROUPS = ("vllm.general_plugins", "vllm.platform_plugins")
 
 
 def weight_options(config: VllmConfig) -> str:
-    """The options that may shape the weights as they are loaded."""
+    """Return the options that may shape the weights as they are loaded."""
     return config_field(dict(changed_options(config, "", [_NEVER_COUNT, _ONLY_GRAPHS, _ONLY_PROCESSED])))
 
 
 def processing_options(config: VllmConfig) -> str:
-    """The further options that may shape the weights as they are post-processed."""
+    """Return the further options that may shape the weights as they are post-processed."""
     counted = changed_options(config, "", [_NEVER_COUNT, _ONLY_GRAPHS])
     return config_field({name: value for name, value in counted if _ONLY_PROCESSED.fullmatch(name)})
 
 
 def graph_options(config: VllmConfig) -> str:
-    """The options that may shape a compiled graph, whether or not vLLM's own key has them."""
+    """Return the options that may shape a compiled graph, whether or not vLLM's own key has them."""
     return digest_of(dict(changed_options(config, "", [_NEVER_COUNT])))
 
 
 def variables() -> str:
-    """Only names that vLLM declares: a Kubernetes Service named `vllm-gemma` sets VLLM_GEMMA_PORT and more."""
+    """Return vLLM's environment variables as a field of an identity.
+
+    Only names that vLLM declares: a Kubernetes Service named `vllm-gemma` sets VLLM_GEMMA_PORT and more.
+    """
     declared = {*envs.compile_factors(), "VLLM_ZENTORCH_WEIGHT_PREPACK"} & os.environ.keys()
     counted = (name for name in declared if name.startswith("VLLM_") and not _HARMLESS_VARIABLES.search(name))
     return config_field({name: safe_to_show(name, os.environ[name]) for name in counted})
 
 
 def plugin_modules() -> dict[str, str]:
-    """The module of each plugin that vLLM loads in a worker, by name. vLLM's own and rfork are left out."""
+    """Return the module of each plugin that vLLM loads in a worker, by name. vLLM's own and rfork are left out."""
     return {
         plugin.name: plugin.module
         for group in _PLUGIN_GROUPS
@@ -104,5 +107,8 @@ def plugin_modules() -> dict[str, str]:
 
 
 def plugins() -> str:
-    """A plugin can change anything in vLLM, so every file of its package counts."""
+    """Return vLLM's plugins as a field of an identity.
+
+    A plugin can change anything in vLLM, so every file of its package counts.
+    """
     return config_field({name: package_digest(module) for name, module in plugin_modules().items()})

@@ -17,7 +17,7 @@ UPDATE_METHOD = "rfork_update"
 
 
 class Feature(StrEnum):
-    """What is lost if vLLM differs from a row."""
+    """A feature is what is lost if vLLM differs from a row."""
 
     FORKING = "forking"
     SEEDING = "seeding"
@@ -29,14 +29,14 @@ class Feature(StrEnum):
 
 
 class When(Enum):
-    """When a patch is in place."""
+    """`When` says when a patch is in place."""
 
     ALWAYS = auto()
     """In every process. It passes each call through, unless the call shows that rfork is chosen."""
     CHOSEN = auto()
     """From the choice of `--load-format rfork`, until the process configures an engine with another format."""
     WITH_BACKEND = auto()
-    """Likewise, from the choice of rfork as the weight-transfer back end."""
+    """Likewise, from the choice of rfork as the weight-transfer backend."""
     WHILE_CONFIGURING = auto()
     """While a front end that has chosen rfork makes its configuration."""
     IN_WORKER = auto()
@@ -51,7 +51,7 @@ class When(Enum):
 
 @dataclass(frozen=True)
 class Row:
-    """Something in vLLM or torch that rfork relies on."""
+    """`Row` is something in vLLM or torch that rfork relies on."""
 
     feature: Feature
     target: str
@@ -66,7 +66,7 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True)
 class Patch(Row):
-    """A function or a value that rfork replaces. If it differs from the row, it is left alone."""
+    """`Patch` is a function or a value that rfork replaces. If it differs from the row, it is left alone."""
 
     when: When
     by: str

@@ -20,7 +20,7 @@ _undo: dict[Patch, Callable[[], None]] = {}
 
 
 def wrapper_of(patch: Patch, owner: object = None) -> Wrapper:
-    """What the row's `by` names, as one function. A name without a module is a path in `owner`."""
+    """Return what the row's `by` names, as one function. A name without a module is a path in `owner`."""
     *outer, wrapper = (_resolve(name, owner) for name in patch.by.split())
     for each in reversed(outer):
         wrapper = functools.partial(_nest, each, wrapper)
@@ -52,7 +52,7 @@ def uninstall(patch: Patch) -> None:
 
 
 def replace(owner: object, name: str, value: object) -> Callable[[], None]:
-    """Make one of the patches that the table leaves to their callers. Returns a function that undoes it."""
+    """Make one of the patches that the table leaves to their callers. It returns a function that undoes it."""
     if name not in _BY_CALLERS:
         raise LookupError(f"{name} is not listed in rfork.vllm.patches")
     return _swap(owner, name, value)
@@ -60,7 +60,7 @@ def replace(owner: object, name: str, value: object) -> Callable[[], None]:
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """The same as `replace`, for the length of a `with` block."""
+    """Do as `replace` does, for the length of a `with` block."""
     undo = replace(owner, name, value)
     try:
         yield

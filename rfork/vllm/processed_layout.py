@@ -32,12 +32,15 @@ _HAVE_BEEN_RUN = {
 
 
 def keeps_weights_in_parameters(device: torch.device) -> bool:
-    """On a CPU the quant methods' word cannot be trusted: oneDNN moves weights into opaque handles."""
+    """Return whether the weights on this device stay in their parameters.
+
+    On a CPU the quant methods' word cannot be trusted: oneDNN moves weights into opaque handles.
+    """
     return device.type == "cuda"
 
 
 def is_possible(model: nn.Module, device: torch.device) -> bool:
-    """Whether the layout is worth a rehearsal."""
+    """Return whether the layout is worth a rehearsal."""
     return keeps_weights_in_parameters(device) and all(
         method.supports_pre_processed_weights and _has_been_run(method, module)
         for module in model.modules()

@@ -34,7 +34,10 @@ def loading_ranks(parallel: ParallelConfig, *, is_draft: bool) -> InstanceRanks:
 
 
 class EngineRanks(Ranks):
-    """The ranks of one engine. Data-parallel engines are called one by one, and must not wait for each other."""
+    """`EngineRanks` stands for the ranks of one engine.
+
+    Data-parallel engines are called one by one, and must not wait for each other.
+    """
 
     def __init__(self) -> None:
         groups = distributed.get_tp_group(), distributed.get_pcp_group(), distributed.get_pp_group()

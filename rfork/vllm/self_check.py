@@ -9,7 +9,7 @@ from rfork.vllm.patches import Feature
 
 
 def missing_features(worker_class: type) -> dict[Feature, str]:
-    """Each feature that such a worker must do without, with the reason that its load would log."""
+    """Return each feature that such a worker must do without, with the reason that its load would log."""
     obstacles = {feature: versions.unsupported(feature, worker_class) for feature in Feature}
     if obstacles[Feature.FORKING] is None:
         from rfork.vllm.agents import unguarded_methods

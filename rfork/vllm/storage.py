@@ -19,7 +19,7 @@ AGENT_KEY = "_worker_agent"
 
 
 def settings_of(load_config: LoadConfig) -> Settings:
-    """From `--model-loader-extra-config` and the environment. Raises SettingsError."""
+    """Return the settings in `--model-loader-extra-config` and the environment. It raises SettingsError."""
     given = load_config.model_loader_extra_config or {}
     if not isinstance(given, dict):
         raise SettingsError("--model-loader-extra-config must be a JSON object of rfork's settings")
@@ -40,12 +40,15 @@ def note_front_end_addresses(load_config: LoadConfig, settings: Settings) -> Non
 
 
 def weights_location(model_config: ModelConfig) -> str:
-    """For an object-store model, `model` is a local folder that has only the configuration."""
+    """Return the path, id or URI of the model's weights.
+
+    For an object-store model, `model` is a local directory that has only the configuration.
+    """
     return str(model_config.model_weights or model_config.model)
 
 
 def storage_loader(load_config: LoadConfig, settings: Settings, model_config: ModelConfig) -> BaseModelLoader:
-    """The loader of `storage_format`. Raises SettingsError."""
+    """Return the loader of `storage_format`. It raises SettingsError."""
     config = copy.copy(load_config)
     config.load_format = settings.storage_format
     config.model_loader_extra_config = dict(settings.storage_config)

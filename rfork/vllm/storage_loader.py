@@ -30,7 +30,7 @@ from rfork.checkpoint.files import Files
 from rfork.checkpoint.hub.record import recall_listing
 from rfork.checkpoint.hub.requests import is_known_down, once, patiently
 from rfork.checkpoint.hub.revisions import Revision
-from rfork.checkpoint.hub.snapshots import Snapshot, commit_at, lacks_shards
+from rfork.checkpoint.hub.snapshots import HubSnapshot, commit_at, lacks_shards
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
 from rfork.checkpoint.object_stores import ObjectFolder, is_object_uri
 from rfork.checkpoint.safetensors_file import CheckpointError
@@ -164,7 +164,7 @@ class VllmStorage(StorageLoader):
             return {f"/beside/{name}": file for name, file in location.describe(names).items()}, location
 
     def _ask(self, source: Source, location: LocalFolder | HubCommit) -> list[str]:
-        if isinstance(location, Snapshot) and lacks_shards(location.path):
+        if isinstance(location, HubSnapshot) and lacks_shards(location.path):
             return []
         if isinstance(location, HubCommit) and not location.listing and lacks_shards(location.snapshot):
             return []
@@ -199,8 +199,8 @@ class VllmStorage(StorageLoader):
     def _location(self, where: str, revision: str | None, cache: str | None) -> LocalFolder | HubCommit:
         if Path(where).is_dir():
             if cached := commit_at(Path(where)):
-                # With a version, a folder that has no weights takes those of any seed with that label.
-                return Snapshot(Path(where), cached, stands_for_weights=not self._settings.weights_version)
+                # With a version, a directory that has no weights takes those of any seed with that label.
+                return HubSnapshot(Path(where), cached, stands_for_weights=not self._settings.weights_version)
             return LocalFolder(Path(where))
         # For the model itself vLLM has resolved the revision already, and storage would read that very commit.
         is_pinned = getattr(revision, "_repo_id", None) in (None, where)

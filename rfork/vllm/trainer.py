@@ -1,4 +1,4 @@
-"""The trainer's half of vLLM's weight-transfer back end `rfork`. Importing it registers that."""
+"""The trainer's half of vLLM's weight-transfer backend `rfork`. Importing it registers that."""
 
 import uuid
 from collections import deque
@@ -20,7 +20,10 @@ from rfork.vllm.updates import BACKEND, register_backend
 
 @dataclass
 class RforkTrainerInitInfo(TrainerInitInfo):  # type: ignore[misc]
-    """Give it to `WeightTransferTrainerFactory.trainer_init`, with this process's `rank`."""
+    """This class configures the trainer's half of the backend.
+
+    Give it to `WeightTransferTrainerFactory.trainer_init`, with this process's `rank`.
+    """
 
     backend: ClassVar[str] = BACKEND
     name: str = "policy"
@@ -29,7 +32,9 @@ class RforkTrainerInitInfo(TrainerInitInfo):  # type: ignore[misc]
 
 
 class RforkTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
-    """Publishes each version from rank 0, which must be given every tensor, and has the workers fetch it."""
+    """`RforkTrainerEngine` publishes each version from rank 0, which must be given every tensor, and has the workers
+    fetch it.
+    """
 
     init_info_cls = RforkTrainerInitInfo
 
@@ -49,7 +54,7 @@ class RforkTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         client: VLLMWeightSyncClient,
         source: WeightSource | None = None,
     ) -> Self:
-        """Call on every rank of the trainer. Raises SettingsError."""
+        """Call on every rank of the trainer. It raises SettingsError."""
         if source is None:
             raise SettingsError("the rfork back end needs a `source`, such as ModuleSource(model)")
         Settings.resolve(init_info.settings)

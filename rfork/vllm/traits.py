@@ -27,7 +27,7 @@ _LONGEST_TRAIT = 4096
 
 
 def is_draft(vllm_config: VllmConfig, model_config: ModelConfig) -> bool:
-    """Whether this is the draft of speculative decoding."""
+    """Return whether this is the draft of speculative decoding."""
     speculation = vllm_config.speculative_config
     return speculation is not None and model_config is speculation.draft_model_config
 
@@ -60,7 +60,7 @@ def config_traits(
 
 
 def surrounding_traits(vllm_config: VllmConfig) -> dict[str, str]:
-    """The engine's options, variables and plugins. Take these before the model is first built."""
+    """Return the engine's options, variables and plugins. Take these before the model is first built."""
     return {
         "options": options.weight_options(vllm_config),
         "variables": options.variables(),
@@ -70,13 +70,13 @@ def surrounding_traits(vllm_config: VllmConfig) -> dict[str, str]:
 
 
 def places_of(model_config: ModelConfig) -> set[str]:
-    """The paths and names that the model goes by, none of which counts."""
+    """Return the paths and names that the model goes by, none of which counts."""
     names = ("model", "model_weights", "tokenizer", "hf_config_path", "served_model_name")
     return {str(place).rstrip("/") for name in names if (place := getattr(model_config, name))}
 
 
 def processing_traits(vllm_config: VllmConfig) -> dict[str, str]:
-    """What else counts where a replica may take the seed's post-processed tensors."""
+    """Return what else counts where a replica may take the seed's post-processed tensors."""
     return {
         # What post-processing leaves can depend on it, as an FP8 kernel's padding does.
         "compilation_mode": CompilationMode(vllm_config.compilation_config.mode or 0).name,

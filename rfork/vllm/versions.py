@@ -26,7 +26,7 @@ MODELS_THAT_READ_FILES = {  # By module, with the start of the classes' names.
 
 
 def vllm_version() -> str:
-    """Of the vLLM that is installed."""
+    """Return the version of the vLLM that is installed."""
     return str(importlib.import_module("vllm.version").__version__)
 
 
@@ -36,7 +36,7 @@ def is_tested_release() -> bool:
 
 
 def unsupported(feature: Feature, worker_class: type | None = None) -> ForkError | None:
-    """Why this vLLM cannot have the feature, if it cannot. A worker's rows count only if its class is given."""
+    """Return why this vLLM cannot have the feature, if it cannot. A worker's rows count only if its class is given."""
     rows = (row for row in (*PATCHES, *USES) if row.feature is feature)
     found = dict.fromkeys(filter(None, (difference(row, worker_class) for row in rows)))
     if not found:
@@ -49,7 +49,7 @@ def unsupported(feature: Feature, worker_class: type | None = None) -> ForkError
 
 
 def difference(row: Row, worker_class: type | None = None) -> str | None:
-    """How this vLLM differs from the row, if it does, as a phrase such as `lacks vllm.config.Name`."""
+    """Return how this vLLM differs from the row, if it does, as a phrase such as `lacks vllm.config.Name`."""
     module, _, path = row.target.partition(":")
     if module == WORKER and (worker_class is None or row.takes is None):
         return None
@@ -87,13 +87,13 @@ def _takes(function: Any, expected: str, *, is_exact: bool) -> bool:
 
 
 def bind_loader(model: "nn.Module", loader: "BaseModelLoader") -> None:
-    """Since 0.35, vLLM calls the hooks of the loader that is bound to a model."""
+    """Bind a loader to a model. Since 0.35, vLLM calls the hooks of that loader."""
     if bind := find("vllm.model_executor.model_loader.base_loader", "bind_model_loader"):
         bind(model, loader)
 
 
 def find(module: str, path: str) -> Any:
-    """What this vLLM has at a dotted path in a module, or None."""
+    """Return what this vLLM has at a dotted path in a module, or None."""
     try:
         return _follow(importlib.import_module(module), path)
     except (ImportError, AttributeError):

@@ -29,7 +29,7 @@ _DIGEST_DIGITS = 16
 
 
 def attribute_digests(contents: Contents, places: Collection[str], *, for_graphs: bool) -> dict[str, str]:
-    """For each class in a model, a digest of the plain attributes of its instances.
+    """Return, for each class in a model, a digest of the plain attributes of its instances.
 
     Args:
         places: Texts that say where the model came from, such as its path. They do not count.

@@ -9,17 +9,17 @@ from rfork.weights.walk import Contents, Slot
 
 
 def encoded(contents: Contents) -> dict[str, str]:
-    """Every plain value, by path, as JSON."""
+    """Return every plain value, by path, as JSON."""
     return {path: plain.encode(slot.value) for path, slot in contents.plain.items()}
 
 
 def floats(contents: Contents) -> dict[str, str]:
-    """Those that hold a float."""
+    """Return the plain values that hold a float."""
     return {path: plain.encode(s.value) for path, s in contents.plain.items() if plain.holds(float, s.value)}
 
 
 def changed(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
-    """The entries of `after` that are new or differ."""
+    """Return the entries of `after` that are new or differ."""
     return {path: value for path, value in after.items() if before.get(path) != value}
 
 
@@ -43,14 +43,14 @@ def plan_assignment(contents: Contents, attributes: Mapping[str, str]) -> Callab
 
 
 def check_witnesses(expected: Mapping[str, str], found: Callable[[str], str | None]) -> None:
-    """Raises ForkError unless each value that is not moved has the seed's digest."""
+    """Raise ForkError unless each value that is not moved has the seed's digest."""
     for path, digest in expected.items():
         if found(path) != digest:
             raise ForkError(Reason.TENSOR_MISMATCH, f"{path} cannot be moved, and differs from the seed's")
 
 
 def takes_attribute(slot: Slot) -> bool:
-    """Whether a peer may set this attribute."""
+    """Return whether a peer may set this attribute."""
     return (
         isinstance(slot.key, str) and not slot.key.startswith("__") and slot.key not in ("args", "keywords")
     )

@@ -12,7 +12,7 @@ from rfork.weights.manifest import DTYPES, TensorManifest, View
 
 
 def check_same_names(ours: Collection[str], theirs: Collection[str]) -> None:
-    """Raises ForkError, naming the tensors that only one side has."""
+    """Raise ForkError, naming the tensors that only one side has."""
     for names, others, side in ((ours, theirs, "here"), (theirs, ours, "on the seed")):
         if lone := [name for name in names if name not in others]:
             more = f" (and {len(lone) - 3} more)" if len(lone) > 3 else ""
@@ -20,7 +20,7 @@ def check_same_names(ours: Collection[str], theirs: Collection[str]) -> None:
 
 
 def padding_for(views: list[View]) -> int:
-    """Bytes to leave before a new extent so that its widest elements are aligned."""
+    """Return the bytes to leave before a new extent so that its widest elements are aligned."""
     widest = max(views, key=lambda view: DTYPES[view.dtype].itemsize)
     padding = -widest.offset % DTYPES[widest.dtype].itemsize
     if not _aligned(views, padding):
@@ -31,7 +31,10 @@ def padding_for(views: list[View]) -> int:
 
 
 class Binding:
-    """Nothing changes until bytes are written into `extents`, and no shape changes until `finish`."""
+    """A binding matches a module's tensors with a seed's manifest.
+
+    Nothing changes until bytes are written into `extents`, and no shape changes until `finish`.
+    """
 
     @collector_paused()
     def __init__(self, manifest: TensorManifest, inventory: Inventory) -> None:

@@ -25,7 +25,7 @@ _PER_PROCESS_VARIABLES = {"HOME", "HOSTNAME", "TMPDIR", "RANK", "LOCAL_RANK", "C
 
 
 def code_digests(code: Iterable[type | FunctionType]) -> dict[str, str]:
-    """For each class or function, by name, a digest of its source and of the constants that it uses."""
+    """Return, for each class or function by name, a digest of its source and of the constants that it uses."""
     found = defaultdict(list)
     for each in code:
         # Not by module: that of remote code is named after the model's directory.
@@ -35,14 +35,14 @@ def code_digests(code: Iterable[type | FunctionType]) -> dict[str, str]:
 
 @functools.cache
 def source_digest(module: str) -> str:
-    """A digest of the file that a module was imported from, or `none`."""
+    """Return a digest of the file that a module was imported from, or `none`."""
     with suppress(OSError, TypeError):
         return _file_digest(Path(getattr(sys.modules.get(module), "__file__", None)))  # type: ignore[arg-type]
     return "none"
 
 
 def package_digest(module: str) -> str:
-    """A digest of every file in the package that holds this module, or of the module if it is in none."""
+    """Return a digest of every file in the package that holds this module, or of the module if it is in none."""
     parts = module.split(".")
     for name in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
         # A namespace package has no file, and is shared with other distributions.

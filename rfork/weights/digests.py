@@ -32,13 +32,13 @@ _BYTES_A_WAIT = 64 << 20
 
 
 def algorithm_for(extents: Sequence[Extent]) -> Algorithm:
-    """xxh3 if all the bytes are in host memory, else prime_sums."""
+    """Return xxh3 if all the bytes are in host memory, and else prime_sums."""
     return "xxh3" if all(extent.device_index == HOST for extent in extents) else "prime_sums"
 
 
 @inspecting("taking digests")
 def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
-    """The digests of the chunks `ids`. Like the other two functions, it raises only LocalError."""
+    """Return the digests of the chunks `ids`. Like the other two functions, it raises only LocalError."""
     if algorithm == "xxh3":
         return np.fromiter(_xxh3(chunks.pieces(extents, ids)), np.uint64, len(ids))
     sums = _to_host([_prime_sums(run) for run in _runs(chunks.pieces(extents, ids))])
@@ -47,7 +47,7 @@ def digest_chunks(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Al
 
 @inspecting("taking digests")
 def digest_in_parallel(extents: Extents, chunks: Chunks, ids: Integers, algorithm: Algorithm) -> Digests:
-    """`digest_chunks`, on several threads."""
+    """Run `digest_chunks` on several threads."""
     batches = [ids[start : start + _CHUNKS_A_BATCH] for start in range(0, len(ids), _CHUNKS_A_BATCH)]
     digest = functools.partial(digest_chunks, extents, chunks, algorithm=algorithm)
     parts = threads.map_parallel("digest", digest, batches, worker_count())
@@ -56,7 +56,7 @@ def digest_in_parallel(extents: Extents, chunks: Chunks, ids: Integers, algorith
 
 @inspecting("taking digests")
 def digest_tensor(tensor: torch.Tensor) -> str:
-    """A digest of one tensor's dtype, shape and values, whatever its strides and device."""
+    """Return a digest of one tensor's dtype, shape and values, whatever its strides and device."""
     digest = xxh3_64()
     for piece in _pieces(tensor.detach()) if tensor.numel() else ():
         values = piece.contiguous()

@@ -15,7 +15,7 @@ ALIGNMENT = 64
 
 @dataclass(slots=True)
 class Extent:
-    """A segment: the part of a torch storage that tensors use. Holding it keeps that memory alive."""
+    """An extent is the part of a torch storage that tensors use, as a segment. Holding it keeps that memory alive."""
 
     storage: torch.UntypedStorage
     offset: int
@@ -23,7 +23,7 @@ class Extent:
 
     @classmethod
     def allocate(cls, nbytes: int, device: torch.device | str = "cpu", offset: int = 0) -> "Extent":
-        """New memory, `offset` bytes into its storage. Raises ForkError."""
+        """Return new memory, `offset` bytes into its storage. It raises ForkError."""
         try:
             storage = torch.empty(offset + nbytes, dtype=torch.uint8, device=device).untyped_storage()
         except RuntimeError as error:
@@ -34,28 +34,28 @@ class Extent:
 
     @property
     def address(self) -> int:
-        """Of its first byte."""
+        """Return the address of its first byte."""
         return self.storage.data_ptr() + self.offset
 
     @property
     def device_index(self) -> int:
-        """The CUDA device, or HOST."""
+        """Return the CUDA device, or HOST."""
         device = self.storage.device
         return HOST if device.type == "cpu" else device.index
 
     @property
     def padding(self) -> int:
-        """None, since the rest of its storage may hold anything."""
+        """Return 0, since the rest of its storage may hold anything."""
         return 0
 
     def as_bytes(self) -> torch.Tensor:
-        """A uint8 tensor on the same memory."""
+        """Return a uint8 tensor on the same memory."""
         return self.as_tensor(torch.uint8, 0, (self.nbytes,), (1,))
 
     def as_tensor(
         self, dtype: torch.dtype, offset: int, shape: Iterable[int], stride: Iterable[int]
     ) -> torch.Tensor:
-        """`offset` is in bytes from the start of the extent."""
+        """Return a tensor on the same memory. `offset` is in bytes from the start of the extent."""
         start = (self.offset + offset) // dtype.itemsize
         tensor = torch.empty(0, dtype=dtype, device=self.storage.device)
         return tensor.set_(self.storage, start, tuple(shape), tuple(stride))
@@ -63,7 +63,7 @@ class Extent:
 
 @dataclass(slots=True)
 class PackedExtent(Extent):
-    """One of many in a mapping of rfork's own, each of which starts at a multiple of ALIGNMENT."""
+    """`PackedExtent` is one of many in a mapping of rfork's own, each of which starts at a multiple of ALIGNMENT."""
 
     @property
     def padding(self) -> int:

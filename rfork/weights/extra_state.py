@@ -27,7 +27,10 @@ _HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_p
 
 
 def customises_loading(root: nn.Module) -> bool:
-    """If not, its state dict is its tensors and no more. torch.nn's own overrides only upgrade old files."""
+    """Return whether the module has its own ways of saving or loading its state dict.
+
+    If not, its state dict is its tensors and no more. torch.nn's own overrides only upgrade old files.
+    """
     methods = (getattr(kind, name) for kind in set(map(type, root.modules())) for name in _METHODS)
     return any(
         not str(getattr(method, "__module__", None)).startswith("torch.nn.") for method in methods
@@ -35,7 +38,7 @@ def customises_loading(root: nn.Module) -> bool:
 
 
 class StateDict:
-    """A module's state dict as it is when this is made."""
+    """`StateDict` is a module's state dict as it is when this is made."""
 
     def __init__(self, module: nn.Module, contents: Contents) -> None:
         self._module = module
@@ -51,7 +54,7 @@ class StateDict:
             }
 
     def describe(self) -> ExtraState:
-        """What a manifest carries of it."""
+        """Return what a manifest carries of it."""
         values = attributes.encoded(self._contents) | self._contents.tokens
         return ExtraState(entries=self._entries, attributes=digest_of(values))
 

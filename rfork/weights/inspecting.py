@@ -15,7 +15,9 @@ _Result = TypeVar("_Result")
 
 @contextmanager
 def inspecting(what: str, reason: Reason = Reason.UNSUPPORTED_MODEL) -> Iterator[None]:
-    """Whatever a model's code, torch or the device raises inside becomes a LocalError, so the load can fall back."""
+    """Turn whatever a model's code, torch or the device raises inside into a LocalError, so that the load can fall
+    back.
+    """
     try:
         yield
     except ForkError:
@@ -32,7 +34,7 @@ def inspecting(what: str, reason: Reason = Reason.UNSUPPORTED_MODEL) -> Iterator
 
 
 def attempt(what: str, step: Callable[[], _Result]) -> _Result | ForkError:
-    """The step's result, or its failure without the traceback, whose frames would keep tensors alive."""
+    """Return the step's result, or its failure without the traceback, whose frames would keep tensors alive."""
     try:
         with inspecting(what):
             return step()
@@ -41,6 +43,6 @@ def attempt(what: str, step: Callable[[], _Result]) -> _Result | ForkError:
 
 
 def together(ranks: Ranks, what: str, step: Callable[[], _Result]) -> _Result | ForkError:
-    """`attempt` on every rank. If one fails, all do."""
+    """Run `attempt` on every rank. If one fails, all do."""
     result = attempt(what, step)
     return ranks.agree_on_failure(what, result if isinstance(result, ForkError) else None) or result

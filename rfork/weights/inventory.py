@@ -18,7 +18,10 @@ from rfork.weights.manifest import DTYPE_NAMES, Kind, TensorManifest, View, reac
 
 
 class Inventory:
-    """Tensors that overlap share an extent. The rest of a storage is neither read nor written."""
+    """An inventory lists a module's tensors and the memory that they use.
+
+    Tensors that overlap share an extent. The rest of a storage is neither read nor written.
+    """
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, Kind]) -> None:
         self.tensors = dict(tensors)
@@ -68,7 +71,7 @@ class Inventory:
             view.storage, view.offset = len(self.extents) - 1, start - extent.offset
 
     def describe(self, identity: Identity, layout: Layout, **extras: Any) -> TensorManifest:
-        """The manifest of these tensors, as they are now."""
+        """Return the manifest of these tensors, as they are now."""
         return describe(self.extents, self.views, identity, layout, **extras)
 
 
@@ -106,7 +109,7 @@ def describe(
 
 
 def why_unmovable(tensor: torch.Tensor) -> str | None:
-    """Why a tensor's values are not simply the bytes of its storage."""
+    """Return why a tensor's values are not simply the bytes of its storage."""
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return "has no values yet (it is on the meta device, or lazy): load or compute it first"
     if not (tensor.is_cpu or tensor.is_cuda):

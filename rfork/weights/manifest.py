@@ -32,7 +32,7 @@ _Name = Annotated[str, Field(max_length=4096)]
 
 @dataclass(slots=True)
 class View:
-    """One tensor: where in a segment it lies, and how."""
+    """`View` is one tensor: where in a segment it lies, and how."""
 
     name: _Name
     kind: Kind
@@ -46,12 +46,12 @@ class View:
 
     @property
     def numel(self) -> int:
-        """Its number of elements."""
+        """Return its number of elements."""
         return math.prod(self.shape)
 
 
 class ExtraState(PeerInput):
-    """Of a module that has its own ways of saving or loading its state dict."""
+    """`ExtraState` describes a module that has its own ways of saving or loading its state dict."""
 
     version: Literal[1] = 1
     entries: dict[_Name, str]
@@ -61,12 +61,12 @@ class ExtraState(PeerInput):
 
 
 def reach(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
-    """Elements from a non-empty tensor's first to just past its last."""
+    """Return the number of elements from a non-empty tensor's first to just past its last."""
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
 def is_contiguous(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
-    """Whether its elements follow each other in row-major order."""
+    """Return whether its elements follow each other in row-major order."""
     expected = 1
     for size, step in zip(reversed(shape), reversed(stride), strict=True):
         if size != 1 and step != expected:
@@ -85,7 +85,7 @@ def _checked_span(view: View) -> int:
 
 
 class TensorManifest(Manifest):
-    """Of a module's weights, or of a checkpoint's tensors. Its segments are extents."""
+    """A tensor manifest describes a module's weights, or a checkpoint's tensors. Its segments are extents."""
 
     views: Annotated[list[View], Field(max_length=4 * MAX_STORAGES)]
     attributes: dict[_Name, str] = Field(default={})
@@ -123,7 +123,7 @@ class TensorManifest(Manifest):
 
     @cached_property
     def views_by_storage(self) -> list[list[View]]:
-        """The tensors in each segment."""
+        """Return the tensors in each segment."""
         grouped: list[list[View]] = [[] for _ in self.storages]
         for view in self.views:
             if view.storage is not None:

@@ -21,7 +21,7 @@ _MARK_BYTES = 32
 
 
 class MetaTensors:
-    """The tensors that a module has on the meta device, for the length of one load.
+    """`MetaTensors` holds the tensors that a module has on the meta device, for the length of one load.
 
     Each stays the same Python object, so its ties, its attributes and every reference to it hold.
     """
@@ -35,7 +35,10 @@ class MetaTensors:
         self._ties: list[list[str]] = []
 
     def allocate(self, contents: Contents) -> None:
-        """Tensors that share a storage go on sharing one. Raises ForkError, and then changes nothing."""
+        """Give the tensors memory.
+
+        Tensors that share a storage go on sharing one. It raises ForkError, and then changes nothing.
+        """
         storages: dict[int, torch.UntypedStorage] = {}
         names: dict[torch.Tensor, list[str]] = defaultdict(list)
         for name, tensor in contents.tensors.items():
@@ -61,7 +64,7 @@ class MetaTensors:
             self._release(list(self._originals))
 
     def fill(self, from_storage: Callable[[Any], object]) -> None:
-        """Call `from_storage(module)`. Raises ForkError if it leaves part of the state dict without values.
+        """Call `from_storage(module)`. It raises ForkError if it leaves part of the state dict without values.
 
         Any other tensor that it leaves so goes back to the meta device, and so the module is not served.
         """

@@ -16,33 +16,33 @@ _HELPERS = ("quant_method", "scheme", "impl")
 
 
 def package_of(module: str | None) -> str:
-    """The top-level package in a module's dotted name."""
+    """Return the top-level package in a module's dotted name."""
     return str(module).partition(".")[0]
 
 
 def is_outside(module: str | None) -> bool:
-    """Whether a module belongs to neither the engine, the libraries that it is built on, nor Python."""
+    """Return whether a module belongs to neither the engine, the libraries that it is built on, nor Python."""
     return (package := package_of(module)) not in _ENGINE_PACKAGES and package not in sys.stdlib_module_names
 
 
 def is_engine_model_code(module: str) -> bool:
-    """Whether a module holds one of the engine's own models."""
+    """Return whether a module holds one of the engine's own models."""
     return bool(_ENGINE_MODELS.match(module))
 
 
 def module_of(code: type | FunctionType) -> str:
-    """Where it was defined. A wrapper's `__module__` names the function that it wraps instead."""
+    """Return the module in which it was defined. A wrapper's `__module__` names the function that it wraps instead."""
     return str(code.__module__ if isinstance(code, type) else code.__globals__.get("__name__"))
 
 
 def classes_of(model: nn.Module) -> set[type]:
-    """The classes of its modules and of their quant methods and attention backends, with their bases."""
+    """Return the classes of its modules and of their quant methods and attention backends, with their bases."""
     parts = [part for module in model.modules() for part in (module, *map(vars(module).get, _HELPERS))]
     return {base for kind in set(map(type, parts)) for base in kind.__mro__}
 
 
 def outside_code(model: nn.Module) -> set[type | FunctionType]:
-    """Its classes from outside the engine, and what others have patched into a class or hooked onto a module."""
+    """Return its classes from outside the engine, and what others have patched into a class or hooked onto a module."""
     added = [
         member
         for module in model.modules()
@@ -54,7 +54,7 @@ def outside_code(model: nn.Module) -> set[type | FunctionType]:
 
 
 def outside_code_in(classes: Iterable[type], members: Iterable[object] = ()) -> set[type | FunctionType]:
-    """Those of the classes, their methods and the further `members` that come from outside the engine."""
+    """Return those of the classes, their methods and the further `members` that come from outside the engine."""
     classes = {base for kind in classes for base in kind.__mro__}
     members = [*members, *(member for kind in classes for member in vars(kind).values())]
     found: list[type | FunctionType] = [*classes, *functions_from(members, follows=lambda _: False)]
@@ -62,12 +62,15 @@ def outside_code_in(classes: Iterable[type], members: Iterable[object] = ()) -> 
 
 
 def consults_its_tokenizer(model: nn.Module) -> bool:
-    """Whether the model may build values from its vocabulary."""
+    """Return whether the model may build values from its vocabulary."""
     return any("cached_tokenizer_from_config" in names_in(f.__code__) for f in _model_functions(model))
 
 
 def functions_from(members: Iterable[object], follows: Callable[[str], bool]) -> Iterator[FunctionType]:
-    """The functions among `members`, and what they wrap. If it `follows` their module, also those that they name."""
+    """Return the functions among `members`, and what they wrap.
+
+    If it `follows` their module, also those that they name.
+    """
     waiting, seen = list(members), set[FunctionType]()
     while waiting:
         member = waiting.pop()
@@ -84,7 +87,7 @@ def functions_from(members: Iterable[object], follows: Callable[[str], bool]) ->
 
 
 def closure_of(function: FunctionType) -> Iterator[object]:
-    """The values in its closure, which is where a wrapper keeps what it wraps."""
+    """Return the values in its closure, which is where a wrapper keeps what it wraps."""
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -93,7 +96,7 @@ def closure_of(function: FunctionType) -> Iterator[object]:
 
 
 def referred_to(function: FunctionType) -> list[object]:
-    """The globals that it names, and the attributes of modules and classes among them that it may name."""
+    """Return the globals that it names, and the attributes of modules and classes among them that it may name."""
     names = sorted(names_in(function.__code__))
     # An import within the function has the module's full name.
     found = [table.get(name) for table in (function.__globals__, sys.modules) for name in names]
@@ -102,7 +105,7 @@ def referred_to(function: FunctionType) -> list[object]:
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Every global and attribute that the code names, in nested functions too."""
+    """Return every global and attribute that the code names, in nested functions too."""
     return set(code.co_names).union(
         *(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
     )

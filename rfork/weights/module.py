@@ -34,11 +34,11 @@ class ModuleWeights:
         self._restore: Callable[[], None] | None = None
 
     def plain_values(self) -> dict[str, str]:
-        """By path, as JSON."""
+        """Return the module's plain values by path, as JSON."""
         return attributes.encoded(self._contents)
 
     def describe(self, identity: Identity, before_loading: dict[str, str] | None = None) -> TensorManifest:
-        """The manifest. It also carries the plain values that differ from `before_loading`."""
+        """Return the module's manifest. It also carries the plain values that differ from `before_loading`."""
         carried = attributes.floats(self._contents)
         if before_loading is not None:
             carried |= attributes.changed(before_loading, self.plain_values())
@@ -50,7 +50,7 @@ class ModuleWeights:
         )
 
     def place(self, manifest: TensorManifest) -> list[Extent]:
-        """The memory that the manifest's storages are to fill. Raises ForkError if the module differs."""
+        """Return the memory that the manifest's storages are to fill. It raises ForkError if the module differs."""
         binding = Binding(manifest, self.inventory)
         attributes.check_witnesses(manifest.witnesses, self._contents.arrays.get)
         self._steps = [binding.finish, attributes.plan_assignment(self._contents, manifest.attributes)]
@@ -61,7 +61,9 @@ class ModuleWeights:
 
     @inspecting("saving the module's tensors")
     def place_undoably(self, manifest: TensorManifest) -> list[Extent]:
-        """Also save the tensors outside the state dict, which reading storage would not fill again."""
+        """Do as `place` does, and save the tensors outside the state dict, which reading storage would not
+        fill again.
+        """
         extents = self.place(manifest)
         self._restore = self._restore or self._remember()
         if not self._backups:
@@ -76,7 +78,7 @@ class ModuleWeights:
 
     @inspecting("taking on the seed's tensors")
     def finish(self) -> None:
-        """Every byte has been verified: take on the seed's shapes and values, or raise ForkError."""
+        """Take on the seed's shapes and values, now that every byte has been verified, or raise ForkError."""
         for step in self._steps:
             step()
         self._restore = None  # It holds the memory that tensors have just left.

@@ -11,7 +11,7 @@ _MAX_DEPTH = 8
 
 
 def is_plain(value: Any, depth: int = _MAX_DEPTH) -> bool:
-    """Whether it is made of scalars and built-in containers alone."""
+    """Return whether it is made of scalars and built-in containers alone."""
     kind = type(value)
     if kind in SCALARS:
         return True
@@ -21,19 +21,19 @@ def is_plain(value: Any, depth: int = _MAX_DEPTH) -> bool:
 
 
 def holds(kind: type, value: Any) -> bool:
-    """Whether a plain value is, or contains, a scalar of this type."""
+    """Return whether a plain value is, or contains, a scalar of this type."""
     if type(value) in SCALARS:
         return type(value) is kind
     return any(holds(kind, item) for item in (value.values() if type(value) is dict else value))
 
 
 def encode(value: Any) -> str:
-    """A plain value as text."""
+    """Return a plain value as text."""
     return json.dumps(_tagged(value))
 
 
 def decode(text: str) -> Any:
-    """A peer's text as a plain value. Raises ForkError."""
+    """Return a peer's text as a plain value. It raises ForkError."""
     try:
         return _untagged(json.loads(text))
     except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -18,7 +18,9 @@ CHANGED = ForkError(Reason.WEIGHTS_CHANGED, "that happened after loading")
 
 
 class Snapshot:
-    """Weights as they were. It refers to the live storages weakly, so they can be freed."""
+    """A snapshot holds weights as they were at one moment. It refers to the live storages weakly, so they can
+    be freed.
+    """
 
     def __init__(
         self,
@@ -38,11 +40,11 @@ class Snapshot:
 
     @property
     def retained_bytes(self) -> int:
-        """The size of the host copies."""
+        """Return the size of the host copies."""
         return sum(copy.nbytes for copy in self._copies.values())
 
     def settle(self) -> list[Extent]:
-        """An extent for each storage: the live one where it is unchanged. Copies not needed are freed."""
+        """Return an extent for each storage: the live one where it is unchanged. Copies not needed are freed."""
         storages = self.manifest.storages
         kept = {
             (storages[index].nbytes, storages[index].digests): e for index, e in self._unchanged().items()
@@ -60,7 +62,7 @@ class Snapshot:
         return extents
 
     def is_intact(self) -> bool:
-        """Whether `settle` would succeed."""
+        """Return whether `settle` would succeed."""
         try:
             self.settle()
         except ForkError:

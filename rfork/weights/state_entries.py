@@ -25,7 +25,10 @@ _CONTAINERS: dict[str, Any] = {
 
 
 class EntryCodec:
-    """A large tensor travels as its digest, so it decodes only where an equal one has been encoded."""
+    """An entry codec turns the entries of a state dict into text and back.
+
+    A large tensor travels as its digest, so it decodes only where an equal one has been encoded.
+    """
 
     def __init__(self) -> None:
         self._large: dict[str, torch.Tensor] = {}
@@ -33,7 +36,7 @@ class EntryCodec:
         self._current: list[torch.device] = []
 
     def encode(self, name: str, value: object) -> str:
-        """The value as text, or OPAQUE."""
+        """Return the value as text, or OPAQUE."""
         self._current = self._devices[name] = []
         try:
             return json.dumps(self._tagged(value))
@@ -41,7 +44,10 @@ class EntryCodec:
             return OPAQUE
 
     def decode(self, name: str, text: str) -> Any:
-        """Tensors land on the devices of those that were encoded under this name, or else on the host."""
+        """Return the value that a text stands for.
+
+        Tensors land on the devices of those that were encoded under this name, or else on the host.
+        """
         self._current = list(self._devices.get(name, ()))
         try:
             return self._untagged(json.loads(text))

@@ -27,7 +27,7 @@ _FOREIGN_PACKAGES = ("threading", "concurrent.", "asyncio.", "torch.distributed"
 
 @dataclass(slots=True)
 class Slot:
-    """A place that holds a value."""
+    """`Slot` is a place that holds a value."""
 
     owner: Any
     key: Any
@@ -36,7 +36,7 @@ class Slot:
 
 @dataclass
 class Contents:
-    """What a walk has found, by path."""
+    """`Contents` holds what a walk has found, by path."""
 
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     kinds: dict[str, Kind] = field(default_factory=dict)
@@ -52,7 +52,10 @@ class Contents:
 
 
 def walk(root: nn.Module, skip_packages: tuple[str, ...] = ()) -> Contents:
-    """Objects of classes from `skip_packages` are not entered."""
+    """Find all tensors and plain values that a module can reach.
+
+    Objects of classes from `skip_packages` are not entered.
+    """
     contents = Contents()
     pending: deque[tuple[str, Any]] = deque()
     seen: dict[int, Any] = {}  # Holding the objects keeps their ids from being reused.
@@ -99,13 +102,13 @@ def walk(root: nn.Module, skip_packages: tuple[str, ...] = ()) -> Contents:
 
 
 def is_entered(value: object, skip_packages: tuple[str, ...]) -> bool:
-    """Whether an object may hold the module's state, rather than the process's."""
+    """Return whether an object may hold the module's state, rather than the process's."""
     foreign = str(type(value).__module__).startswith(_FOREIGN_PACKAGES + skip_packages)
     return not foreign and not isinstance(value, _NOT_STATE)
 
 
 def digest_array(value: object) -> str | None:
-    """A digest of a NumPy value. None for anything else."""
+    """Return a digest of a NumPy value. It returns None for anything else."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         return f"{value.dtype}{value.shape}:{xxh3_64_hexdigest(value.tobytes())}"
     return None

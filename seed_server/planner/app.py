@@ -12,16 +12,16 @@ from rfork.net.security import Security
 from rfork.net.server import TokenGuard
 from seed_server.planner.ascend_routes import LEASE_SECONDS, rfork_routes
 from seed_server.planner.election import Election
-from seed_server.planner.metrics import Metrics, Stopwatch
+from seed_server.planner.metrics import Metrics, RequestTimer
 from seed_server.planner.own_routes import own_routes
 from seed_server.planner.registry import Registry
 from seed_server.planner.reports import Reports
-from seed_server.planner.store import Store, StoreFull, StoreUnavailable
+from seed_server.planner.store import PlannerStore, StoreFull, StoreUnavailable
 from seed_server.planner.targets import Targets
 
 
-def create_app(store: Store, security: Security, lease_seconds: int = LEASE_SECONDS) -> ASGIApp:
-    """The planner as an ASGI application, with its state in `store`."""
+def create_app(store: PlannerStore, security: Security, lease_seconds: int = LEASE_SECONDS) -> ASGIApp:
+    """Return the planner as an ASGI application, with its state in `store`."""
     registry, metrics = Registry(store), Metrics()
     routers = (
         own_routes(registry, Election(store), Reports(store), Targets(store), metrics),
@@ -56,4 +56,4 @@ def create_app(store: Store, security: Security, lease_seconds: int = LEASE_SECO
     paths = {
         route.path for router in (*routers, app) for route in router.routes if isinstance(route, APIRoute)
     }
-    return Stopwatch(TokenGuard(app, security, {"/healthz"}), metrics, paths)
+    return RequestTimer(TokenGuard(app, security, {"/healthz"}), metrics, paths)

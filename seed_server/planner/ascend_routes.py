@@ -13,7 +13,7 @@ from rfork.protocol.messages import Count
 from rfork.protocol.planner import Heartbeat, Listing
 from seed_server.planner.metrics import Metrics
 from seed_server.planner.registry import Registry, pool_of
-from seed_server.planner.store import Store
+from seed_server.planner.store import PlannerStore
 
 LEASE_SECONDS = 60
 _SEED_SECONDS = 60
@@ -78,8 +78,8 @@ def _slot(key: str, seed_name: str) -> str:
     return f"lease-{digest_of([key, seed_name])}"
 
 
-def rfork_routes(store: Store, registry: Registry, metrics: Metrics, lease_seconds: int) -> APIRouter:
-    """The router that RFork's clients use. A lease that is not returned ends after `lease_seconds`."""
+def rfork_routes(store: PlannerStore, registry: Registry, metrics: Metrics, lease_seconds: int) -> APIRouter:
+    """Return the router that RFork's clients use. A lease that is not returned ends after `lease_seconds`."""
     router = APIRouter()
 
     async def lease_on(key: str, name: str) -> _Lease | None:

@@ -4,7 +4,7 @@ import time
 import uuid
 
 from rfork.protocol.planner import PROMPT_SECONDS, Claim, ClaimResponse, Resignation
-from seed_server.planner.store import Store
+from seed_server.planner.store import PlannerStore
 
 _EPOCH_SECONDS = 365 * 86400
 # Time for a seed to notice that the planner is back, and to say what it has.
@@ -16,15 +16,15 @@ def _claim_names(keys: tuple[str, ...]) -> list[str]:
 
 
 class Election:
-    """Rules on claims to read storage: the first claimant holds one until it resigns or stops renewing."""
+    """An election rules on claims to read storage: the first claimant holds one until it resigns or stops renewing."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: PlannerStore) -> None:
         self._store = store
         self._epoch: str | None = None
         self._epoch_began = time.monotonic()
 
     async def epoch(self) -> str:
-        """A random value that lasts as long as the store's contents do."""
+        """Return a random value that lasts as long as the store's contents do."""
         epoch = await self._store.claim("epoch", uuid.uuid4().hex, _EPOCH_SECONDS)
         if self._epoch not in (None, epoch):
             self._epoch_began = time.monotonic()
@@ -32,11 +32,11 @@ class Election:
         return epoch
 
     async def is_settling(self) -> bool:
-        """Whether seeds and readers may not have been heard from since the store was last empty."""
+        """Return whether seeds and readers may not have been heard from since the store was last empty."""
         return await self.age() < _SETTLING_SECONDS
 
     async def age(self) -> float:
-        """Seconds since this planner started, or last found the store empty."""
+        """Return the seconds since this planner started, or last found the store empty."""
         await self.epoch()
         return time.monotonic() - self._epoch_began
 

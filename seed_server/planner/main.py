@@ -16,7 +16,7 @@ from rfork.settings.flags import DaemonParser, add_settings, add_version, log_to
 from rfork.util.log import logger
 from seed_server.planner.app import create_app
 from seed_server.planner.memory_store import MemoryStore
-from seed_server.planner.store import Capacity, Store
+from seed_server.planner.store import Capacity, PlannerStore
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
@@ -55,7 +55,7 @@ def _parser() -> DaemonParser:
     return parser
 
 
-def _open_store(url: str) -> tuple[Store, str]:
+def _open_store(url: str) -> tuple[PlannerStore, str]:
     """The store, and a name for it that may be logged."""
     if url == "memory":
         return MemoryStore(Capacity()), url

@@ -6,7 +6,7 @@ import math
 import random
 import time
 
-from seed_server.planner.store import KIND_PREFIX, LEAST_COST, Capacity, Entry, Store, StoreFull
+from seed_server.planner.store import KIND_PREFIX, LEAST_COST, Capacity, PlannerStore, SeedEntry, StoreFull
 
 
 class _Deadlines:
@@ -70,13 +70,13 @@ class _Reports:
         self._free += max(len(record), LEAST_COST)
 
 
-class MemoryStore(Store):
-    """A store in this process's memory, bounded by a `Capacity`."""
+class MemoryStore(PlannerStore):
+    """`MemoryStore` is a store in this process's memory, bounded by a `Capacity`."""
 
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._used = 0
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, SeedEntry] = {}
         self._sorted_names: list[str] = []
         self._pools: dict[str, dict[str, float]] = {}
         self._kinds: set[str] = set()
@@ -85,7 +85,7 @@ class MemoryStore(Store):
         self._claim_deadlines = _Deadlines()
         self._reports = _Reports(capacity.report_bytes)
 
-    async def put(self, entry: Entry, lifetime: float) -> None:
+    async def put(self, entry: SeedEntry, lifetime: float) -> None:
         self._sweep()
         old = self._entries.get(entry.name)
         if self._used - (old.cost if old else 0) + entry.cost > self._capacity.seed_bytes:

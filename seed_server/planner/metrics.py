@@ -14,7 +14,7 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 class Metrics:
-    """One planner's metrics, in a Prometheus registry of their own."""
+    """`Metrics` holds one planner's metrics, in a Prometheus registry of their own."""
 
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
@@ -34,7 +34,7 @@ class Metrics:
         )
 
     async def render(self, seeds: AsyncIterator[Record]) -> bytes:
-        """The body of /metrics, with gauges counted from `seeds`."""
+        """Return the body of /metrics, with gauges counted from `seeds`."""
         # Counted anew at each scrape: other planners write to the same store.
         census = CollectorRegistry()
         store_up = Gauge(f"{_PREFIX}store_up", "Whether the store answered this scrape", registry=census)
@@ -77,8 +77,8 @@ async def _take_census(seeds: AsyncIterator[Record], census: CollectorRegistry) 
         Gauge(_PREFIX + name, described, registry=census).set(value)
 
 
-class Stopwatch:
-    """Times every request, those refused for their token included."""
+class RequestTimer:
+    """`RequestTimer` times every request, those refused for their token included."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics, routes: Collection[str]) -> None:
         self._app = app

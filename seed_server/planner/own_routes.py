@@ -28,7 +28,7 @@ class _PageQuery(BaseModel):
 def own_routes(
     registry: Registry, election: Election, reports: Reports, targets: Targets, metrics: Metrics
 ) -> APIRouter:
-    """The router for heartbeats, look-ups, listings, elections, targets and reports."""
+    """Return the router for heartbeats, look-ups, listings, elections, targets and reports."""
     router = APIRouter()
     heard_at: deque[float] = deque(maxlen=_MAX_PROMPT_SEEDS)
 
@@ -65,7 +65,7 @@ def own_routes(
     async def exchange_target(request: Request) -> Response:
         kept = await targets.exchange(await _read(request, groups.GroupState, groups.MAX_GROUP_MESSAGE_BYTES))
         return _answer(
-            groups.KeptTargets(standings=kept, epoch=await election.epoch(), age=await election.age())
+            groups.KeptTargets(group_states=kept, epoch=await election.epoch(), age=await election.age())
         )
 
     @router.post(wire.ELECT_ROUTE)

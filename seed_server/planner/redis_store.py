@@ -14,7 +14,7 @@ from redis.backoff import NoBackoff
 from rfork.errors import SettingsError, printable
 from rfork.util.log import logger
 from seed_server.planner.redis_script import SCRIPT
-from seed_server.planner.store import Capacity, Entry, Store, StoreFull, StoreUnavailable
+from seed_server.planner.store import Capacity, PlannerStore, SeedEntry, StoreFull, StoreUnavailable
 
 _TIMEOUT_SECONDS = 1
 _MAX_BATCH = 64
@@ -22,8 +22,8 @@ _MAX_BATCH = 64
 _Step = tuple[object, ...]
 
 
-class RedisStore(Store):
-    """A store in Redis or Valkey. It connects on first use, so a planner may start before it."""
+class RedisStore(PlannerStore):
+    """`RedisStore` is a store in Redis or Valkey. It connects on first use, so a planner may start before it."""
 
     def __init__(self, url: str, capacity: Capacity) -> None:
         self._capacity = capacity
@@ -56,7 +56,7 @@ class RedisStore(Store):
         self._redis = Redis(connection_pool=pool)
         self._script = self._redis.register_script(SCRIPT)
 
-    async def put(self, entry: Entry, lifetime: float) -> None:
+    async def put(self, entry: SeedEntry, lifetime: float) -> None:
         limit = self._capacity.seed_bytes
         if not await self._run("put", entry.name, entry.record, entry.pools, entry.cost, lifetime, limit):
             raise StoreFull("seeds")

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from rfork.protocol.messages import Message
 from rfork.protocol.planner import Found, Heartbeat, Listing, Lookup, Page, split_marks
-from seed_server.planner.store import KIND_PREFIX, Entry, Store
+from seed_server.planner.store import KIND_PREFIX, PlannerStore, SeedEntry
 
 _COMPLETE_PER_ANSWER = 8
 _PARTIAL_PER_ANSWER = 4
@@ -25,7 +25,7 @@ class Record(Message):
 
 
 def pool_of(key: str, *, complete: bool) -> str:
-    """The name of the pool that holds a key's complete seeds, or its partial ones."""
+    """Return the name of the pool that holds a key's complete seeds, or its partial ones."""
     return f"{'complete' if complete else 'partial'}:{key}"
 
 
@@ -39,9 +39,11 @@ def _marks_of_kind(kind: str) -> set[str]:
 
 
 class Registry:
-    """The live seeds, by name. That is a seed's URL; the RFork routes add a key, on a second line."""
+    """The registry holds the live seeds, by name. That is a seed's URL; the RFork routes add a key, on a
+    second line.
+    """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: PlannerStore) -> None:
         self._store = store
 
     async def announce(self, name: str, heartbeat: Heartbeat) -> None:
@@ -54,19 +56,19 @@ class Registry:
             if offer.marks:
                 pools[KIND_PREFIX + offer.marks] = load
         record = heartbeat.model_dump_json(exclude={"offers": {"__all__": {"marks"}}}, exclude_defaults=True)
-        await self._store.put(Entry(name, record, pools), heartbeat.lifetime)
+        await self._store.put(SeedEntry(name, record, pools), heartbeat.lifetime)
 
     async def withdraw(self, name: str) -> None:
         """Forget a seed."""
         await self._store.remove(name)
 
     async def seed(self, name: str) -> Record | None:
-        """A seed's last heartbeat, or None if it is gone."""
+        """Return a seed's last heartbeat, or None if it is gone."""
         record = await self._store.record(name)
         return None if record is None else Record.model_validate_json(record)
 
     async def look_up(self, lookup: Lookup) -> Found:
-        """A few complete and partial seeds of a key or, failing those, seeds of similar weights."""
+        """Return a few complete and partial seeds of a key or, failing those, seeds of similar weights."""
         complete, partial = await self._pick(lookup.key)
         repeated = [name for key in lookup.repeats or () for names in await self._pick(key) for name in names]
         nearest = [] if complete or partial else await self._nearest(split_marks(lookup.marks))
@@ -75,12 +77,12 @@ class Registry:
         )
 
     async def page(self, after: str, count: int) -> Page:
-        """The URLs of up to `count` seeds whose names follow `after`."""
+        """Return the URLs of up to `count` seeds whose names follow `after`."""
         names = [name for name, _ in await self._store.page(after, count)]
         return Page(seeds=_urls(names), after=names[-1] if len(names) == count else None)
 
     async def scan(self) -> AsyncIterator[Record]:
-        """Every seed's record, with a pause after each page so that requests are still served."""
+        """Return every seed's record, with a pause after each page so that requests are still served."""
         after = ""
         while page := await self._store.page(after, _SCAN_PAGE):
             for _, record in page:

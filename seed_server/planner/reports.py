@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from fastapi import HTTPException
 
 from rfork.protocol.planner import MAX_REPORT_BYTES, KeptReport, ReportQuery
-from seed_server.planner.store import Store
+from seed_server.planner.store import PlannerStore
 
 KEPT_SECONDS = 7 * 86400
 _SCAN_PAGE = 32
@@ -18,13 +18,13 @@ _PAGES_AN_ANSWER = 32
 
 
 class Reports:
-    """One for each load. When the store is full, the oldest go."""
+    """`Reports` keeps one report for each recent load. When the store is full, the oldest go."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: PlannerStore) -> None:
         self._store = store
 
     async def keep(self, kept: KeptReport) -> None:
-        """In place of that load's last report. Raises ValidationError or HTTPException."""
+        """Keep a report in place of that load's last one. It raises ValidationError or HTTPException."""
         record = kept.model_dump_json()
         if len(record.encode()) > MAX_REPORT_BYTES:  # With its defaults filled in.
             raise HTTPException(413, f"the report is over the limit of {MAX_REPORT_BYTES} bytes")
@@ -32,7 +32,7 @@ class Reports:
         await self._store.keep_report(kept.id, record, KEPT_SECONDS)
 
     async def page(self, query: ReportQuery) -> str:
-        """A `ReportPage` as JSON. The records go out as they are, with any fields that a newer planner kept."""
+        """Return a `ReportPage` as JSON. The records go out as they are, with any fields that a newer planner kept."""
         found: list[str] = []
         before = query.before
         for _ in range(_PAGES_AN_ANSWER):

@@ -12,11 +12,11 @@ LEAST_COST = 1024
 
 
 class StoreUnavailable(RforkError):
-    """The store is down, frozen or refusing."""
+    """This error means that the store is down, frozen or refusing."""
 
 
 class StoreFull(RforkError):
-    """The store is at its capacity."""
+    """This error means that the store is at its capacity."""
 
     def __init__(self, what: str) -> None:
         super().__init__(f"the planner holds as many {what} as it can")
@@ -24,7 +24,7 @@ class StoreFull(RforkError):
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that a store holds: bytes of seeds, a number of claims, and bytes of reports."""
+    """`Capacity` is the most that a store holds: bytes of seeds, a number of claims, and bytes of reports."""
 
     seed_bytes: int = 64 << 20
     claims: int = 1 << 16
@@ -32,8 +32,8 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
-    """One seed, as a store sees it."""
+class SeedEntry:
+    """`SeedEntry` is one seed, as a store sees it."""
 
     name: str
     record: str
@@ -42,15 +42,15 @@ class Entry:
 
     @property
     def cost(self) -> int:
-        """Its share of `Capacity.seed_bytes`. The floor bounds the number of seeds as well."""
+        """Return its share of `Capacity.seed_bytes`. The floor bounds the number of seeds as well."""
         return max(len(self.record) + sum(map(len, self.pools)), LEAST_COST)
 
 
-class Store(ABC):
-    """A planner's state. Each method is atomic, shows nothing expired, and may raise StoreUnavailable."""
+class PlannerStore(ABC):
+    """A store holds a planner's state. Each method is atomic, shows nothing expired, and may raise StoreUnavailable."""
 
     @abstractmethod
-    async def put(self, entry: Entry, lifetime: float) -> None:
+    async def put(self, entry: SeedEntry, lifetime: float) -> None:
         """Add or replace a seed, or raise StoreFull."""
 
     @abstractmethod
@@ -59,15 +59,15 @@ class Store(ABC):
 
     @abstractmethod
     async def record(self, name: str) -> str | None:
-        """A seed's record, or None if it is gone."""
+        """Return a seed's record, or None if it is gone."""
 
     @abstractmethod
     async def page(self, after: str, count: int) -> list[tuple[str, str]]:
-        """Names that sort after `after`, in order, each with its record."""
+        """Return the names that sort after `after`, in order, each with its record."""
 
     @abstractmethod
     async def pick(self, pool: str, count: int, *, charge: bool) -> list[str]:
-        """The least loaded names of a pool, least first.
+        """Return the least loaded names of a pool, least first.
 
         `charge` adds 1, 1/2, 1/3... to their loads until their next `put`. Equal charges would never
         reorder a pool that fits into one answer.
@@ -75,19 +75,19 @@ class Store(ABC):
 
     @abstractmethod
     async def kinds(self, count: int) -> list[str]:
-        """Names of pools that start with KIND_PREFIX: a random sample, if there are more than `count`."""
+        """Return the names of pools that start with KIND_PREFIX: a random sample, if there are more than `count`."""
 
     @abstractmethod
     async def claim(self, name: str, candidate: str, lifetime: float, *, renew: bool = True) -> str:
-        """Give a free claim to `candidate`, or renew its own. Returns the holder, or raises StoreFull."""
+        """Give a free claim to `candidate`, or renew its own. It returns the holder, or raises StoreFull."""
 
     @abstractmethod
     async def holders(self, names: list[str]) -> list[str | None]:
-        """Who holds each of these claims, or None where nobody does."""
+        """Return who holds each of these claims, or None where nobody does."""
 
     @abstractmethod
     async def expiry(self, name: str) -> float | None:
-        """When a claim runs out, in seconds on the store's own clock. None if nobody holds it."""
+        """Return when a claim runs out, in seconds on the store's own clock. It returns None if nobody holds it."""
 
     @abstractmethod
     async def resign(self, name: str, holder: str) -> bool:
@@ -99,4 +99,4 @@ class Store(ABC):
 
     @abstractmethod
     async def reports(self, before: int | None, count: int) -> list[tuple[int, str]]:
-        """Reports with stamps below `before`, the highest first. Each that is kept gets a higher stamp."""
+        """Return the reports with stamps below `before`, the highest first. Each that is kept gets a higher stamp."""

@@ -4,7 +4,7 @@ from pydantic import RootModel
 
 from rfork.protocol.groups import MAX_GROUPS_A_NAME, GroupState
 from rfork.protocol.identity import digest_of
-from seed_server.planner.store import Store
+from seed_server.planner.store import PlannerStore
 
 KEPT_SECONDS = 30 * 86400
 
@@ -12,9 +12,12 @@ _Record = RootModel[list[GroupState]]
 
 
 class Targets:
-    """One record for each served name, kept as a claim. Replicas repeat theirs, which mends a lost race."""
+    """`Targets` keeps the groups' target versions: one record for each served name, kept as a claim.
 
-    def __init__(self, store: Store) -> None:
+    Replicas repeat theirs, which mends a lost race.
+    """
+
+    def __init__(self, store: PlannerStore) -> None:
         self._store = store
 
     async def exchange(self, told: GroupState) -> list[GroupState]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options:
-    """The daemon's own flags."""
+    """`Options` holds the daemon's own flags."""
 
     models: list[str]
     mirror: bool
@@ -31,7 +31,7 @@ class Options:
 
 
 class Daemon:
-    """One rfork-seed process."""
+    """`Daemon` is one rfork-seed process."""
 
     def __init__(self, options: Options, settings: Settings) -> None:
         self._options = options
@@ -43,7 +43,7 @@ class Daemon:
         self._ready = False
 
     def run(self) -> None:
-        """Returns once it has been drained. Raises RforkError."""
+        """Run the daemon until it has been drained. It raises RforkError."""
         self._settings.checked_bind_host()
         Transports(self._settings).check_installed()
         checkpoints = open_checkpoints(self._options.models, self._settings)
@@ -53,7 +53,7 @@ class Daemon:
         self._serve(checkpoints)
 
     def close(self, drain_seconds: float) -> None:
-        """For another thread. It does not wait for `run`, which may be stuck in storage."""
+        """Stop the daemon, from another thread. It does not wait for `run`, which may be stuck in storage."""
         with self._opening:
             self._stopping.set()
         if self._node is not None:
@@ -66,9 +66,9 @@ class Daemon:
         from seed_server.seed.mirror import Mirror
         from seed_server.seed.poller import Poller
         from seed_server.seed.routes import add_model_routes
-        from seed_server.seed.store import Store
+        from seed_server.seed.store import ModelStore
 
-        store = Store(self._cache)
+        store = ModelStore(self._cache)
         with self._opening:
             if self._stopping.is_set():
                 return

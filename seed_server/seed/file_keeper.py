@@ -38,7 +38,10 @@ _MANIFEST_OVERHEAD = 8
 
 
 class FileKeeper:
-    """With a cache key it keeps only what that key signed. Without, it leaves the check to the replicas."""
+    """The file keeper copies the sets of files that replicas offer, so that they outlive the last replica.
+
+    With a cache key it keeps only what that key signed. Without, it leaves the check to the replicas.
+    """
 
     def __init__(self, node: SwarmNode, seeder: Seeder, poller: Poller, limit: int) -> None:
         self._node = node
@@ -55,7 +58,10 @@ class FileKeeper:
         self._lock = threading.Lock()
 
     def run(self, poll_interval: float) -> None:
-        """Until the daemon drains. Each peer's sets are copied on a thread, so a slow one delays no other."""
+        """Copy sets of files until the daemon drains.
+
+        Each peer's sets are copied on a thread, so a slow one delays no other.
+        """
         while not self._seeder.draining:
             if news := self._poller.news(poll_interval):
                 self._follow_key()

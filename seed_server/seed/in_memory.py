@@ -127,11 +127,11 @@ class _ModelSink(HostSink[HostCheckpoint]):
 
 
 def offer_small_files(checkpoint: Checkpoint, seeder: Seeder) -> list[Publication]:
-    """From a peer if one has them, else from the hub."""
+    """Offer a Hub model's small files, which it takes from a peer if one has them, and else from the Hub."""
     settings, hub = seeder.settings, checkpoint.location
     if settings.caches == "off" or not isinstance(hub, HubCommit):
         return []
-    # These need huggingface_hub, which a seed of folders may lack.
+    # These need huggingface_hub, which a seed of directories may lack.
     from rfork.checkpoint.hub.revisions import Revision
     from rfork.loading.model_files import ModelFiles, offer_model_files
 

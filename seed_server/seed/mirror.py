@@ -30,7 +30,7 @@ _REMEMBER_SECONDS = 3600
 
 
 class Mirror:
-    """Watches its peers, and copies what they offer for as long as there is room."""
+    """`Mirror` watches its peers, and copies what they offer for as long as there is room."""
 
     def __init__(
         self, node: SwarmNode, seeder: Seeder, cache: MemoryCache, poller: Poller, models: Collection[str]
@@ -52,7 +52,7 @@ class Mirror:
         """By fingerprint, the URLs that offer it, each with its generation."""
 
     def step(self) -> bool:
-        """Look around, and copy at most one bundle, as the view is stale by then. True if it did."""
+        """Look around, and copy at most one bundle, as the view is stale by then. It returns True if it did."""
         survey = self._poller.look_around()
         statuses, failures = survey.statuses, survey.failures
         for source, error in failures.items():

@@ -14,12 +14,15 @@ _MAX_MESSAGE = 4000
 
 
 def open_checkpoints(names: list[str], settings: Settings) -> list[Checkpoint]:
-    """Each MODEL, checked. Raises RforkError."""
+    """Open and check each MODEL. It raises RforkError."""
     return [open_checkpoint(name, settings) for name in dict.fromkeys(names)]
 
 
 def identify(checkpoints: list[Checkpoint], settings: Settings) -> list[tuple[Checkpoint, Identity]]:
-    """Those that may be copies of each other are hashed, so that `among_copies` can tell. Raises RforkError."""
+    """Return each checkpoint with its identity.
+
+    Those that may be copies of each other are hashed, so that `among_copies` can tell. It raises RforkError.
+    """
     identified: list[tuple[Checkpoint, Identity]] = []
     for checkpoint in checkpoints:
         for ours, theirs in ((checkpoint.content, earlier.content) for earlier, _ in identified):
@@ -35,7 +38,10 @@ def identify(checkpoints: list[Checkpoint], settings: Settings) -> list[tuple[Ch
 def among_copies(
     checkpoint: Checkpoint, identity: Identity, others: Iterable[tuple[Checkpoint, Identity]]
 ) -> Checkpoint | None:
-    """The one that is known to have the same bytes. Raises CheckpointError if a replica could confuse two."""
+    """Return the other checkpoint that is known to have the same bytes, if any.
+
+    It raises CheckpointError if a replica could confuse two.
+    """
     content = checkpoint.content
     alike = [other for other, its in others if not its.named(None).differences(identity.named(None))]
     for other in alike:
@@ -50,7 +56,7 @@ def among_copies(
 
 
 def explain(failure: BaseException) -> str:
-    """Why a model is not held, in one line."""
+    """Return why a model is not held, in one line."""
     # The stock remedy speaks of replicas, and the detail has its own.
     if isinstance(failure, ForkError) and failure.reason is Reason.OUT_OF_MEMORY:
         message = failure.detail

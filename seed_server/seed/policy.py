@@ -11,12 +11,15 @@ Key = tuple[str, str | None]
 
 
 def key_of(identity: Identity) -> Key:
-    """With a `weights_version`, the identity's own key leaves the content out."""
+    """Return the key that a mirror files a copy under.
+
+    With a `weights_version`, the identity's own key leaves the content out.
+    """
     return identity.key, identity.content
 
 
 def key_among(offer: Offer, held: Iterable[Offer]) -> Key:
-    """That of the copy which holds these weights under another name, if there is one."""
+    """Return the key of the copy which holds these weights under another name, if there is one."""
     for copy in held:
         alike = copy.identity.differences(offer.identity).keys() == {"content"}
         if alike and copy.content_names.proves_equal(offer.content_names):
@@ -26,7 +29,7 @@ def key_among(offer: Offer, held: Iterable[Offer]) -> Key:
 
 @dataclass(frozen=True)
 class Bundle:
-    """Offers that are only of use together, such as the ranks of an instance with its draft."""
+    """A bundle is a set of offers that are only of use together, such as the ranks of an instance with its draft."""
 
     offers: list[Offer]
     in_demand: bool
@@ -36,14 +39,14 @@ class Bundle:
 
 
 class Amount(NamedTuple):
-    """Room in a mirror, which limits both."""
+    """An amount is room in a mirror, which limits both its bytes and its copies."""
 
     nbytes: int
     copies: int
 
 
 class Held(NamedTuple):
-    """Copies that are evicted together."""
+    """`Held` describes copies that are evicted together."""
 
     keys: frozenset[Key]
     amount: Amount
@@ -51,7 +54,7 @@ class Held(NamedTuple):
 
 
 def bundles_of(statuses: Iterable[Status], models: Collection[str]) -> list[Bundle]:
-    """With `models`, only the bundles in which one of them takes part."""
+    """Group the offers into bundles. With `models`, return only those in which one of them takes part."""
     by_url = {status.url: status for status in statuses}
     bundles = [
         Bundle(run, not status.mirror)
@@ -91,7 +94,7 @@ def _is_passing(offer: Offer) -> bool:
 
 
 def choose_victims(shortfall: Amount, held: Iterable[Held], wanted_since: float) -> list[Held] | None:
-    """The least recently used that make up the shortfall, or None if those that may go do not.
+    """Return the least recently used copies that make up the shortfall, or None if those that may go do not.
 
     What was used since the newcomer appeared stays. So offers that do not fit together never take turns.
     """
@@ -132,7 +135,7 @@ def _runs_of_ranks(offers: list[Offer]) -> Iterator[list[Offer]]:
 
 
 def _is_among(model: str, names: Collection[str]) -> bool:
-    """A name may be the end of a path, or the hub id of a snapshot in the cache."""
+    """A name may be the end of a path, or the Hub id of a snapshot in the cache."""
     path = f"/{model.rstrip('/')}"
     return not names or any(
         path.endswith(f"/{name}") or f"/models--{name.replace('/', '--')}/snapshots/" in path

@@ -47,7 +47,7 @@ class Poller:
         return survey.wait()
 
     def news(self, poll_interval: float) -> list[tuple[str, Status]]:
-        """The answers that have come since the last call. It waits a moment, and for no peer."""
+        """Return the answers that have come since the last call. It waits a moment, and for no peer."""
         urls, look_ups = set(), []
         with suppress(queue.Empty):
             urls.add(self._introduced.get(timeout=_TICK_SECONDS))
@@ -68,7 +68,7 @@ class Poller:
         return self._answers()
 
     def ask_again(self, url: str) -> None:
-        """At the next poll, whether or not discovery names it."""
+        """Ask this peer at the next poll, whether or not discovery names it."""
         self._again.add(url)
 
     def introduce(self, url: str) -> None:

@@ -12,13 +12,13 @@ from pydantic import AfterValidator
 from rfork.checkpoint.stored import Checkpoint
 from rfork.errors import ForkError, Reason, RforkError
 from rfork.protocol.identity import Identity
-from rfork.protocol.models import MAX_NAME_LENGTH, MODELS_ROUTE, OPENING_SECONDS, Dropped, Model, Models
+from rfork.protocol.models import MAX_NAME_LENGTH, MODELS_ROUTE, OPENING_SECONDS, Dropped, HeldModel, Models
 from rfork.settings import Settings
 from rfork.swarm.offering.seeder import Seeder
 from rfork.util import threads
 from rfork.util.log import logger
 from seed_server.seed.models import explain, identify, open_checkpoints
-from seed_server.seed.store import Conflict, NotHeld, Store
+from seed_server.seed.store import Conflict, ModelStore, NotHeld
 
 _MAX_OPENING = 8
 
@@ -33,8 +33,11 @@ _Name = Annotated[str, Query(min_length=1, max_length=MAX_NAME_LENGTH), AfterVal
 _Version = Annotated[str | None, Query(min_length=1, max_length=1024)]
 
 
-def add_model_routes(app: FastAPI, seeder: Seeder, store: Store) -> None:
-    """The token guards them as it does every route. Without one, only the seed's own user changes anything."""
+def add_model_routes(app: FastAPI, seeder: Seeder, store: ModelStore) -> None:
+    """Add the routes that list, add and drop models.
+
+    The token guards them as it does every route. Without one, only the seed's own user changes anything.
+    """
     seeder.takes_models = True
     opening = threading.Semaphore(_MAX_OPENING)
 
@@ -61,7 +64,7 @@ def add_model_routes(app: FastAPI, seeder: Seeder, store: Store) -> None:
         return store.listing()
 
     @app.post(MODELS_ROUTE, dependencies=[Depends(may_change)])
-    def add(name: _Name, weights_version: _Version = None) -> Model:
+    def add(name: _Name, weights_version: _Version = None) -> HeldModel:
         version = weights_version or seeder.settings.weights_version
         settings = seeder.settings.model_copy(update={"weights_version": version})
         if not opening.acquire(timeout=settings.stall_timeout):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rfork.checkpoint.stored import Checkpoint
 from rfork.errors import RforkError, printable
 from rfork.protocol.identity import Identity, digest_of
-from rfork.protocol.models import MAX_MODELS, MAX_NAME_LENGTH, Dropped, Model, Models, State, same_name
+from rfork.protocol.models import MAX_MODELS, MAX_NAME_LENGTH, Dropped, HeldModel, Models, State, same_name
 from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.publication import Publication
 from rfork.util.log import format_bytes, logger
@@ -18,11 +18,11 @@ from seed_server.seed.models import among_copies, explain
 
 
 class NotHeld(RforkError):
-    """No model has that name."""
+    """This error means that no model has that name."""
 
 
 class Conflict(RforkError):
-    """The request cannot be met beside what the daemon holds."""
+    """This error means that the request cannot be met beside what the daemon holds."""
 
 
 @dataclass(eq=False)
@@ -53,9 +53,9 @@ class _Entry:
     drain_seconds: float | None = None
     """Set once it is being dropped."""
 
-    def described(self, state: State | None = None) -> Model:
+    def described(self, state: State | None = None) -> HeldModel:
         weights = self.weights
-        return Model(
+        return HeldModel(
             id=self.id,
             name=printable(self.name, MAX_NAME_LENGTH)[:MAX_NAME_LENGTH],
             weights_version=weights.identity.weights_version,
@@ -67,8 +67,11 @@ class _Entry:
         )
 
 
-class Store:
-    """Nothing leaves it but by `drop`, so the model that a rollout replaces stays until it is told to go."""
+class ModelStore:
+    """The store holds the checkpoints that the daemon has been asked for.
+
+    Nothing leaves it but by `drop`, so the model that a rollout replaces stays until it is told to go.
+    """
 
     def __init__(self, cache: MemoryCache) -> None:
         self.changed = threading.Event()
@@ -80,21 +83,21 @@ class Store:
         self._lock = threading.Lock()
 
     def listing(self) -> Models:
-        """What `rfork models` shows."""
+        """Return what `rfork models` shows."""
         with self._lock:
             free = self._cache.room - self._promised_bytes()
             return Models(models=[entry.described() for entry in self._entries], free_bytes=max(free, 0))
 
     @property
     def has_required(self) -> bool:
-        """Whether all that were added as `required` have been loaded, or dropped."""
+        """Return whether all that were added as `required` have been loaded, or dropped."""
         with self._lock:
             return not any(
                 e.weights.required and e.weights.state in ("queued", "loading") for e in self._entries
             )
 
-    def add(self, checkpoint: Checkpoint, identity: Identity, *, required: bool = False) -> Model:
-        """Queue a checkpoint, unless its bytes are here already. Raises RforkError if it cannot be held."""
+    def add(self, checkpoint: Checkpoint, identity: Identity, *, required: bool = False) -> HeldModel:
+        """Queue a checkpoint, unless its bytes are here already. It raises RforkError if it cannot be held."""
         name = checkpoint.name
         new_id = digest_of([name, identity.content, identity.weights_version])[:12]
         with self._lock:

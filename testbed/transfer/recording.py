@@ -97,4 +97,4 @@ def pretend_rdma_between_hosts(engine, root, *, engine_too=True):
     transports.is_loopback = lambda _: False
     transports.ENGINES = (engine,)
     if engine_too:
-        mooncake.Engine._find_path = lambda *_, **__: TransferPath.RDMA
+        mooncake.MooncakeEngine._find_path = lambda *_, **__: TransferPath.RDMA

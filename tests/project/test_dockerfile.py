@@ -25,7 +25,7 @@ INSTALL = "pip install --system --no-cache SOURCE[hub{}]"
         ),
     ],
 )
-def test_another_mooncake_replaces_the_bases_and_pip_is_not_used(engine, calls, tmp_path):
+def test_the_image_replaces_its_bases_mooncake_without_pip(engine, calls, tmp_path):
     text = (ROOT / "examples/kubernetes/Dockerfile").read_text().replace("\\\n", "")
     [step] = (line for line in re.findall("^RUN (.*)", text, re.MULTILINE) if "/tmp/source" in line)
     (tmp_path / "uv").write_text(UV)

@@ -35,7 +35,7 @@ def holds(whole, part):
     return whole == part
 
 
-def test_reports_of_version_1():
+def test_reports_of_version_1_still_open():
     story, files = cli.run("explain", SAVED / "report-v1").output, list((SAVED / "report-v1").iterdir())
     assert len(files) == 4
     for file in files:
@@ -63,7 +63,7 @@ def restore(saved, url):
                 store.set(key, value)
 
 
-def test_a_planners_store_of_version_1():
+def test_a_planners_store_of_version_1_still_opens():
     saved = json.loads((SAVED / "planner-store-v1.json").read_text())
     with running_redis() as store:
         restore(saved, store.url)
@@ -78,14 +78,14 @@ def test_a_planners_store_of_version_1():
             assert client.post("/put_seed", headers=saved["lease"]).status_code == 200
 
 
-def test_a_same_host_record_of_version_1():
+def test_a_same_host_record_of_version_1_still_opens():
     path = shutil.copyfile(SAVED / "host-record-v1.json", private_folder() / "seed.json")
     with path.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # As its seed would.
         assert holds([record.model_dump() for record in local_records()], [json.load(file)])
 
 
-def test_a_remembered_hash_of_version_1(tmp_path, monkeypatch):
+def test_a_remembered_hash_of_version_1_still_opens(tmp_path, monkeypatch):
     saved, content = json.loads((SAVED / "hashes-v1.json").read_text()), bytes(range(256)) * 1024
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (entry := tmp_path / saved["entry"]).parent.mkdir(parents=True)
@@ -98,12 +98,12 @@ def test_a_remembered_hash_of_version_1(tmp_path, monkeypatch):
     assert remembered(local) == hashlib.sha256(content).hexdigest()
 
 
-def test_a_hub_caches_record_of_version_1():
+def test_a_hub_caches_record_of_version_1_still_opens():
     hub = HubCommit("org/model", "a" * 40, str(SAVED / "hub-record-v1"))
     (listing,) = (SAVED / "hub-record-v1").rglob("listing.json")
-    assert holds(record.Record.read(hub).model_dump(), json.loads(listing.read_text()))
+    assert holds(record.CommitRecord.read(hub).model_dump(), json.loads(listing.read_text()))
     assert json.loads(record.header_path(hub, "model.safetensors").read_text()).keys() == {"w"}
 
 
-def test_a_graph_stamp_of_version_1():
-    assert torch_compile.Stamp(SAVED / "graph-stamp-v1/model").read() == "0123456789abcdef"
+def test_a_graph_stamp_of_version_1_still_opens():
+    assert torch_compile.GraphStamp(SAVED / "graph-stamp-v1/model").read() == "0123456789abcdef"

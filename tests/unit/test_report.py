@@ -34,7 +34,7 @@ def test_phases_that_overlap_on_two_threads_add_up_to_the_whole():
     assert sum(report.phases.values()) == pytest.approx(upper_bound) == report.seconds
 
 
-def test_the_one_file_follows_the_start_and_the_seed(tmp_path):
+def test_a_report_file_is_updated_as_the_start_and_the_seed_go_on(tmp_path):
     def saved():
         (file,) = tmp_path.iterdir()
         return Report.model_validate_json(file.read_bytes())

@@ -163,7 +163,7 @@ def test_a_secret_given_inline_is_refused_and_not_repeated(given):
         ("rfork_heartbeat_interval_sec", "30", "heartbeat_interval", 30),
     ],
 )
-def test_rforks_keys_and_variables(monkeypatch, theirs, typed, ours, meant):
+def test_the_setting_names_of_vllm_ascend_are_accepted(monkeypatch, theirs, typed, ours, meant):
     assert getattr(Settings.resolve({theirs: typed}), ours) == meant
     monkeypatch.setenv(theirs.upper(), typed)
     assert getattr(Settings.resolve(), ours) == meant
@@ -180,7 +180,7 @@ def test_rforks_keys_and_variables(monkeypatch, theirs, typed, ours, meant):
         "rfork_lease_release_retry_interval_sec",
     ],
 )
-def test_rforks_other_keys_are_accepted_with_a_note(monkeypatch, caplog, key):
+def test_unused_settings_of_vllm_ascend_are_accepted_with_a_note(monkeypatch, caplog, key):
     monkeypatch.setattr("rfork.settings._warned", set())
     assert Settings.resolve({key: "1"}) == Settings.resolve()
     assert key in caplog.text

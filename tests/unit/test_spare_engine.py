@@ -84,7 +84,7 @@ def front_end(tmp_path):
 
 
 @pytest.mark.slow
-def test_it_is_used_only_where_that_is_safe_and_never_outlives_the_front_end(front_end):
+def test_the_spare_engine_is_used_only_when_safe_and_ends_with_the_front_end(front_end):
     outcomes = front_end()
     orphan = int(outcomes.pop("killed"))
     spawned = ("runs_the_model", "numa", "other_loader", "read_on_import", "died", "threads")

@@ -110,7 +110,7 @@ def with_a_full_disk():
         (with_a_full_disk, "cannot_install", False),
     ],
 )
-def test_what_does_not_fit_is_compiled(warm, pods, prepare, reason, own_artifact):
+def test_a_replica_compiles_when_a_peers_caches_cannot_be_used(warm, pods, prepare, reason, own_artifact):
     model, seed, answers = warm
     home = pods.new_home(kernels_of=seed.home)
     if own_artifact:  # As on a volume that has moved to another host.

@@ -27,7 +27,7 @@ def running_demo(*arguments):
 
 
 @pytest.mark.timeout(900)
-def test_it_forks_weights_and_caches_and_draws_both_timelines(checkpoint, tmp_path):
+def test_the_demo_forks_weights_and_caches_and_draws_both_timelines(checkpoint, tmp_path):
     model = shutil.copytree(checkpoint("llama"), tmp_path / "model")
     (model / "chat_template.jinja").write_text("t1 t17 t230")
     with running_demo(model) as demo:

@@ -34,7 +34,7 @@ def wait_for_a_reader(seed, rank=0):
         ("moe", "loaded"),
     ],
 )
-def test_a_seed_whose_memory_changed(kind, layout, checkpoint, forks):
+def test_a_replica_reads_storage_when_its_seeds_memory_has_changed(kind, layout, checkpoint, forks):
     model, kwargs = checkpoint(kind), options.KINDS[kind] | LAYOUTS[layout]
     seed = forks.seed(model, **kwargs)
     storage = seed.answers()

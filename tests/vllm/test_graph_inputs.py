@@ -50,7 +50,7 @@ def on_host(name):
     return prepare
 
 
-def test_it_counts_which_ranks_share_a_host(pods, checkpoint):
+def test_the_cache_identity_counts_which_ranks_share_a_host(pods, checkpoint):
     model, settings = checkpoint("llama"), {"host": "127.0.0.1"}
     pods(model, settings, prepare=on_host("first"), **TP2).wait_ready()
     with pods(model, settings, prepare=on_host("second"), **TP2) as alike:

@@ -27,7 +27,7 @@ OFFERED = {
 
 @pytest.mark.parametrize("allowed", ["loaded", "processed"])
 @pytest.mark.parametrize("quirk", OFFERED, ids=lambda quirk: quirk.__name__)
-def test_a_fork_is_equal(quirk, allowed, checkpoint, forks, expected):
+def test_a_fork_of_each_quirky_model_equals_the_default_load(quirk, allowed, checkpoint, forks, expected):
     model, prepare = checkpoint("llama"), with_quirk(quirk, allowed)
     storage = expected.answers(model, prepare=with_quirk(quirk, "loaded"))
     assert storage != expected.answers(model), "the quirk does not matter"

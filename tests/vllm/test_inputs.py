@@ -33,7 +33,7 @@ def assert_refused_by_all(replica, seeds, field, reason="identity_mismatch"):
     assert [list(attempt["differences"]) for attempt in replica.reports()[0]["attempts"]] == [[field]] * seeds
 
 
-def test_a_few_patched_rows_are_other_weights(checkpoint, forks, expected, warm_seed):
+def test_a_checkpoint_with_a_few_changed_rows_does_not_fork(checkpoint, forks, expected, warm_seed):
     base = forks.seed(checkpoint("llama"))
     warm_seed(checkpoint("llama"))
     replica = forks(checkpoint("patched"), QUIET)

@@ -32,7 +32,7 @@ def test_a_fork_has_the_default_loaders_tensors(kind, layout, checkpoint, offici
     assert replica.digests() == expected.official_digests(model, **kwargs)
 
 
-def test_fallback(checkpoint, official, expected):
+def test_an_official_wheel_falls_back_to_storage(checkpoint, official, expected):
     official.seed(checkpoint("llama")).rpc(overwrite_what_is_offered)
     replica = official(checkpoint("llama"))
     assert_read_storage(replica, "digest_mismatch")

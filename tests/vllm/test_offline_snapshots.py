@@ -29,7 +29,7 @@ def offline(tmp_path):
     return prepare
 
 
-def test_it_takes_its_commit_and_no_other(checkpoint, forks, expected, offline, tmp_path):
+def test_an_offline_snapshot_forks_only_from_its_own_commit(checkpoint, forks, expected, offline, tmp_path):
     folder = checkpoint("tied_with_stored_head")
     with running_hub(folder) as hub:
         pod = offline(hub)
@@ -43,7 +43,7 @@ def test_it_takes_its_commit_and_no_other(checkpoint, forks, expected, offline, 
         forks(MODEL, ALONE, **later).wait_ready()
 
 
-def test_a_checkpoint_seed_tells_it_of_the_headers(
+def test_an_offline_snapshot_learns_the_headers_from_a_checkpoint_seed(
     checkpoint, forks, expected, offline, tmp_path, host_tmpdir
 ):
     folder = shutil.copytree(checkpoint("llama"), tmp_path / "repository")

@@ -143,19 +143,19 @@ def steered(_steered, tmp_path):
         yield deployment
 
 
-def test_every_small_file_and_config_key_is_changed(plain):
+def test_the_mutation_cases_cover_every_small_file_and_config_key(plain):
     assert {path.name for path in plain.model.iterdir()} == {*SMALL_FILES, "config.json", "model.safetensors"}
     assert json.loads((plain.model / "config.json").read_text()).keys() <= CONFIG_KEYS.keys()
 
 
 @pytest.mark.parametrize("name", SMALL_FILES)
-def test_a_small_file(plain, name):
+def test_a_changed_small_file_prevents_a_fork(plain, name):
     update(plain.model / name, SMALL_FILES[name])
     assert plain.result() == plain.answers
 
 
 @pytest.mark.parametrize("key", CONFIG_KEYS)
-def test_a_config_key(plain, key):
+def test_a_changed_config_key_prevents_a_fork(plain, key):
     update(plain.model / "config.json", {key: CONFIG_KEYS[key]})
     is_harmless = key in (
         "architectures",
@@ -169,13 +169,13 @@ def test_a_config_key(plain, key):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_an_engine_option(plain, name):
+def test_a_changed_engine_option_prevents_a_fork(plain, name):
     result = plain.result(**{name: OPTIONS[name]})
     assert isinstance(result, list)
     assert result != plain.answers or name not in ("dtype", "hf_overrides")
 
 
-def test_a_new_plugin(plain):
+def test_a_new_plugin_prevents_a_fork(plain):
     plugins.install(plain.site, "activation", plugins.ACTIVATION)
     assert plain.result() != plain.answers
 
@@ -207,7 +207,7 @@ STEERING_CHANGES = {
 
 
 @pytest.mark.parametrize("name", STEERING_CHANGES)
-def test_an_input_of_a_plugin(steered, name):
+def test_a_changed_input_of_a_plugin_prevents_a_fork(steered, name):
     result = steered.result(**STEERING_CHANGES[name](steered) or {})
     assert isinstance(result, list)
     assert result != steered.answers

@@ -66,7 +66,9 @@ def model_name(llm):
     return llm.llm_engine.model_config.model
 
 
-def test_from_a_replica_whatever_the_hub_does(checkpoint, forks, expected, pod, stack, tmp_path):
+def test_small_files_come_from_a_replica_whatever_the_hub_does(
+    checkpoint, forks, expected, pod, stack, tmp_path
+):
     folder = checkpoint("tied_with_stored_head")
     hub = stack.enter_context(running_hub(folder))
     first = offering(forks.seed(MODEL, **pod(hub)), 3)
@@ -118,7 +120,9 @@ def test_the_hub_says_what_main_is_and_else_the_peer_that_heard_it_last(
     assert forks(MODEL, ALONE, revision=COMMIT, **pod(hub, offline=True)).answers() == expected.answers(old)
 
 
-def test_a_revision_a_tokenizer_a_draft_and_a_download_dir(checkpoint, forks, pod, stack, tmp_path):
+def test_peers_supply_a_revision_a_tokenizer_a_draft_and_a_download_dir(
+    checkpoint, forks, pod, stack, tmp_path
+):
     hub = stack.enter_context(running_hub(checkpoint("sharded")))
     hub.push(checkpoint("llama", seed=2), "a" * 40)
     hub.push(checkpoint("llama", seed=1), "d" * 40, DRAFT)
@@ -135,7 +139,7 @@ def test_a_revision_a_tokenizer_a_draft_and_a_download_dir(checkpoint, forks, po
     assert replica.answers() == first.answers()
 
 
-def test_remote_code_in_another_repository(checkpoint, forks, pod, stack, tmp_path):
+def test_peers_supply_remote_code_from_another_repository(checkpoint, forks, pod, stack, tmp_path):
     (code := tmp_path / "code").mkdir()
     (code / "config.json").write_text("{}")
     (code / "acme.py").write_text(
@@ -179,7 +183,7 @@ def test_model_info_for_a_folder_outlives_its_replica(checkpoint, forks, pod, wa
     assert hub.requests == []
 
 
-def test_the_official_wheel(checkpoint, start_official, expected, pod, tmp_path):
+def test_the_official_wheel_starts_from_peers_alone(checkpoint, start_official, expected, pod, tmp_path):
     forks, folder = Forks(start_official, tmp_path), checkpoint("tied_with_stored_head")
     with running_hub(folder) as hub:
         offering(forks.seed(MODEL, **pod(hub)), 3)
@@ -189,7 +193,7 @@ def test_the_official_wheel(checkpoint, start_official, expected, pod, tmp_path)
         assert replica.digests() == expected.official_digests(folder)
 
 
-def test_vllm_serve(checkpoint, forks, start_server, pod):
+def test_vllm_serve_starts_from_peers_alone(checkpoint, forks, start_server, pod):
     with running_hub(checkpoint("llama")) as hub:
         first = offering(forks.seed(MODEL, **pod(hub)), 3)
     server = start_server(MODEL, env=pod(hub)["env"], load_format="rfork")

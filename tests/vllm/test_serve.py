@@ -44,7 +44,7 @@ def forks_of(pid):
 
 
 @pytest.mark.smoke
-def test_fallback_fork_and_sigterm(checkpoint, start_server, tmp_path):
+def test_vllm_serve_falls_back_then_forks_and_stops_on_sigterm(checkpoint, start_server, tmp_path):
     model, env = checkpoint("llama"), {"RFORK_TOKEN": TOKEN, "RFORK_WEIGHTS_VERSION": "v1"}
     empty = without_weights(model, tmp_path / "empty")
     with (

@@ -15,7 +15,7 @@ from testbed.real_vllm.forks import assert_forked, assert_read_storage
     ],
     ids=["threads", "runai"],
 )
-def test_storage_format_and_config(settings, checkpoint, forks, expected):
+def test_storage_format_and_storage_config_reach_the_storage_loader(settings, checkpoint, forks, expected):
     seed = forks.seed(checkpoint("sharded"), settings)
     replica = forks(checkpoint("sharded"))
     assert_forked(replica)
@@ -43,7 +43,7 @@ def use_the_loader(worker):
     return sorted(name for name, _ in loader.get_all_weights(worker.model_config, worker.get_model()))
 
 
-def test_download_model_and_get_all_weights(checkpoint, forks, tmp_path):
+def test_download_model_and_get_all_weights_go_to_the_storage_loader(checkpoint, forks, tmp_path):
     with running_hub(checkpoint("llama")) as hub:
         kwargs = at_the_hub(hub.env(tmp_path / "home"))
         forks.seed(MODEL, **kwargs)

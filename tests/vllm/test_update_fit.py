@@ -35,7 +35,7 @@ def edited(folder, dest, files):
 @pytest.mark.parametrize(
     "architecture", ["Ernie4_5_MoeForCausalLM", "GraniteMoeHybridForCausalLM", "XLMRobertaModel"]
 )
-def test_some_families_of_the_sweep(architecture, tmp_path):
+def test_sampled_model_families_update_to_what_a_fresh_load_gives(architecture, tmp_path):
     assert try_an_update(architecture, tmp_path) == (EQUAL, "")
 
 
@@ -89,7 +89,7 @@ def test_a_model_that_would_keep_old_values_is_refused(architecture, prepare, wo
 
 
 @pytest.mark.parametrize("feature", ["lora", "eagle"])
-def test_an_adapter_and_a_draft_stay(feature, checkpoint, updatable, expected):
+def test_an_update_leaves_a_lora_adapter_and_a_draft_unchanged(feature, checkpoint, updatable, expected):
     adapter, new = checkpoint("lora") if feature == "lora" else None, checkpoint("llama", seed=1)
     kwargs = options.LORA if adapter else options.speculate(checkpoint("eagle"), "eagle")
     instance = updatable(checkpoint("llama"), **kwargs)
@@ -149,7 +149,7 @@ def test_an_encoders_padding_token_and_pooling_count(checkpoint, updatable, tmp_
     assert "1_Pooling/config.json" in update(instances[1], other)
 
 
-def test_what_a_trainer_has_is_taken(updatable, expected, tmp_path):
+def test_a_trainers_state_dict_is_accepted_as_a_version(updatable, expected, tmp_path):
     old, new = (families.write(tmp_path / str(seed), "Qwen3MoeForCausalLM", seed) for seed in (0, 1))
     instance = updatable(old, **options.BFLOAT16)
     policies = [families.tiny_model("Qwen3MoeForCausalLM", seed) for seed in (0, 1)]

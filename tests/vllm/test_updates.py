@@ -188,7 +188,7 @@ def train_through_vllms_calls(llm, weights):
 
 
 @pytest.mark.parametrize("load_format", ["dummy", "rfork"])
-def test_the_weight_transfer_back_end(load_format, checkpoint, start, expected):
+def test_the_weight_transfer_backend_applies_a_published_version(load_format, checkpoint, start, expected):
     old, new = checkpoint("llama"), checkpoint("llama", seed=1)
     instance = start(old, load_format=load_format, weight_transfer_config={"backend": "rfork"})
     for model in (new, old):

@@ -17,7 +17,7 @@ _MAX_RECORD_BYTES = 1024
 
 
 class Download(NamedTuple):
-    """The file of the Hub that a local file was downloaded as. It may have been edited since."""
+    """`Download` is the file of the Hub that a local file was downloaded as. It may have been edited since."""
 
     commit: str
     name: str
@@ -30,11 +30,11 @@ class Download(NamedTuple):
 
     @property
     def sha256(self) -> str | None:
-        """The ETag, if it is the file's SHA-256."""
+        """Return the ETag, if it is the file's SHA-256."""
         return self.etag if SHA256.fullmatch(self.etag) else None
 
     def has_content(self, content: bytes) -> bool:
-        """Whether these are the Hub's bytes. A file outside Git LFS has Git's id as its ETag."""
+        """Return whether these are the Hub's bytes. A file outside Git LFS has Git's id as its ETag."""
         if self.sha256:
             return hashlib.sha256(content).hexdigest() == self.etag
         blob = b"blob %d\0%b" % (len(content), content)
@@ -42,13 +42,16 @@ class Download(NamedTuple):
 
 
 class Downloads:
-    """Looks files up in the Hub's cache and in `--local-dir` directories. Make one for each look at a checkpoint."""
+    """`Downloads` looks files up in the Hub's cache and in `--local-dir` directories.
+
+    Make one for each look at a checkpoint.
+    """
 
     def __init__(self) -> None:
         self._link_times_in: dict[Path, dict[str, list[int]]] = {}
 
     def find(self, path: Path, stamp: Stamp) -> Download | None:
-        """None for a file that was not downloaded."""
+        """Return what was recorded when this file was downloaded, or None if it was not."""
         with suppress(OSError, ValueError):
             path = path.parent.resolve() / path.name
             for root in path.parents:

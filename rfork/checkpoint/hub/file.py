@@ -27,7 +27,7 @@ from rfork.util.log import logger
 
 
 class CacheEntry(NamedTuple):
-    """Where huggingface_hub keeps one file."""
+    """`CacheEntry` says where huggingface_hub keeps one file."""
 
     blob: Path
     """Its name is the file's SHA-256."""
@@ -35,7 +35,7 @@ class CacheEntry(NamedTuple):
 
 
 class CacheWriter:
-    """Takes a file's ranges in any order, from any thread. If it fails, the file is merely not cached."""
+    """`CacheWriter` takes a file's ranges in any order, from any thread. If it fails, the file is merely not cached."""
 
     def __init__(self, entry: CacheEntry) -> None:
         """Raises OSError if the cache cannot be written, or another process is writing this file."""
@@ -53,7 +53,7 @@ class CacheWriter:
             raise
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        """A call that outlasts `close` finds no file."""
+        """Write one range of the file. A call that outlasts `close` finds no file."""
         try:
             if self._error is None:
                 with self._path.open("r+b") as file:
@@ -63,7 +63,10 @@ class CacheWriter:
             self._error = error
 
     def close(self, *, complete: bool) -> None:
-        """Peers may have supplied ranges, so the file enters the cache only if it has the hub's SHA-256."""
+        """Install the file if it is complete.
+
+        Peers may have supplied ranges, so the file enters the cache only if it has the Hub's SHA-256.
+        """
         try:
             if complete:
                 self._install()
@@ -100,7 +103,7 @@ class _NoRanges(CheckpointError):
 
 
 class HubFile(StoredFile):
-    """A file at a commit.
+    """`HubFile` is a file at a commit.
 
     From a mirror that serves no ranges, `download` brings it into the Hub's cache. Without `download`, such a
     mirror's answer is read from its start, which suits only a header.

@@ -20,7 +20,7 @@ from rfork.util.log import logger
 
 
 class HubModel(Checkpoint):
-    """A MODEL that is a hub id, with or without a revision."""
+    """`HubModel` is a MODEL that is a Hub id, with or without a revision."""
 
     location: HubCommit
 
@@ -65,7 +65,7 @@ class HubModel(Checkpoint):
             ) from None
 
     def _make_do_with_cache(self, outage: HubDown) -> None:
-        """An outage of the hub is when a warm cluster is needed most, and the commit is enough to ask peers."""
+        """An outage of the Hub is when a warm cluster is needed most, and the commit is enough to ask peers."""
         if (commit := self._revision.cached()) is None:
             raise outage
         note_outage()

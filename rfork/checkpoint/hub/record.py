@@ -1,4 +1,4 @@
-"""What the hub would say of a commit, kept beside its snapshot: its files, and the headers of its weights."""
+"""What the Hub would say of a commit, kept beside its snapshot: its files, and the headers of its weights."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,36 +12,39 @@ from rfork.util.files import write_atomically
 _LISTING = "listing.json"
 
 
-class Listed(BaseModel):
-    """One file of a commit."""
+class ListedFile(BaseModel):
+    """`ListedFile` is one file of a commit."""
 
     size: int | None
     sha256: str | None
 
 
-class Record(BaseModel):
-    """Written last, so that its small files and its headers are there whenever it is."""
+class CommitRecord(BaseModel):
+    """A record is what the Hub would say of a commit, kept beside its snapshot.
+
+    Written last, so that its small files and its headers are there whenever it is.
+    """
 
     version: Literal[1] = 1
     is_complete: bool
     """False if it lists only what an offline cache held."""
-    files: dict[str, Listed]
+    files: dict[str, ListedFile]
     small_files: dict[str, str]
     """The SHA-256 of each."""
 
     @classmethod
     def read(cls, hub: HubCommit) -> Self | None:
-        """None if the cache has none that can be used."""
+        """Return the commit's record, or None if the cache has none that can be used."""
         with suppress(OSError, ValueError):
             return cls.model_validate_json((record_folder(hub) / _LISTING).read_bytes())
         return None
 
     def write(self, hub: HubCommit) -> None:
-        """Raises OSError."""
+        """Save the record in the cache. It raises OSError."""
         write_atomically(record_folder(hub) / _LISTING, self.model_dump_json().encode())
 
     def is_at_hand(self, hub: HubCommit) -> bool:
-        """Whether that cache has all the small files."""
+        """Return whether that cache has all the small files."""
         return all((hub.snapshot / name).exists() for name in self.small_files)
 
 
@@ -51,13 +54,13 @@ def record_folder(hub: HubCommit) -> Path:
 
 
 def header_path(hub: HubCommit, name: str) -> Path:
-    """Where the JSON header of a safetensors file is kept."""
+    """Return where the JSON header of a safetensors file is kept."""
     return record_folder(hub) / "headers" / f"{name}.json"
 
 
 def recall_listing(hub: HubCommit, timeout: float) -> None:
     """Give a commit the listing of its record, if there is one."""
-    if record := Record.read(HubCommit(hub.repository, hub.commit)):
+    if record := CommitRecord.read(HubCommit(hub.repository, hub.commit)):
         hub.is_listed_in_full = record.is_complete
         for name, file in record.files.items():
             hub.add(name, file.size, file.sha256, timeout)

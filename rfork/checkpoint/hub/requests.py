@@ -45,7 +45,9 @@ threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
 class HubDown(CheckpointError):
-    """The Hub fails, limits our rate, refuses connections or is silent, so a later attempt may succeed."""
+    """This error means that the Hub fails, limits our rate, refuses connections or is silent, so a later attempt may
+    succeed.
+    """
 
     def __init__(self, why: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(why)
@@ -54,7 +56,7 @@ class HubDown(CheckpointError):
 
 
 def is_brief(status: int) -> bool:
-    """Whether this HTTP status says that the server cannot answer just now."""
+    """Return whether this HTTP status says that the server cannot answer just now."""
     return status in (408, 429) or status >= 500
 
 
@@ -65,17 +67,20 @@ def note_outage(is_down: bool = True) -> None:
 
 
 def is_known_down() -> bool:
-    """Whether this process has lately given up on the Hub, and has had no answer since."""
+    """Return whether this process has lately given up on the Hub, and has had no answer since."""
     return time.monotonic() < _down_until
 
 
 def is_retrying() -> bool:
-    """Whether a request is waiting for the Hub to recover. That wait has its own deadline."""
+    """Return whether a request is waiting for the Hub to recover. That wait has its own deadline."""
     return bool(_retrying)
 
 
 def once(request: Callable[[], _Result], seconds: float) -> _Result:
-    """One attempt, of at most `seconds`. Raises HubDown, or the request's own error if that is final."""
+    """Make one attempt at a request, of at most `seconds`.
+
+    It raises HubDown, or the request's own error if that is final.
+    """
 
     def run(_deadline: float) -> _Result:
         needs_hub.set(True)
@@ -98,7 +103,7 @@ def once(request: Callable[[], _Result], seconds: float) -> _Result:
 def patiently(request: Callable[[float], _Result], timeout: float, retries: int = _RETRIES) -> _Result:
     """Call `request(timeout)` until it is answered: at least `retries` more times, and for at least 50 s.
 
-    The timeout limits each silence, and grows after the first attempt. Raises as `once` does.
+    The timeout limits each silence, and grows after the first attempt. It raises as `once` does.
     """
     from huggingface_hub import constants
 
@@ -122,7 +127,7 @@ def patiently(request: Callable[[float], _Result], timeout: float, retries: int 
 
 
 def why_failed(error: BaseException) -> str:
-    """What a library's error says, without the signature that a URL in it may have."""
+    """Return what a library's error says, without the signature that a URL in it may have."""
     return _QUERY.sub(r"\1", first_line(error))
 
 
@@ -143,7 +148,7 @@ def _as_retrying() -> Iterator[Callable[[str], None]]:
 
 
 def as_outage(error: Exception) -> HubDown | None:
-    """None if that error of huggingface_hub would only be repeated."""
+    """Return the outage that an error of huggingface_hub shows, or None if the error would only be repeated."""
     from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
 
     for cause in (error, error.__cause__):

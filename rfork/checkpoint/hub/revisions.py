@@ -1,4 +1,4 @@
-"""Which commit a revision means: the hub's word, and the note of it in the cache."""
+"""Which commit a revision means: the Hub's word, and the note of it in the cache."""
 
 import os
 import time
@@ -20,14 +20,14 @@ _SECOND_TRY_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Revision:
-    """A branch, tag or commit of a model."""
+    """`Revision` is a branch, tag or commit of a model."""
 
     repository: str
     name: str
 
     @classmethod
     def parse(cls, model: str) -> "Revision":
-        """From `id` or `id@revision`."""
+        """Parse `id` or `id@revision`."""
         repository, _, name = model.partition("@")
         return cls(repository, name or constants.DEFAULT_REVISION)
 
@@ -36,30 +36,36 @@ class Revision:
 
     @property
     def is_commit(self) -> bool:
-        """Whether it can mean nothing else."""
+        """Return whether it can mean nothing else."""
         return bool(COMMIT.fullmatch(self.name))
 
     @property
     def refs(self) -> Path:
-        """The cache's folder with a file for each revision that it knows."""
+        """Return the cache's directory with a file for each revision that it knows."""
         folder = repo_folder_name(repo_id=self.repository, repo_type="model")
         return Path(constants.HF_HUB_CACHE, folder, "refs")
 
     def cached(self) -> str | None:
-        """The commit, as far as the cache knows."""
+        """Return the commit, as far as the cache knows."""
         with suppress(OSError, ValueError):
             commit = self.name if self.is_commit else (self.refs / self.name).read_text().strip()
             return commit if COMMIT.fullmatch(commit) else None
         return None
 
     def note(self, commit: str, confirmed_at: int | None = None) -> None:
-        """The file's time, in nanoseconds, is when the hub last said so. Raises OSError."""
+        """Note in the cache which commit this revision means.
+
+        The file's time, in nanoseconds, is when the Hub last said so. It raises OSError.
+        """
         if not self.is_commit:
             write_atomically(path := self.refs / self.name, commit.encode())
             os.utime(path, ns=(confirmed_at or time.time_ns(),) * 2)
 
     def ask_hub(self, token: Token, timeout: float) -> HubCommit:
-        """Quickly, for a caller that has peers to turn to. Raises HubDown within `timeout`, or the library's error."""
+        """Ask the Hub for the commit without waiting out an outage, for a caller that has peers to turn to.
+
+        It raises HubDown within `timeout`, or the library's error.
+        """
         ask, started = (
             partial(HubCommit.ask_hub, self.repository, self.name, timeout, token=token),
             time.monotonic(),

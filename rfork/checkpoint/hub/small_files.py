@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from rfork.checkpoint.files import File
 from rfork.checkpoint.hub.downloads import SHA256
-from rfork.checkpoint.hub.record import Listed, Record, header_path
+from rfork.checkpoint.hub.record import CommitRecord, ListedFile, header_path
 from rfork.checkpoint.hub.requests import Token, is_known_down, patiently, why_failed
 from rfork.checkpoint.hub.snapshots import cached_tree, has_cached_weights
 from rfork.checkpoint.locations import HubCommit
@@ -37,28 +37,31 @@ _AT_ONCE = 8
 
 
 def small_names(listing: dict[str, File]) -> list[str]:
-    """All but weights, media and very large files."""
+    """Return the names of all files but weights, media and very large files."""
     return [name for name, file in listing.items() if (file.size or 0) <= MAX_FILE_BYTES and is_small(name)]
 
 
 def is_small(name: str) -> bool:
-    """Whether a file of this name is neither weights nor media."""
+    """Return whether a file of this name is neither weights nor media."""
     return not _NOT_SMALL.search(name)
 
 
 def read_header(file: StoredFile) -> bytes:
-    """The JSON header of a safetensors file. Most take one read."""
+    """Return the JSON header of a safetensors file. Most take one read."""
     start = file.read(0, _FIRST_RANGE_BYTES)
     if (length := int.from_bytes(start[:8], "little")) > _MAX_HEADER_BYTES:
         raise CheckpointError(f"{file.name} is not in the safetensors format")
     return (start if 8 + length <= len(start) else file.read(0, 8 + length))[8 : 8 + length]
 
 
-def complete_record(hub: HubCommit, token: Token, timeout: float) -> Record:
-    """The cache's, or a new one. What the cache lacks is downloaded. Raises CheckpointError."""
+def complete_record(hub: HubCommit, token: Token, timeout: float) -> CommitRecord:
+    """Return the commit's record from the cache, or else make a new one.
+
+    What the cache lacks is downloaded. It raises CheckpointError.
+    """
     is_offline = constants.HF_HUB_OFFLINE or is_known_down()
     try:
-        record = Record.read(hub)
+        record = CommitRecord.read(hub)
         if record and record.is_at_hand(hub) and (record.is_complete or is_offline):
             return record
         if is_offline and not has_cached_weights(hub):
@@ -79,7 +82,7 @@ class _Recorder:
         self._blob_ids = {file.path: file.blob_id for file in cached_tree(hub)}
         self._has_links = any(path.is_symlink() for path in hub.snapshot.rglob("*"))
 
-    def record(self, is_offline: bool) -> Record:
+    def record(self, is_offline: bool) -> CommitRecord:
         if not is_offline:
             ask = partial(HubCommit.ask_hub, self._hub.repository, self._hub.commit, token=self._hub.token)
             self._hub = patiently(ask, self._timeout)
@@ -90,11 +93,11 @@ class _Recorder:
         small = self._take(small_names(hub.listing))
         small |= self._take([stored for _, stored in dense_files(hub) if stored])
         stored = [name for name in hub.listing if fnmatch(name, "*.safetensors")]
-        if not _USUAL_WEIGHTS.isdisjoint(hub.listing):  # vLLM then looks into no folder.
+        if not _USUAL_WEIGHTS.isdisjoint(hub.listing):  # vLLM then looks into no directory.
             stored = [name for name in stored if "/" not in name]
         threads.map_parallel("headers", self._keep_header, stored, _AT_ONCE)
-        files = {name: Listed(size=file.size, sha256=file.sha256) for name, file in hub.listing.items()}
-        return Record(is_complete=not is_offline, files=files, small_files=small)
+        files = {name: ListedFile(size=file.size, sha256=file.sha256) for name, file in hub.listing.items()}
+        return CommitRecord(is_complete=not is_offline, files=files, small_files=small)
 
     def _take(self, names: list[str]) -> dict[str, str]:
         if (nbytes := sum(self._hub.listing[name].size or 0 for name in names)) > MAX_BYTES:
@@ -104,7 +107,7 @@ class _Recorder:
         return dict(zip(names, threads.map_parallel("download", self._checked, names, _AT_ONCE), strict=True))
 
     def _checked(self, name: str) -> str:
-        """The SHA-256 of a file that is the hub's. Users do edit their caches."""
+        """The SHA-256 of a file that is the Hub's. Users do edit their caches."""
         hub, path = self._hub, self._hub.locate(name)
         content = path.read_bytes()
         sha256 = hashlib.sha256(content).hexdigest()

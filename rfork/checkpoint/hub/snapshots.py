@@ -1,4 +1,4 @@
-"""A folder of the Hugging Face cache, whose path names the commit that it holds."""
+"""A directory of the Hugging Face cache, whose path names the commit that it holds."""
 
 import re
 from collections import Counter
@@ -20,7 +20,7 @@ _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 
 
 def commit_at(folder: Path) -> HubCommit | None:
-    """The commit whose snapshot this is, if it is one."""
+    """Return the commit whose snapshot this is, if it is one."""
     folder = folder.resolve()
     repository = folder.parent.parent
     if not (
@@ -34,7 +34,7 @@ def commit_at(folder: Path) -> HubCommit | None:
 
 
 def cached_tree(hub: HubCommit) -> "list[RepoFile]":
-    """The listing that a download has left in the cache, if any."""
+    """Return the listing that a download has left in the cache, if any."""
     from huggingface_hub import get_cached_repo_tree
 
     with suppress(Exception):  # Its errors differ from release to release.
@@ -43,20 +43,23 @@ def cached_tree(hub: HubCommit) -> "list[RepoFile]":
 
 
 def has_cached_weights(hub: HubCommit) -> bool:
-    """Whether the snapshot holds weights, and not just some shards of them."""
+    """Return whether the snapshot holds weights, and not just some shards of them."""
     return hub.snapshot.is_dir() and has_weights(hub.snapshot) and not lacks_shards(hub.snapshot)
 
 
 def lacks_shards(snapshot: Path) -> bool:
-    """Whether it is left from a download that was cut short, and so has no weights that could be loaded."""
+    """Return whether it is left from a download that was cut short, and so has no weights that could be loaded."""
     names = [path.name for path in snapshot.glob("*") if path.exists()]
     sets = Counter(match.groups() for name in names if (match := _SHARD.fullmatch(name)))
     is_whole = any(count >= int(total) for (_, total, _), count in sets.items())
     return bool(sets) and not is_whole and _UNSHARDED.isdisjoint(names)
 
 
-class Snapshot(LocalFolder):
-    """What vLLM takes a hub id for under HF_HUB_OFFLINE. It may lack the weights."""
+class HubSnapshot(LocalFolder):
+    """A snapshot is a directory of the Hub's cache.
+
+    Under HF_HUB_OFFLINE, vLLM takes a Hub id for one. It may lack the weights.
+    """
 
     def __init__(self, path: Path, hub: HubCommit, *, stands_for_weights: bool) -> None:
         """Unless it `stands_for_weights`, the commit names only weights that are here."""

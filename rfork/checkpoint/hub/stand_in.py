@@ -17,7 +17,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import _http
 from pydantic import BaseModel
 
-from rfork.checkpoint.hub.record import Record
+from rfork.checkpoint.hub.record import CommitRecord
 from rfork.checkpoint.hub.requests import HubDown, is_brief, is_known_down, needs_hub, note_outage, once
 from rfork.checkpoint.hub.revisions import Revision
 from rfork.checkpoint.hub.small_files import is_small
@@ -36,7 +36,10 @@ class _Models(BaseModel):
 
 
 def stand_in_for(commits: Collection[tuple[str, str, str]], timeout: float, *, is_hub_down: bool) -> None:
-    """From now on, in this process and its children. A Hub that is silent for `timeout` counts as down."""
+    """Have the cache answer for these commits if the Hub is down, in this process and its children.
+
+    A Hub that is silent for `timeout` counts as down.
+    """
     if commits:
         models = _Models(commits={*_models().commits, *commits}, timeout=timeout, is_hub_down=is_hub_down)
         os.environ[_VARIABLE] = models.model_dump_json()
@@ -64,13 +67,15 @@ def _wrap_client() -> None:
 
 
 def is_standing_in() -> bool:
-    """Whether the Hub is known to be down, here or by the word of the parent process."""
+    """Return whether the Hub is known to be down, here or by the word of the parent process."""
     return bool(_models().commits) and is_known_down()
 
 
 def known_names(hub: HubCommit) -> Collection[str] | None:
-    """All files of the commit, if the cache can tell. In an outage, a cache that has a whole model is believed."""
-    if (record := Record.read(hub)) and record.is_complete:
+    """Return all files of the commit, if the cache can tell. In an outage, a cache that has a whole model
+    is believed.
+    """
+    if (record := CommitRecord.read(hub)) and record.is_complete:
         return record.files
     if tree := cached_tree(hub):
         return [file.path for file in tree]

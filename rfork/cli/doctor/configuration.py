@@ -12,7 +12,7 @@ from rfork.settings import Settings, misspelt_variables
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    """The findings about `settings` themselves."""
+    """Return the findings about `settings` themselves."""
     values = settings.model_dump(mode="json", exclude_defaults=True)
     if "storage_config" in values:
         values["storage_config"] = "(not shown)"  # It may hold an object store's credentials.

@@ -31,7 +31,7 @@ _CAP_IPC_LOCK = 14
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    """The findings about this host's fitness for each engine."""
+    """Return the findings about this host's fitness for each engine."""
     for engine in ENGINES:
         yield _check_wheel(engine, settings.transport)
     if is_installed("mooncake"):

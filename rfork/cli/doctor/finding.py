@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class Level(StrEnum):
-    """How much a finding matters."""
+    """`Level` says how much a finding matters."""
 
     OK = "ok"
     NOTE = "note"
@@ -15,7 +15,7 @@ class Level(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """One line of the doctor's report, with the fix if there is one."""
+    """`Finding` is one line of the doctor's report, with the fix if there is one."""
 
     level: Level
     subject: str
@@ -24,5 +24,5 @@ class Finding:
 
 
 def fails_if(matters: bool) -> Level:
-    """FAIL if the settings depend on what is missing, else NOTE."""
+    """Return FAIL if the settings depend on what is missing, else NOTE."""
     return Level.FAIL if matters else Level.NOTE

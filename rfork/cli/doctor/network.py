@@ -15,7 +15,7 @@ from rfork.util.threads import within
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    """The findings about this host's address and its peers."""
+    """Return the findings about this host's address and its peers."""
     if settings.serve:
         try:
             yield within(settings.stall_timeout, lambda _: _check_address(settings))

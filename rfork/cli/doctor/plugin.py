@@ -26,7 +26,7 @@ def _installed_version(distribution: str) -> str | None:
 
 
 def check() -> Iterator[Finding]:
-    """The findings about the installed vLLM and rfork's entry point."""
+    """Return the findings about the installed vLLM and rfork's entry point."""
     vllm = _installed_version("vllm")
     if vllm is None:
         yield Finding(Level.NOTE, "vLLM", f"not installed for {sys.executable}; only the loader needs it")

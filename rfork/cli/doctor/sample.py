@@ -40,7 +40,10 @@ class _TimedJournal(Journal):
 
 
 def read_sample(url: str, settings: Settings, card: str | None) -> tuple[str | None, str]:
-    """Gives the path and a summary. What lies on the seed's device lands on `card`. Raises ForkError."""
+    """Read a part of what a seed offers, and return the path that carried it and a summary.
+
+    What lies on the seed's device lands on `card`. It raises ForkError.
+    """
     with SwarmNode(settings, listen=False) as node:
         finder = Finder(node, journal := _TimedJournal(), only_from=[url])
         survey = finder.ask([url]).wait()

@@ -24,15 +24,15 @@ _OUTPUT_SHOWN = 300
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    """The findings of a transfer between two processes, on each installed transport that `settings` allow."""
-    # One at a time: each takes CUDA contexts on a card that may be serving.
+    """Return the findings of a transfer between two processes, on each installed transport that `settings` allow."""
+    # One at a time: each takes CUDA contexts on a GPU that may be serving.
     for transport in ("stream", *ENGINES) if settings.transport == "auto" else (settings.transport,):
         if is_installed(transport):
             yield from _try(transport, settings, None)
 
 
 def check_peer(settings: Settings, url: str) -> Iterator[Finding]:
-    """The findings of a read from that seed, on the transport that a replica with `settings` would take."""
+    """Return the findings of a read from that seed, on the transport that a replica with `settings` would take."""
     return _try(settings.transport, settings, url)
 
 

@@ -22,7 +22,7 @@ _Attempt = tuple[str, Callable[[], tuple[str | None, str]]]
 
 
 def _last_card() -> str | None:
-    """The trial's seed takes the first, so that two cards show the path between them."""
+    """The trial's seed takes the first, so that two GPUs show the path between them."""
     return f"cuda:{torch.cuda.device_count() - 1}" if torch.cuda.is_available() else None
 
 
@@ -74,7 +74,7 @@ def _from_a_peer(peer: str) -> Iterator[_Attempt]:
 def main(results: Path, peer: str | None = None) -> None:
     """Read from `peer`, or else from a second process on each device, and write the outcomes to `results`."""
     attempts = _from_a_peer(peer) if peer else _between_two_processes()
-    # Line by line, so that a crash on the card keeps the result for host memory.
+    # Line by line, so that a crash on the GPU keeps the result for host memory.
     with results.open("w", buffering=1) as file:
         for where, attempt in attempts:
             try:

@@ -13,7 +13,7 @@ _FIX = "Unless a canary or a rollout is under way, finish it with `rfork update`
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    """One finding for each name that replicas with `updates` serve."""
+    """Return one finding for each name that replicas with `updates` serve."""
     by_name: dict[str, list[ReplicaState]] = defaultdict(list)
     for seed in take_census(settings).seeds.values():
         if (replica := seed.status.replica) and replica.served_name:

@@ -26,7 +26,7 @@ _LONGEST_RENEWAL_PAUSE = 1
 
 
 class Announcer:
-    """Sends heartbeats and renews claims, on a thread that starts at first use. Only `flush` blocks."""
+    """`Announcer` sends heartbeats and renews claims, on a thread that starts at first use. Only `flush` blocks."""
 
     def __init__(self, settings: Settings, failover: Failover) -> None:
         self._failover = failover
@@ -87,7 +87,10 @@ class Announcer:
                 self._wake()
 
     def put_off_prompt_heartbeat(self, seconds: float) -> None:
-        """A look-up has shown that the planner has not restarted, and the next will come within this time."""
+        """Put off the heartbeat that the planner has asked for.
+
+        A look-up has shown that the planner has not restarted, and the next will come within this time.
+        """
         with self._changed:
             self._prompt_due = max(self._prompt_due, time.monotonic() + seconds)
 

@@ -32,7 +32,7 @@ _WAITERS_PAUSE_SECONDS = 1.45
 
 
 class Planner(Discovery):
-    """The discovery method that asks a planner for seeds, and lets it elect the storage reader."""
+    """`Planner` is the discovery method that asks a planner for seeds, and lets it elect the storage reader."""
 
     is_keyed = True
 
@@ -86,17 +86,19 @@ class Planner(Discovery):
         raise ForkError(Reason.DISCOVERY_FAILED, f"the list of seeds goes on after {_MAX_PAGES} pages")
 
     def age(self) -> float:
-        """Seconds since the planner started or lost its state, if it says."""
+        """Return the seconds since the planner started or lost its state, if it says."""
         return math.inf if (age := self._page("").age) is None else age
 
     @property
     def may_be_starting(self) -> bool:
-        """Whether it is down in a way that may soon end."""
+        """Return whether it is down in a way that may soon end."""
         return self._failover.is_down and self._failover.may_be_starting
 
-    def exchange_target(self, standing: GroupState) -> KeptTargets | None:
-        """Leave a group's target with the planner, and get those of its served name. None if it keeps none."""
-        kept = self._failover.call(lambda routes, deadline: routes.exchange_target(standing, deadline))
+    def exchange_target(self, group_state: GroupState) -> KeptTargets | None:
+        """Leave a group's target with the planner, and get those of its served name. It returns None if it
+        keeps none.
+        """
+        kept = self._failover.call(lambda routes, deadline: routes.exchange_target(group_state, deadline))
         if kept and kept.epoch != self._epoch:
             self._epoch = kept.epoch
             self._announcer.repeat()  # It may have restarted, and a command must find every replica.
@@ -109,7 +111,7 @@ class Planner(Discovery):
         self._announcer.report(KeptReport(id=load_id, url=url, report=report))
 
     def reports(self, pattern: str, page_size: int = MAX_REPORTS_A_PAGE) -> Iterator[KeptReport]:
-        """The kept reports whose host, address, model or version matches, the last to arrive first."""
+        """Return the kept reports whose host, address, model or version matches, the last to arrive first."""
         query = ReportQuery(of=pattern, limit=min(page_size, MAX_REPORTS_A_PAGE))
         for _ in range(_MAX_PAGES):
             page = self._report_page(query)

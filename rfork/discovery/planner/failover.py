@@ -57,7 +57,7 @@ class _Endpoint:
 
 
 class Failover:
-    """The configured planners as one: each call goes to the first that works."""
+    """`Failover` makes the configured planners one: each call goes to the first that works."""
 
     def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
         """`on_change` is called when a planner fails or returns: the next one asked may not know us."""
@@ -71,12 +71,12 @@ class Failover:
 
     @property
     def is_down(self) -> bool:
-        """Whether every planner has failed, and none is back yet."""
+        """Return whether every planner has failed, and none is back yet."""
         return all(endpoint.outage for endpoint in self._endpoints)
 
     @property
     def may_be_starting(self) -> bool:
-        """Whether none is frozen, which has cost its time-out already, and none refuses the token."""
+        """Return whether none is frozen, which has cost its timeout already, and none refuses the token."""
         hopeless = (Reason.STALLED, Reason.UNAUTHORIZED)
         return not any(e.outage and e.outage.reason in hopeless for e in self._endpoints)
 

@@ -20,14 +20,14 @@ _LEAST_LIFETIME = 1
 
 
 class Declined(ForkError):
-    """The planner works, but will not do this. It is no outage."""
+    """This error means that the planner works, but will not do this. It is no outage."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(Reason.DISCOVERY_FAILED, detail)
 
 
 class Routes(ABC):
-    """One planner, through one family of routes. Deadlines are on the monotonic clock."""
+    """`Routes` is the client of one planner, through one family of routes. Deadlines are on the monotonic clock."""
 
     longest_silence = math.inf
     """Seconds that may pass between heartbeats, whatever `heartbeat_interval` says."""
@@ -40,15 +40,15 @@ class Routes(ABC):
 
     @abstractmethod
     def find(self, identity: Identity, deadline: float) -> list[str]:
-        """URLs of the seeds worth asking for `identity`, best first."""
+        """Return the URLs of the seeds that are worth asking for `identity`, best first."""
 
     def find_again(self, identities: Sequence[Identity], deadline: float) -> list[str]:
-        """The same for any of several, each of which has been asked for before."""
+        """Do the same for any of several identities, each of which has been asked for before."""
         return [url for identity in identities for url in self.find(identity, deadline)]
 
     @abstractmethod
     def page(self, after: str, deadline: float) -> wire.Page:
-        """The page of all seeds that follows the cursor `after`."""
+        """Return the page of all seeds that follows the cursor `after`."""
 
     @abstractmethod
     def announce(self, status: Status, deadline: float) -> None:
@@ -69,12 +69,14 @@ class Routes(ABC):
     def keep_report(self, kept: wire.KeptReport, deadline: float) -> None:  # noqa: B027
         """Leave a report with the planner, if it keeps any."""
 
-    def exchange_target(self, standing: GroupState, deadline: float) -> KeptTargets | None:
-        """Leave a group's target with the planner, and get those of its served name. None if it keeps none."""
+    def exchange_target(self, group_state: GroupState, deadline: float) -> KeptTargets | None:
+        """Leave a group's target with the planner, and get those of its served name. It returns None if it
+        keeps none.
+        """
         return None
 
     def reports(self, query: wire.ReportQuery, deadline: float) -> wire.ReportPage:
-        """One page of the reports that it has kept."""
+        """Return one page of the reports that it has kept."""
         raise Declined(f"the planner at {self._url} keeps no reports: run rfork-planner")
 
     def _client(self, deadline: float) -> Client:
@@ -82,7 +84,7 @@ class Routes(ABC):
 
 
 def accepted(response: Response) -> Response:
-    """A 200 answer. Any other raises."""
+    """Return the response if its status is 200. Any other raises."""
     if response.status in (400, 413, 422, 429):
         raise Declined(f"HTTP {response.status}: {printable(response.body[:200].decode(errors='replace'))}")
     response.checked()
@@ -90,12 +92,12 @@ def accepted(response: Response) -> Response:
 
 
 class OwnRoutes(Routes):
-    """The client for rfork-planner's own, versioned routes."""
+    """`OwnRoutes` is the client for rfork-planner's own, versioned routes."""
 
     longest_silence: float = wire.PROMPT_SECONDS
 
     def are_spoken(self, deadline: float) -> bool:
-        """Whether the planner has these routes."""
+        """Return whether the planner has these routes."""
         response = self._client(deadline).request("GET", self._url, wire.HELLO_ROUTE)
         if response.status in (400, 404, 405, 501):
             return False
@@ -145,8 +147,8 @@ class OwnRoutes(Routes):
         response = self._client(deadline).request("GET", self._url, wire.REPORTS_ROUTE, query=asked)
         return accepted(response).parsed(wire.ReportPage)
 
-    def exchange_target(self, standing: GroupState, deadline: float) -> KeptTargets:
-        return self._post(TARGETS_ROUTE, standing, deadline).parsed(KeptTargets)
+    def exchange_target(self, group_state: GroupState, deadline: float) -> KeptTargets:
+        return self._post(TARGETS_ROUTE, group_state, deadline).parsed(KeptTargets)
 
     def _post(self, route: str, message: BaseModel, deadline: float) -> Response:
         return accepted(self._client(deadline).request("POST", self._url, route, body=message))

@@ -41,7 +41,10 @@ _SEEDS_TO_GIVE_UP = 2
 
 
 class Interrupted(Exception):
-    """The read was stopped for a faster seed, or because of another's failure. Its own seed is not to blame."""
+    """This error means that the read was stopped for a faster seed, or because of another's failure.
+
+    Its own seed is not to blame.
+    """
 
 
 @dataclass(eq=False)
@@ -61,7 +64,7 @@ class _Link:
 
 @dataclass(frozen=True)
 class Delivery:
-    """The chunks of one read, by the transport that carried them."""
+    """`Delivery` is the chunks of one read, by the transport that carried them."""
 
     peer: SeedConnection
     chunks: Chunks
@@ -75,7 +78,9 @@ class Delivery:
 
 
 class ReaderAgents:
-    """Reads over the process's engines and a `stream` agent of its own, which hold the payload being filled."""
+    """`ReaderAgents` reads over the process's engines and a `stream` agent of its own, which hold the payload being
+    filled.
+    """
 
     def __init__(self, transports: Transports) -> None:
         self._transports = transports
@@ -104,7 +109,7 @@ class ReaderAgents:
                 self._holds.popitem()[1].release()
 
     def choose(self, peer: SeedConnection, placement: Placement) -> str:
-        """The transport to read a seed over. Raises ForkError if it serves none that the setting allows."""
+        """Return the transport to read a seed over. It raises ForkError if it serves none that the setting allows."""
         ours = self._payload.ranges if self._payload else ()
         on_gpus = max(placement.devices, default=HOST) != HOST and any(device != HOST for *_, device in ours)
         return self._transports.choose(peer.url, placement.agents, list(self._given_up), on_gpus=on_gpus)
@@ -210,7 +215,7 @@ class ReaderAgents:
                 self._unload(self._links.pop(key))
 
     def close(self) -> None:
-        """Afterwards nothing writes to any payload."""
+        """Stop all reads. Afterwards nothing writes to any payload."""
         with self._lock:
             self._closed.set()
             self._payload = None

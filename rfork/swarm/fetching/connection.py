@@ -15,11 +15,14 @@ _HEARTBEAT = b"{}\n"
 
 
 class PlaceLost(ForkError):
-    """The seed has ended our lease. That is what it does to a reader that was away, and need not be its end."""
+    """This error means that the seed has ended our lease.
+
+    That is what it does to a reader that was away, and need not be its end.
+    """
 
 
 class SeedConnection:
-    """A connection to one seed that this process is reading from, or is queued at."""
+    """`SeedConnection` is a connection to one seed that this process is reading from, or is queued at."""
 
     def __init__(
         self,
@@ -70,7 +73,10 @@ class SeedConnection:
         self._exchange.abort()
 
     def has_lost_its_place(self, error: ForkError) -> bool:
-        """Whether the error is only the end of our lease. A read may be cut before the seed's word of it arrives."""
+        """Return whether the error is only the end of our lease.
+
+        A read may be cut before the seed's word of it arrives.
+        """
         has_lapsed = time.monotonic() > self._leased_until
         return isinstance(error, PlaceLost) or (has_lapsed and error.reason is Reason.TRANSFER_FAILED)
 

@@ -26,7 +26,7 @@ _MOST_REQUEST_BYTES = 64 << 20
 
 
 def packed(needs: Mask) -> str:
-    """A bit for each chunk, as an event holds them."""
+    """Return a bit for each chunk, as an event holds them."""
     return np.packbits(needs).tobytes().hex()
 
 
@@ -54,29 +54,29 @@ class Member:
 
     @property
     def takes_turns(self) -> bool:
-        """Whether turns are left to it, and chunks kept for it."""
+        """Return whether turns are left to it, and chunks kept for it."""
         return self.position is not None and not (self.stalled or self.too_slow)
 
     @property
     def is_done(self) -> bool:
-        """Whether it needs nothing more, and stays only for the others."""
+        """Return whether it needs nothing more, and stays only for the others."""
         return self.position is not None and self.position.chunk == len(self._needs)
 
     @property
     def claimed_bytes(self) -> int:
-        """What it is fetching from the origin, or from another host."""
+        """Return the bytes that it is fetching from the origin, or from another host."""
         return int(self._window.manifest.chunks.length[self._claims].sum())
 
     @property
     def request_bytes(self) -> int:
-        """How much to ask of it at once."""
+        """Return how much to ask of it at once."""
         # The first chunks may come in a burst, above the rate that it allows.
         rate = min(self.rate or 0, self.peer.pacer.rate or math.inf)
         by_rate = min(int(rate * _REQUEST_SECONDS), _MOST_REQUEST_BYTES)
         return max(by_rate, self._window.manifest.chunk_size)
 
     def hear(self, event: Event) -> None:
-        """Raises ForkError if the event does not fit the manifest."""
+        """Take in what the peer says. It raises ForkError if the event does not fit the manifest."""
         count, position = len(self._needs), event.position
         listed = position.claims + position.refused if position else []
         if max(listed, default=-1) >= count or (position and position.chunk > count):
@@ -96,7 +96,7 @@ class Member:
         self.heard = True
 
     def has(self, ids: Integers) -> Mask:
-        """Which of these chunks can be asked of it now."""
+        """Return which of these chunks can be asked of it now."""
         if self.is_seed:
             return self._window.manifest.digests.known[ids] & (self.peer.placement is not None)
         kept_from = self.position.kept_from if self.position else len(self._had)
@@ -104,11 +104,11 @@ class Member:
         return has & ~np.isin(ids, list(self.peer.overwritten)) if self.peer.overwritten else has
 
     def forgive(self) -> None:
-        """The time that we have waited for it was not its fault."""
+        """Forget the time that we have waited for it, which was not its fault."""
         self.delay, self.stalled, self.too_slow = 0, False, False
 
     def state(self, ids: Integers) -> ReaderState:
-        """Its part in the turns for these chunks."""
+        """Return its part in the turns for these chunks."""
         nothing = np.zeros(len(ids), bool)
         if not (self.takes_turns and self.position):
             return ReaderState(self.name, self.host, self.has(ids), nothing, nothing, nothing)
@@ -119,12 +119,12 @@ class Member:
         return ReaderState(self.name, self.host, self.has(ids), self._claims[ids], wants, reads)
 
     def first_needed(self) -> int:
-        """The next chunk that it needs of those that we do."""
+        """Return the next chunk that it needs of those that we do."""
         index = np.searchsorted(self._common, self.position.chunk if self.position else len(self._needs))
         return int(self._common[min(int(index), len(self._common) - 1)])
 
     def note_rate(self, nbytes: int, seconds: float) -> None:
-        """A request has succeeded. The harmonic mean forgets a burst at once."""
+        """Update the peer's rate after a request that has succeeded. The harmonic mean forgets a burst at once."""
         rate = nbytes / max(seconds, 1e-6)
         self.rate = 2 / (1 / (self.rate or rate) + 1 / rate)
 
@@ -146,7 +146,10 @@ _SETTLING_SECONDS = 3
 
 
 class ReaderGroup:
-    """The processes that read one checkpoint together, and the seeds that supply them. It is not thread-safe."""
+    """A reader group is the processes that read one checkpoint together, and the seeds that supply them.
+
+    It is not thread-safe.
+    """
 
     def __init__(self, window: Window, identity: Identity, transfer: Transfer) -> None:
         self.members: dict[SeedConnection, Member] = {}
@@ -166,17 +169,17 @@ class ReaderGroup:
 
     @property
     def seeds(self) -> list[Member]:
-        """Those that have every chunk."""
+        """Return the members that have every chunk."""
         return [member for member in self.members.values() if member.is_seed]
 
     @property
     def co_readers(self) -> list[Member]:
-        """Those that are reading too."""
+        """Return the members that are reading too."""
         return [member for member in self.members.values() if not member.is_seed]
 
     @property
     def is_settled(self) -> bool:
-        """Whether we know who else there is, and they know of us, so that no two take the same turn.
+        """Return whether we know who else there is, and they know of us, so that no two take the same turn.
 
         Each reader offers first and looks second, so of two that start at once, one sees the other.
         """

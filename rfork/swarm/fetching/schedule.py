@@ -34,7 +34,10 @@ class _Supplier:
 
 
 class Schedule:
-    """Each seed is asked for more as soon as it has delivered, so a slow one ends up with less."""
+    """A schedule decides which chunk to ask of which seed.
+
+    Each seed is asked for more as soon as it has delivered, so a slow one ends up with less.
+    """
 
     def __init__(self, chunks: Chunks, lanes: int, random: np.random.Generator) -> None:
         """`lanes` requests run at a time, though every seed may always have one."""
@@ -47,7 +50,7 @@ class Schedule:
         self._order = np.arange(len(chunks)) / max(len(chunks), 1)
 
     def want(self, ids: Integers) -> None:
-        """These chunks are to be fetched."""
+        """Mark these chunks as ones to fetch."""
         self._unassigned[ids] = True
 
     def add(self, seed: str) -> None:
@@ -62,7 +65,7 @@ class Schedule:
             del self._suppliers[seed]
 
     def has(self, seed: str, ids: Sequence[int]) -> None:
-        """A relay has these chunks."""
+        """Record that a relay has these chunks."""
         if (has := self._suppliers[seed].has) is not None:
             index = np.asarray(ids, np.int64)
             new = index[~has[index]]
@@ -70,22 +73,25 @@ class Schedule:
             self._relays_having[new] += 1
 
     def has_everything(self, seed: str) -> None:
-        """A seed is complete."""
+        """Record that a seed is complete."""
         supplier = self._suppliers[seed]
         if supplier.has is not None:
             self._relays_having -= supplier.has
             supplier.has = None
 
     def set_stripe(self, seed: str, place: int, readers: int) -> None:
-        """This reader's place among those of a complete seed."""
+        """Set this reader's place among those of a complete seed."""
         self._suppliers[seed].stripe = (place, max(readers, 1))
 
     def set_max_rate(self, seed: str, rate: float) -> None:
-        """What a seed allows this reader. Its first chunks may come in a burst, which says nothing of the rest."""
+        """Set the rate that a seed allows this reader.
+
+        Its first chunks may come in a burst, which says nothing of the rest.
+        """
         self._suppliers[seed].max_rate = rate
 
     def assign(self) -> list[tuple[str, Integers]]:
-        """The requests to start now. Relays go first, which spares the complete seeds."""
+        """Return the requests to start now. Relays go first, which spares the complete seeds."""
         requests = []
         ready = {seed: s for seed, s in self._suppliers.items() if not (s.recalled and s.requests)}
         eager = sorted(ready, key=lambda seed: (ready[seed].recalled, ready[seed].has is None))
@@ -98,7 +104,7 @@ class Schedule:
         return requests
 
     def recalls(self, seed: str, asked: Integers, seconds: float) -> bool:
-        """Whether to cancel a request that has run for so long, since an idle seed would be far quicker.
+        """Return whether to cancel a request that has run for so long, since an idle seed would be far quicker.
 
         Asking both at once would let the loser write over bytes that have been verified.
         """
@@ -117,7 +123,7 @@ class Schedule:
         return True
 
     def settle(self, seed: str, asked: Integers, failed: Integers, seconds: float) -> None:
-        """A request has ended, and nothing more can land from it."""
+        """Record that a request has ended, and that nothing more can land from it."""
         self._unassigned[failed] = True
         if (supplier := self._suppliers.get(seed)) is None:
             return
@@ -196,7 +202,10 @@ class Rings:
         self._rings = [sorted((_place(url, ring), url) for url in relays) for ring in range(RINGS)]
 
     def suppliers_of(self, reader: str) -> list[str]:
-        """The same, whichever other relays are known besides, as long as they are too many for a mesh."""
+        """Return the relays that this reader reads from.
+
+        They stay the same whichever other relays are known besides, as long as those are too many for a mesh.
+        """
         if len(self._rings[0]) <= MAX_MESH:
             others = [url for _, url in self._rings[0] if url != reader]
             if len(others) < MAX_MESH:

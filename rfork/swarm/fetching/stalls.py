@@ -11,7 +11,7 @@ from rfork.util.log import logger
 
 
 class StallDetector:
-    """Decides when a peer has stalled, so that its chunks can be given to other readers.
+    """`StallDetector` decides when a peer has stalled, so that its chunks can be given to other readers.
 
     All readers use the same timeout. So they agree on the moment, and each chunk goes to one of them.
     """
@@ -30,7 +30,10 @@ class StallDetector:
             self._longest_read = max(self._longest_read, seconds)
 
     def check(self, awaited: set[Member], *, starved: bool, could_read: bool) -> None:
-        """Raises ForkError if the consumer is `starved` and nothing has moved for too long."""
+        """Judge the peers that are awaited.
+
+        It raises ForkError if the consumer is `starved` and nothing has moved for too long.
+        """
         now = time.monotonic()
         # A process that was paused blames nobody for that time.
         if (step := now - self._checked_at) > self._settings.stall_timeout / 2:
@@ -51,7 +54,7 @@ class StallDetector:
             self._give_up(idle)
 
     def has_no_source(self) -> None:
-        """Nobody has the next chunk, or will read it. Raises ForkError, unless a co-reader may yet find a seed."""
+        """Nobody has the next chunk, or will read it. It raises ForkError, unless a co-reader may yet find a seed."""
         if (
             not self._group.co_readers
             or time.monotonic() - self._progressed_at > self._settings.stall_timeout

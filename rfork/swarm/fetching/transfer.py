@@ -40,7 +40,10 @@ _MAX_RECONNECTIONS = 3
 
 
 class Contradiction(ForkError):
-    """Two suppliers that were shown to hold the same bytes do not. What was read so far may be from either."""
+    """This error means that two suppliers that were shown to hold the same bytes do not.
+
+    What was read so far may be from either.
+    """
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ NOBODY = -1
 
 @dataclass(frozen=True)
 class ReaderState:
-    """What one reader has, is fetching, needs and could read, with one flag for each chunk."""
+    """`ReaderState` says what one reader has, is fetching, needs and could read, with one flag for each chunk."""
 
     name: str
     host: str
@@ -28,7 +28,7 @@ class ReaderState:
 
 @dataclass(frozen=True)
 class Turns:
-    """What one reader does about each of the chunks in question."""
+    """`Turns` says what one reader does about each of the chunks in question."""
 
     ask: dict[str, Mask]
     """What may be asked of each other reader."""
@@ -39,7 +39,10 @@ class Turns:
 
 
 def take_turns(blocks: Integers, ours: ReaderState, others: Sequence[ReaderState]) -> Turns:
-    """Hosts take turns at the origin, block by block, and so do the readers of a host at its link."""
+    """Decide what this reader does about each chunk.
+
+    Hosts take turns at the origin, block by block, and so do the readers of a host at its link.
+    """
     readers = sorted([ours, *others], key=lambda reader: (reader.host, reader.name))
     own = next(row for row, reader in enumerate(readers) if reader is ours)
     hosts = np.unique([reader.host for reader in readers], return_inverse=True)[1]

@@ -16,18 +16,18 @@ _MOST_BLOCK_BYTES = 16 << 20
 
 
 def window_bytes(total_bytes: int) -> int:
-    """How much of a payload of this size a reader holds, at most."""
+    """Return how much of a payload of this size a reader holds, at most."""
     return min(max(total_bytes // 16, _LEAST_BYTES), _MOST_BYTES)
 
 
 def outline_of(manifest: Manifest) -> str:
-    """Manifests that share it number their chunks alike."""
+    """Return a digest of a manifest's layout. Manifests that share it number their chunks alike."""
     sizes = [storage.nbytes for storage in manifest.storages]
     return digest_of([manifest.algorithm, manifest.chunk_size, sizes, list(manifest.arrays())])
 
 
 class Window(Payload):
-    """The chunks that a reader `needs`, in a ring: each overwrites those that lie `span` bytes before it.
+    """A window holds the chunks that a reader `needs` in a ring: each overwrites those that lie `span` bytes before it.
 
     The ring is registered once, however large the payload is. Its `ranges` are one for each chunk.
     """
@@ -66,11 +66,11 @@ class Window(Payload):
 
     @property
     def nbytes(self) -> int:
-        """Of all the chunks that are needed."""
+        """Return the size of all the chunks that are needed."""
         return int(self.offsets[-1])
 
     def reach(self, floor: int) -> int:
-        """The first chunk that cannot be fetched without overwriting `floor`, or a later one."""
+        """Return the first chunk that cannot be fetched without overwriting `floor`, or a later one."""
         return int(np.searchsorted(self.offsets[1:], self.offsets[floor] + self.span, "right"))
 
     def make_room(self, last: int) -> None:

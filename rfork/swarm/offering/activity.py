@@ -32,7 +32,9 @@ _Work = npt.NDArray[np.float64]
 
 
 class Activity:
-    """The work of the thread that creates it, of threads that start later, and of child processes."""
+    """`Activity` measures the work of the thread that creates it, of threads that start later, and of
+    child processes.
+    """
 
     def __init__(self, milestone: Callable[[], object] = lambda: None) -> None:
         """Any change of `milestone()` is progress too, however little work it took."""
@@ -46,7 +48,7 @@ class Activity:
         self._progressed_at = self._sampled_at = time.monotonic()
 
     def idle_seconds(self) -> float:
-        """For how long it is known to have made no progress. Nothing is measured while nobody asks."""
+        """Return for how long it is known to have made no progress. Nothing is measured while nobody asks."""
         with self._lock:
             if (now := time.monotonic()) - self._sampled_at >= _SAMPLE_SECONDS:
                 milestone, counters = self._milestone(), self._read_counters()

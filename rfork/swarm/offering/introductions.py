@@ -18,7 +18,10 @@ _LEAVE_ALONE_SECONDS = 600
 
 
 class Introductions(Discovery):
-    """Speaks when the offers of files change, and at each heartbeat for a seed that has restarted."""
+    """`Introductions` tells the seeds that `seeds` names of this process's files.
+
+    It speaks when the offers of files change, and at each heartbeat for a seed that has restarted.
+    """
 
     def __init__(self, settings: Settings, methods: Iterable[Discovery]) -> None:
         self._methods = [method for method in methods if isinstance(method, FixedSeed | DnsSeeds)]

@@ -23,7 +23,7 @@ _Add = Callable[[str, str, tuple[str, ...], _Samples], None]
 
 @dataclass
 class Totals:
-    """Sums over this process's loads."""
+    """`Totals` holds sums over this process's loads."""
 
     loads: Counter[tuple[str, ...]] = field(default_factory=Counter)
     phase_seconds: dict[tuple[str, ...], float] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class _Fixed(Collector):
 
 
 def render_metrics(status: Status, totals: Totals, sent_bytes: int) -> bytes:
-    """The answer to a scrape."""
+    """Return the answer to a scrape."""
     families: list[Metric] = []
 
     def add(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> None:

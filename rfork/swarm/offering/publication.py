@@ -28,7 +28,7 @@ MAX_READERS_AND_QUEUED = 1024
 
 @dataclass
 class Reader:
-    """A replica that reads a publication, or queues for it."""
+    """`Reader` is a replica that reads a publication, or queues for it."""
 
     id: str
     relay_url: str | None
@@ -37,7 +37,10 @@ class Reader:
 
 
 class Readers:
-    """First come, first served. A reader that stops renewing loses its place, so a frozen one blocks nobody."""
+    """`Readers` admits a publication's readers in the order of their arrival, and queues the rest.
+
+    A reader that stops renewing loses its place, so a frozen one blocks nobody.
+    """
 
     def __init__(self, limit: int, on_change: Callable[[], None]) -> None:
         self.limit = limit
@@ -67,24 +70,24 @@ class Readers:
         self._on_change()
 
     def renew(self, reader_id: str) -> bool:
-        """Extend a reader's lease. False if it has no place."""
+        """Extend a reader's lease. It returns False if it has no place."""
         found = [reader for reader in self.admitted if reader.id == reader_id]
         for reader in found:
             reader.renewed_at = time.monotonic()
         return bool(found)
 
     def relays(self) -> set[str]:
-        """The URLs of the readers that pass on what they have."""
+        """Return the URLs of the readers that pass on what they have."""
         return {reader.relay_url for reader in self.admitted + self.queued if reader.relay_url}
 
     def rings(self) -> Rings:
-        """Of those relays."""
+        """Return the rings that those relays form."""
         if self._rings[0] != (revision := self.revision):
             self._rings = revision, Rings(self.relays())
         return self._rings[1]
 
     def wait_until_gone(self, timeout: float) -> bool:
-        """Whether all admitted readers left in time."""
+        """Return whether all admitted readers left in time."""
         with self._changed:
             return self._changed.wait_for(lambda: not self.admitted, timeout)
 
@@ -103,7 +106,7 @@ _BUFFER_TIMEOUT_SECONDS = 10
 
 
 class PackedCopy:
-    """One registered buffer, with a copy of each segment that the engine was not given."""
+    """`PackedCopy` is one registered buffer, with a copy of each segment that the engine was not given."""
 
     def __init__(self, segments: Sequence[Segment], engine: SharedEngine) -> None:
         """Raises ForkError."""
@@ -143,7 +146,7 @@ _NOTICE_SECONDS = 1
 
 
 class Publication:
-    """A payload that peers can read, from `open` until `withdraw`."""
+    """`Publication` is a payload that peers can read, from `open` until `withdraw`."""
 
     def __init__(
         self, payload: Payload, model: str, rank: int, readers: Readers, on_change: Callable[[], None]
@@ -187,7 +190,7 @@ class Publication:
 
     @property
     def has_readers(self) -> bool:
-        """Whether any reader is admitted."""
+        """Return whether any reader is admitted."""
         return bool(self.readers.admitted)
 
     def redirect(self, transport: str, descriptor: str | None) -> None:
@@ -197,7 +200,7 @@ class Publication:
         self.placement = self.placement.model_copy(update={"agents": agents})
 
     def offer(self) -> Offer:
-        """As the seed's status lists it."""
+        """Return the offer, as the seed's status lists it."""
         return Offer(
             identity=self.manifest.identity,
             content_names=self.names.names,
@@ -218,11 +221,11 @@ class Publication:
 
     @property
     def segments(self) -> list[Segment]:
-        """Its memory. None is left once it is withdrawn."""
+        """Return its memory. None is left once it is withdrawn."""
         return list(self._pinned)
 
     def addresses_in_engine(self) -> list[int]:
-        """Of each segment, for a client that cannot use `stream`. Raises ForkError."""
+        """Return the address of each segment, for a client that cannot use `stream`. It raises ForkError."""
         with self._withdrawing:
             if self.withdrawn:
                 raise ForkError(Reason.WITHDRAWN, "the weights were withdrawn")
@@ -233,7 +236,10 @@ class Publication:
             return self._packed.addresses
 
     def check_in_place(self) -> bool:
-        """Holding a tensor does not stop `share_memory_` or `resize_` from freeing its memory. If so, withdraw."""
+        """Return whether the memory is still where it was.
+
+        Holding a tensor does not stop `share_memory_` or `resize_` from freeing its memory. If so, withdraw.
+        """
         if not self.complete or all(
             s.address == at for s, at in zip(self._pinned, self.placement.addresses, strict=False)
         ):
@@ -254,7 +260,10 @@ class Publication:
             self.on_withdrawal()
 
     def withdraw(self, drain_seconds: float = 0) -> bool:
-        """Let readers finish for a while, then stop. Afterwards the memory may change. True if none was cut off."""
+        """Let readers finish for a while, then stop.
+
+        Afterwards the memory may change. It returns True if none was cut off.
+        """
         self.stop_admitting()
         drained = self.readers.wait_until_gone(drain_seconds)
         with self._withdrawing:

@@ -51,7 +51,7 @@ _TAKEN_BACK = "the weights were put to sleep, updated or dropped"
 
 
 class Seeder:
-    """The state that a seed's routes serve."""
+    """A seeder holds all that one process offers and intends, which its routes serve."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Seeder:
 
     @seeding_failures_named()
     def publish(self, payload: Payload, model: str, rank: int = 0, *, complete: bool = True) -> Publication:
-        """Offer a payload, or, unless it is `complete`, its chunks as they arrive. Raises ForkError."""
+        """Offer a payload, or, unless it is `complete`, its chunks as they arrive. It raises ForkError."""
         if complete and payload.missing.any():
             raise ForkError(Reason.INCOMPLETE, "some chunks were never filled")
         with self._lock:
@@ -126,26 +126,26 @@ class Seeder:
         return publication
 
     def complete(self, publication: Publication) -> None:
-        """All chunks of a publication that was not complete have arrived."""
+        """Make a publication complete, now that all its chunks have arrived."""
         publication.readers.limit, publication.complete = self.settings.max_readers, True
         publication.names.complete_in_background(self._announce)
         self._announce()
 
     def offered(self, *, files: bool = False) -> list[Publication]:
-        """The publications of weights, or those of `files`, that admit readers."""
+        """Return the publications of weights, or those of `files`, that admit readers."""
         return [p for p in self.publications if not p.draining and p.holds_files == files]
 
     def is_ready(self) -> bool:
-        """What `/readyz` says."""
+        """Return what `/readyz` says."""
         return not self.draining and self.ready_when()
 
     @property
     def sent_bytes(self) -> int:
-        """Over `stream`. An engine's reads cannot be seen."""
+        """Return the bytes that were sent over `stream`. An engine's reads cannot be seen."""
         return self._stream.sent_bytes
 
     def status(self) -> Status:
-        """What peers are told."""
+        """Return what peers are told."""
         # Intents first: a claim ends after its offer begins, so one of the two is always seen.
         intents = dict(self._intents)
         return Status(
@@ -200,7 +200,7 @@ class Seeder:
         self.totals.add(report)
 
     def withdraw_all(self, drain_seconds: float = 0) -> bool:
-        """Withdraw every publication. True if no reader was cut off."""
+        """Withdraw every publication. It returns True if no reader was cut off."""
         deadline = time.monotonic() + drain_seconds
         publications = list(self.publications)
         for publication in publications:

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import FileManifest
-from rfork.discovery.local import Record, Registration
+from rfork.discovery.local import Registration, SeedRecord
 from rfork.errors import ForkError
 from rfork.net import rotation
 from rfork.payload import Payload
@@ -19,7 +19,10 @@ from rfork.util.log import logger
 
 
 class Signatures:
-    """A set that one of this process's keys signed gets a twin for each other key, on the same memory."""
+    """`Signatures` keeps caches usable while the cache key is rotated.
+
+    A set that one of this process's keys signed gets a twin for each other key, on the same memory.
+    """
 
     def __init__(self, seeder: Seeder) -> None:
         self._seeder = seeder
@@ -30,7 +33,7 @@ class Signatures:
         self._note_keys(offers_files=False)
 
     def refresh(self) -> None:
-        """Follow the keys and the sets on offer. Raises ForkError."""
+        """Follow the keys and the sets on offer. It raises ForkError."""
         twins = set(self._twins.values())
         originals = [p for p in self._seeder.offered(files=True) if p.complete and p not in twins]
         self._note_keys(offers_files=bool(originals))
@@ -71,10 +74,10 @@ _STOP_SECONDS = 5
 
 
 class Upkeep:
-    """Keeps the seed's record on this host, its engines' admissions, and its files' signatures up to date."""
+    """`Upkeep` keeps the seed's record on this host, its engines' admissions, and its files' signatures up to date."""
 
     def __init__(self, seeder: Seeder) -> None:
-        self._registration = Registration(Record(url=seeder.url, drain_secret=seeder.drain_secret))
+        self._registration = Registration(SeedRecord(url=seeder.url, drain_secret=seeder.drain_secret))
         self._signatures = Signatures(seeder)
         self._security = seeder.settings.security
         self._admissions = seeder.admissions

@@ -16,7 +16,7 @@ _MAX_INTRODUCTIONS = 4 * MAX_PEERS
 
 
 class Watch:
-    """What one reader has been told of a publication."""
+    """A watch is the stream of events that one reader of a publication is sent."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Watch:
         self._revision = -1
 
     async def lines(self, heartbeat_seconds: float) -> AsyncIterator[bytes]:
-        """Events, until the reader hangs up or stops renewing."""
+        """Yield events until the reader hangs up or stops renewing."""
         publication, reader, lease = self._publication, self._reader, self._settings.stall_timeout
         publication.readers.join(reader)
         try:

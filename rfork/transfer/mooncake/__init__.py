@@ -1,4 +1,4 @@
-"""The Mooncake back end."""
+"""The Mooncake backend."""
 
 from rfork.transfer.mooncake.agent import MooncakeAgent, describe_stock_engine
 

@@ -1,4 +1,4 @@
-"""The Mooncake back end: RDMA where there is a device, else TCP."""
+"""The Mooncake backend: RDMA where there is a device, else TCP."""
 
 import uuid
 from bisect import bisect_right
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from rfork.errors import ForkError, SettingsError
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.descriptor import Descriptor
-from rfork.transfer.mooncake.engine import Engine
+from rfork.transfer.mooncake.engine import MooncakeEngine
 from rfork.transfer.ranges import RangeSet, RegionTable
 from rfork.transfer.status import PolledStatus, TransferStatus
 from rfork.transfer.types import (
@@ -96,12 +96,12 @@ class _Status(PolledStatus):
 
 
 class MooncakeAgent(TransferAgent):
-    """A transfer agent on the Mooncake Transfer Engine."""
+    """`MooncakeAgent` is a transfer agent on the Mooncake Transfer Engine."""
 
     backend = "mooncake"
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
-        self.engine = Engine(config)
+        self.engine = MooncakeEngine(config)
         self.in_flight: set[int] = set()
         self.seams: list[int] = []
         self._regions = RegionTable()
@@ -167,7 +167,7 @@ class MooncakeAgent(TransferAgent):
 
 
 def describe_stock_engine(session: str, registered: list[MemoryDescs]) -> AgentDesc:
-    """A descriptor for a Mooncake engine that runs no agent, such as an RFork seed's."""
+    """Return a descriptor for a Mooncake engine that runs no agent, such as an RFork seed's."""
     descriptor = Descriptor(
         backend=MooncakeAgent.backend,
         agent_id=uuid.uuid4().hex,

@@ -35,7 +35,7 @@ _announced = threading.Event()
 
 
 def import_engine(*, ipv6: bool = False) -> Any:
-    """Mooncake's native module. Raises TransferError, with what to install, if it does not import."""
+    """Import Mooncake's native module. It raises TransferError, with what to install, if it does not import."""
     # It reads these once, as it is imported.
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
     os.environ.setdefault("MC_HANDSHAKE_MAX_LENGTH", str(_HANDSHAKE_BYTES))
@@ -95,8 +95,8 @@ def _parse_session(session: str) -> tuple[str, int]:
         ) from error
 
 
-class Engine:
-    """A started Mooncake TransferEngine. Peers reach it at `session`."""
+class MooncakeEngine:
+    """`MooncakeEngine` is a started Mooncake TransferEngine. Peers reach it at `session`."""
 
     def __init__(self, config: AgentConfig) -> None:
         address, _ = _parse_session(join_host_port(config.host, 1))
@@ -195,14 +195,14 @@ class Engine:
         return None
 
     def check_reaches(self, kind: MemoryType) -> None:
-        """Raises TransferError if this wheel cannot."""
+        """Raise TransferError if this build of Mooncake cannot reach that peer."""
         if kind is MemoryType.VRAM and not self._supports_cuda:
             raise _unavailable(
                 "this Mooncake wheel cannot reach VRAM: install rfork's extra `mooncake` or `mooncake-cuda13`"
             )
 
     def register(self, kind: MemoryType, regions: list[MemoryDesc], present: int) -> None:
-        """Register all of `regions` or none, beside so many that are `present`. Raises TransferError."""
+        """Register all of `regions` or none, beside so many that are `present`. It raises TransferError."""
         self._check_handshake(present + len(regions))
         with self.in_use():
             for device in {region.device_id for region in regions}:
@@ -216,7 +216,7 @@ class Engine:
                     )
 
     def deregister(self, regions: list[MemoryDesc]) -> None:
-        """Regions as they were registered. Raises TransferError."""
+        """Deregister regions, exactly as they were registered. It raises TransferError."""
         with self.in_use():
             if self._native.batch_unregister_memory([region.addr for region in regions]):
                 raise TransferError("Mooncake could not deregister memory: close the agent before freeing it")
@@ -239,16 +239,16 @@ class Engine:
             )
 
     def admit(self, session: str) -> Callable[[], None]:
-        """Let a peer that is to be read call back, as it may to set up a queue pair. Returns what undoes that."""
+        """Let a peer that is to be read call back, as it may to set up a queue pair. It returns what undoes that."""
         return self._admissions.admit(_parse_session(session)[0]) if self._admissions else lambda: None
 
     def in_use(self) -> AbstractContextManager[None]:
-        """Holds `stop` off. Call `native` only inside, and keep no reference to it."""
+        """Hold `stop` off while the block runs. Call `native` only inside, and keep no reference to it."""
         return self._gate.passage()
 
     @property
     def native(self) -> Any:
-        """Mooncake's own object. Use it only inside `in_use`."""
+        """Return Mooncake's own object. Use it only inside `in_use`."""
         return self._native
 
     def contact(self, session: str, timeout: float) -> None:

@@ -19,14 +19,14 @@ class _String(ctypes.Structure):
 
 
 class Exports:
-    """For one started engine."""
+    """`Exports` calls the methods of one started Mooncake engine that its Python module lacks."""
 
     def __init__(self, module: Any, native: Any) -> None:
         self._library = ctypes.CDLL(module.__file__)
         self._engine = ctypes.c_void_p(native.get_engine_ptr())
 
     def has_transport(self, protocol: str) -> bool | None:
-        """Whether the engine installed it. None if this build does not say."""
+        """Return whether the engine installed it. It returns None if this build does not say."""
         found = self._call(_GET_TRANSPORT, protocol)
         return None if found is None else bool(found)
 

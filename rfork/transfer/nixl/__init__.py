@@ -1,3 +1,3 @@
-"""The NIXL back end."""
+"""The NIXL backend."""
 
 from rfork.transfer.nixl.agent import NixlAgent as NixlAgent

@@ -1,4 +1,4 @@
-"""The NIXL back end, on UCX: RDMA where there is a device, a direct copy on one host, else TCP."""
+"""The NIXL backend, on UCX: RDMA where there is a device, a direct copy on one host, else TCP."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,7 @@ from rfork.transfer import cuda
 from rfork.transfer.base import TransferAgent
 from rfork.transfer.descriptor import Descriptor
 from rfork.transfer.hardware import machine_id, rdma_devices
-from rfork.transfer.nixl.engine import Batch, Engine, Rows
+from rfork.transfer.nixl.engine import Batch, NixlEngine, Rows
 from rfork.transfer.nixl.lanes import Lanes
 from rfork.transfer.nixl.metadata import Metadata, decode, encode
 from rfork.transfer.ranges import RangeSet, Regions, RegionTable
@@ -76,7 +76,7 @@ def _on_device(descs: MemoryDescs) -> AbstractContextManager[None]:
 class _Window:
     """A transfer that the peer's software takes no part in, so many batches may be in flight."""
 
-    def __init__(self, engine: Engine, remote: _Remote, batches: Iterator[Batch]) -> None:
+    def __init__(self, engine: NixlEngine, remote: _Remote, batches: Iterator[Batch]) -> None:
         self._engine = engine
         self._remote = remote
         self._waiting = deque(batches)
@@ -109,14 +109,14 @@ class _Status(PolledStatus):
 
 
 class NixlAgent(TransferAgent):
-    """A transfer agent on NIXL's UCX back end."""
+    """`NixlAgent` is a transfer agent on NIXL's UCX backend."""
 
     backend = "nixl"
     refuses_deregistered = False
     joins_connections = True
 
     def __init__(self, config: AgentConfig, registrar: Mapping[str, AgentDesc] | None = None) -> None:
-        self._engine = Engine(config)
+        self._engine = NixlEngine(config)
         self._own = RegionTable()
         self._on_nics: frozenset[MemoryType] = frozenset()
         # By the descriptor's identity: one peer may be loaded under two names.

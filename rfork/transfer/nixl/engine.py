@@ -24,7 +24,7 @@ from rfork.transfer.types import AgentConfig, MemoryDesc, MemoryType, TransferEr
 
 
 class WorkerSockets:
-    """The listening sockets of one UCX worker, and the connections that they accepted."""
+    """`WorkerSockets` holds the listening sockets of one UCX worker, and the connections that they accepted."""
 
     def __init__(self, earlier: set[Endpoint], worker_address: bytes) -> None:
         """The listeners that are not in `earlier`, and whose ports the worker's address holds."""
@@ -87,7 +87,7 @@ _WITHOUT_TCP = {"TLS": "^tcp", "MM_ERROR_HANDLING": "y"}
 
 
 def import_engine() -> Any:
-    """The bindings: the wrapper over them spins a core, and unpickles."""
+    """Import NIXL's bindings. The wrapper over them spins a core, and unpickles."""
     # One process cannot load both builds. Take the one that is loaded, else the one for torch's CUDA.
     cuda = getattr(sys.modules.get("torch.version"), "cuda", None) or "13"
     packages = sorted(
@@ -107,7 +107,7 @@ def import_engine() -> Any:
 
 
 def segment_bytes() -> int:
-    """The most that one TCP message carries, either way. A larger one overruns the receiver's buffer."""
+    """Return the most that one TCP message carries, either way. A larger one overruns the receiver's buffer."""
     sizes = []
     for name in ("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"):
         match = re.fullmatch(r"(\d+)([km]?)b?", os.getenv(name, _SEGMENT).lower())
@@ -152,7 +152,7 @@ def _backend_parameters(config: AgentConfig) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Batch:
-    """One request to NIXL. No row crosses the edge of a registered region."""
+    """`Batch` is one request to NIXL. No row crosses the edge of a registered region."""
 
     op: TransferOp
     local_type: MemoryType
@@ -161,8 +161,8 @@ class Batch:
     remote: Rows
 
 
-class Engine:
-    """A native NIXL agent, whose errors are raised as TransferErrors."""
+class NixlEngine:
+    """`NixlEngine` is a native NIXL agent, whose errors are raised as TransferErrors."""
 
     def __init__(self, config: AgentConfig) -> None:
         self._module = module = import_engine()
@@ -224,26 +224,28 @@ class Engine:
             self._native.deregisterMem(self._region_list(kind, regions))
 
     def describe(self) -> bytes:
-        """NIXL's metadata for this agent and its registered memory."""
+        """Return NIXL's metadata for this agent and its registered memory."""
         with self._calling("describe this agent"):
             return bytes(self._native.getLocalMD())
 
     def load(self, metadata: Metadata) -> str:
-        """Returns a new name each time: NIXL would merge two loads of one name, and keep stale keys."""
+        """Load a peer, and return a new name for it each time: NIXL would merge two loads of one name, and keep stale
+        keys.
+        """
         name = f"peer-{uuid.uuid4().hex}"
         with self._calling("load a peer (it may be gone, or on no network of ours)"):
             self._native.loadRemoteMD(metadata.named(name))
         return name
 
     def unload(self, name: str) -> None:
-        """A peer with unfinished transfers stays until `stop`: UCX would go on using its freed keys."""
+        """Forget a peer. A peer with unfinished transfers stays until `stop`: UCX would go on using its freed keys."""
         if not any(peer == name for _, peer in self._unfinished.copy().values()):
             # NIXL forgets a disconnected peer by itself.
             with suppress(TransferError), self._calling("forget a peer"):
                 self._native.invalidateRemoteMD(name)
 
     def unfinished(self) -> list[Batch]:
-        """The batches that were started and not seen to succeed. They may still touch memory."""
+        """Return the batches that were started and not seen to succeed. They may still touch memory."""
         return [batch for batch, _ in self._unfinished.copy().values()]
 
     def _request(self, batch: Batch, peer: str) -> int:
@@ -256,7 +258,10 @@ class Engine:
         return handle
 
     def outruns_tcp(self, batch: Batch, peer: str) -> bool:
-        """Moves nothing. UCX's estimate is the only sign that NIXL gives of the path it will take."""
+        """Return whether NIXL would use a faster path than TCP for this batch.
+
+        It moves nothing. UCX's estimate is the only sign that NIXL gives of the path it will take.
+        """
         with self._calling("rate the path to a peer"):
             handle = self._request(batch, peer)
             try:
@@ -268,7 +273,7 @@ class Engine:
         )
 
     def start(self, batch: Batch, peer: str) -> int | None:
-        """The handle to poll, or None if the batch is done: on one host, this call makes the copy."""
+        """Start a batch. Return the handle to poll, or None if it is done: on one host, this call makes the copy."""
         with self._calling("start a transfer"):
             handle = self._request(batch, peer)
             self._unfinished[handle] = (batch, peer)

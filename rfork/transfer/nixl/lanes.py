@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rfork.transfer.nixl.engine import Batch, Engine
+from rfork.transfer.nixl.engine import Batch, NixlEngine
 from rfork.transfer.nixl.metadata import Metadata
 from rfork.transfer.types import TransferError
 
@@ -19,15 +19,18 @@ _LANES = 4
 
 @dataclass
 class Ticket:
-    """One transfer's place in a peer's queue: how many of its batches are left."""
+    """`Ticket` is one transfer's place in a peer's queue: how many of its batches are left."""
 
     left: int
 
 
 class Lanes:
-    """One peer's queue. Whoever waits advances all of it, so a transfer that nobody waits for blocks no other."""
+    """`Lanes` is one peer's queue.
 
-    def __init__(self, engine: Engine, metadata: Metadata) -> None:
+    Whoever waits advances all of it, so a transfer that nobody waits for blocks no other.
+    """
+
+    def __init__(self, engine: NixlEngine, metadata: Metadata) -> None:
         self._engine = engine
         self._metadata = metadata
         self._lock = threading.Lock()
@@ -39,14 +42,14 @@ class Lanes:
         self.names = [engine.load(metadata)]
 
     def add(self, batches: Iterable[Batch]) -> Ticket:
-        """Each batch is one row, of at most a segment."""
+        """Queue a transfer's batches. Each batch is one row, of at most a segment."""
         pieces = list(batches)
         ticket = Ticket(len(pieces))
         self._waiting.extend([(piece, ticket) for piece in pieces])
         return ticket
 
     def advance(self, ticket: Ticket) -> int:
-        """Move the queue on, and give the ticket's batches left. Raises TransferError if they cannot finish."""
+        """Move the queue on, and give the ticket's batches left. It raises TransferError if they cannot finish."""
         with self._lock:
             try:
                 if ticket.left and self._failure is None:

@@ -82,7 +82,7 @@ def _region(raw: bytes) -> tuple[MemoryDesc, bool]:
 
 @dataclass(frozen=True)
 class Metadata:
-    """A NIXL agent's metadata, parsed: its worker's address and its registered regions."""
+    """`Metadata` is a NIXL agent's metadata, parsed: its worker's address and its registered regions."""
 
     address: bytes
     """Of the UCX worker. Its layout is UCX's secret, so only the checksum guards it."""
@@ -93,7 +93,7 @@ class Metadata:
 
     @classmethod
     def parse(cls, raw: bytes) -> "Metadata":
-        """Check and parse what NIXL serialised. Raises TransferError if it is malformed."""
+        """Check and parse what NIXL serialised. It raises TransferError if it is malformed."""
         fields = _Fields(raw)
         fields.take(b"Agent")
         after_name = raw[fields.offset :]
@@ -119,18 +119,18 @@ class Metadata:
         return cls(address, regions, frozenset(on_nics), after_name)
 
     def named(self, name: str) -> bytes:
-        """What NIXL loads, as the agent `name`."""
+        """Return what NIXL loads, as the agent `name`."""
         return _HEADER + b"Agent" + _SIZE.pack(len(name)) + name.encode() + b"|" + self._after_name
 
 
 def encode(raw: bytes, segment_bytes: int) -> str:
-    """NIXL's metadata and our TCP segment size, as text with a checksum."""
+    """Return NIXL's metadata and our TCP segment size, as text with a checksum."""
     body = _SIZE.pack(segment_bytes) + raw
     return base64.b64encode(body + _checksum(body)).decode()
 
 
 def decode(text: str) -> tuple[Metadata, int]:
-    """The metadata and segment size that `encode` was given. Raises TransferError if they are damaged."""
+    """Return the metadata and segment size that `encode` was given. It raises TransferError if they are damaged."""
     try:
         sealed = base64.b64decode(text.encode(), validate=True)
     except binascii.Error:

@@ -1,3 +1,3 @@
-"""The `stream` back end, which needs only sockets."""
+"""The `stream` backend, which needs only sockets."""
 
 from rfork.transfer.stream.agent import StreamAgent as StreamAgent

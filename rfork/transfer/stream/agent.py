@@ -1,4 +1,4 @@
-"""The `stream` back end: ranged reads over sockets. Read-only, authenticated and cancellable."""
+"""The `stream` backend: ranged reads over sockets. Read-only, authenticated and cancellable."""
 
 import itertools
 import struct
@@ -51,7 +51,7 @@ class _Status(TransferStatus):
 
 
 class StreamAgent(TransferAgent):
-    """A transfer agent that reads over TCP or TLS sockets, and needs no native engine."""
+    """`StreamAgent` is a transfer agent that reads over TCP or TLS sockets, and needs no native engine."""
 
     backend = "stream"
     operations = frozenset({TransferOp.READ})

@@ -28,7 +28,7 @@ _by_size = attrgetter("size")
 class _Buffer:
     address: int
     size: int
-    copied: cuda.Event
+    copied: cuda.CudaEvent
     used: int = 0
 
     @property
@@ -44,7 +44,7 @@ class _Pool:
         self.uploads = cuda.CopyStream(device, to_device=True)
         starts = itertools.accumulate(_BUFFER_SIZES, initial=cuda.allocate_pinned(sum(_BUFFER_SIZES), device))
         self._free = [
-            _Buffer(start, size, cuda.Event(device))
+            _Buffer(start, size, cuda.CudaEvent(device))
             for start, size in zip(starts, _BUFFER_SIZES, strict=False)
         ]
         self._returned = threading.Condition()

@@ -1,1 +1,1 @@
-"""What vLLM reads before a worker exists: a hub model's small files, and its own notes on model classes."""
+"""What vLLM reads before a worker exists: a Hub model's small files, and its own notes on model classes."""

@@ -1,4 +1,4 @@
-"""One configuration of an engine, for which peers stand in for the hub and for vLLM's inspection."""
+"""One configuration of an engine, for which peers stand in for the Hub and for vLLM's inspection."""
 
 import json
 import time
@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from vllm.config import ModelConfig
 
 from rfork.caches.install import install
-from rfork.checkpoint.hub.record import Record
+from rfork.checkpoint.hub.record import CommitRecord
 from rfork.checkpoint.hub.revisions import Revision
 from rfork.checkpoint.hub.snapshots import has_cached_weights
 from rfork.checkpoint.hub.stand_in import stand_in_for
@@ -37,7 +37,10 @@ _Info = TypeVar("_Info")
 
 
 class FrontEnd:
-    """It joins the swarm only for what it lacks, and offers nothing: its workers do."""
+    """`FrontEnd` lets peers stand in for the Hub while one engine is configured.
+
+    It joins the swarm only for what it lacks, and offers nothing: its workers do.
+    """
 
     def __init__(self, engine_args: Any) -> None:
         self._settings = settings = settings_of(engine_args)
@@ -49,7 +52,7 @@ class FrontEnd:
         self._info_outcomes: list[CacheOutcome] = []
 
     def prepare_arguments(self, args: Any) -> None:
-        """Offline, vLLM takes a hub id for its snapshot folder. With peers to stand in for the hub, the id stays.
+        """Offline, vLLM takes a Hub id for its snapshot directory. With peers to stand in for the Hub, the id stays.
 
         So the model is configured as online, and vLLM's keys for compiled code are those of online replicas.
         """
@@ -62,7 +65,7 @@ class FrontEnd:
                     continue
                 revision = revision or (None if _revision(name, None).cached() else args.revision)
             hub = self._obtain(_revision(name, revision))
-            if was_offline and hub and (has_cached_weights(hub) or not Record.read(hub)):
+            if was_offline and hub and (has_cached_weights(hub) or not CommitRecord.read(hub)):
                 setattr(args, field, str(hub.snapshot))
             self._obtain_code(name, hub, args)
 
@@ -85,7 +88,7 @@ class FrontEnd:
         return self.model_info(model._get_cache_filename(), module_hash, lambda: original(model, module_hash))
 
     def model_info(self, name: str, module_hash: str, read: Callable[[], _Info | None]) -> _Info | None:
-        """What `read` gives, after a peer's file has been installed if there is none."""
+        """Return what `read` gives, after a peer's file has been installed if there is none."""
         self._model_infos[name] = module_hash
         started, cache, outcome = time.monotonic(), model_info_cache(name), CacheOutcome(source="local")
         if (info := read()) is None:
@@ -104,7 +107,7 @@ class FrontEnd:
         return info
 
     def summary(self) -> Summary:
-        """For the workers."""
+        """Return what the workers need to know."""
         each = {"model_files": list(self._files.outcomes.values()), "model_info": self._info_outcomes}
         is_off = self._settings.caches == "off"
         return Summary(

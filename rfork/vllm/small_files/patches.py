@@ -17,7 +17,7 @@ _put_off: set[str] = set()
 
 
 def is_hub_id(name: object) -> bool:
-    """Whether vLLM would ask the Hugging Face Hub for it."""
+    """Return whether vLLM would ask the Hugging Face Hub for it."""
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils._validators import validate_repo_id
     from vllm import envs
@@ -33,7 +33,7 @@ def is_hub_id(name: object) -> bool:
 
 
 def snapshot_path(original: Callable[..., str], name: str, *args: Any, **kwargs: Any) -> str:
-    """Offline, `EngineArgs` looks a hub id up in the cache at once. `configure` does so, after asking peers.
+    """Offline, `EngineArgs` looks a Hub id up in the cache at once. `configure` does so, after asking peers.
 
     `EngineArgs` may be loading this plugin at that very moment, so its own method cannot be patched. To log
     the arguments, `vllm.LLM` then makes a second one that has only the model.
@@ -45,7 +45,7 @@ def snapshot_path(original: Callable[..., str], name: str, *args: Any, **kwargs:
 
 
 def configure(original: Callable[..., "VllmConfig"], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around `EngineArgs.create_engine_config`."""
+    """Wrap `EngineArgs.create_engine_config`, so that peers supply the small files."""
     _put_off.clear()
     if obstacle := versions.unsupported(Feature.SMALL_FILES):
         logger.warning("rfork: small files are not taken from peers: %s", obstacle.detail)
@@ -63,7 +63,7 @@ def configure(original: Callable[..., "VllmConfig"], engine_args: Any, *args: An
 
 
 def hub_client() -> object:
-    """In place of the client that vLLM keeps for the Hub."""
+    """Return a client to use in place of the one that vLLM keeps for the Hub."""
     from rfork.vllm.small_files.recorded_hub import RecordedHub
 
     return RecordedHub(library_name="vllm", library_version=versions.vllm_version())

@@ -11,7 +11,7 @@ from huggingface_hub import HfApi, constants
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 from huggingface_hub.utils._safetensors import SafetensorsFileMetadata, TensorInfo
 
-from rfork.checkpoint.hub.record import Record, header_path
+from rfork.checkpoint.hub.record import CommitRecord, header_path
 from rfork.checkpoint.hub.requests import HubDown, as_outage, needs_hub, patiently
 from rfork.checkpoint.hub.revisions import Revision
 from rfork.checkpoint.hub.small_files import read_header
@@ -23,7 +23,10 @@ _Result = TypeVar("_Result")
 
 
 class RecordedHub(HfApi):
-    """vLLM picks a format by the listing, and dtypes, tied heads and quantized layers by the headers."""
+    """This client answers from the cache what that knows of a commit.
+
+    vLLM picks a format by the listing, and dtypes, tied heads and quantized layers by the headers.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -54,7 +57,10 @@ class RecordedHub(HfApi):
         return self._insist(partial(super().parse_safetensors_file_metadata, repo_id, filename, **options))
 
     def snapshot_download(self, repo_id: str, **options: Any) -> Any:
-        """A start that has skipped an outage waits for its end here, if it needs weights or an adapter after all."""
+        """Download a snapshot.
+
+        A start that has skipped an outage waits for its end here, if it needs weights or an adapter after all.
+        """
         download = partial(super().snapshot_download, repo_id, **options)
         if _is_downloaded(repo_id, options):
             return download()
@@ -93,7 +99,7 @@ def _names(repository: str, options: dict[str, Any]) -> Collection[str] | None:
     if (hub := _commit(repository, options)) is None:
         return None
     if constants.HF_HUB_OFFLINE:
-        return record.files if (record := Record.read(hub)) else None
+        return record.files if (record := CommitRecord.read(hub)) else None
     return known_names(hub)
 
 

@@ -17,7 +17,7 @@ _WORST_FIRST = ("off", "origin", "peer", "local")
 
 
 class Summary(BaseModel):
-    """Of one front end's configuration."""
+    """A summary is what one front end tells its workers of the files that it needed."""
 
     commits: list[tuple[str, str, str]] = []
     """Each repository that was needed, with its revision and the commit that this meant."""
@@ -30,17 +30,17 @@ class Summary(BaseModel):
 
     @classmethod
     def of(cls, load_config: "LoadConfig") -> Self:
-        """An empty one for a configuration that no front end made."""
+        """Return the summary in a load config, or an empty one if no front end made that."""
         return cls.model_validate_json((load_config.model_loader_extra_config or {}).get(SUMMARY_KEY, "{}"))
 
     def attach(self, load_config: "LoadConfig") -> None:
-        """Leaves the caller's own dictionary as it is."""
+        """Put the summary into a load config, and leave the caller's own dictionary as it is."""
         given = load_config.model_loader_extra_config or {}
         load_config.model_loader_extra_config = {**given, SUMMARY_KEY: self.model_dump_json()}
 
 
 def combined(outcomes: list[CacheOutcome]) -> CacheOutcome:
-    """The source of the one that cost most, and the amounts of all."""
+    """Return the source of the one that cost most, and the amounts of all."""
     worst = min(outcomes, key=lambda outcome: _WORST_FIRST.index(outcome.source))
     amounts = {
         "seconds": sum(outcome.seconds for outcome in outcomes),

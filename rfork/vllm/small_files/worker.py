@@ -27,7 +27,10 @@ _offering: WeakSet[Seeder] = WeakSet()
 
 
 def follow_front_end(config: VllmConfig) -> None:
-    """Under Ray, a worker may be on a host that has no front end, and so an empty cache."""
+    """Fetch the front end's small files if they are missing here.
+
+    Under Ray, a worker may be on a host that has no front end, and so an empty cache.
+    """
     summary, settings = Summary.of(config.load_config), settings_of(config.load_config)
     stand_in_for(summary.commits, settings.stall_timeout, is_hub_down=summary.is_hub_down)
     if summary.is_offline:
@@ -44,7 +47,10 @@ def follow_front_end(config: VllmConfig) -> None:
 
 
 def offer_files(summary: Summary, seeder: Seeder, token: Token) -> None:
-    """In the background. The first replica may have headers and a few files to download."""
+    """Offer the front end's small files, in the background.
+
+    The first replica may have headers and a few files to download.
+    """
     if seeder.settings.caches != "off" and seeder not in _offering:
         _offering.add(seeder)
         threads.start("files", _offer, summary, seeder, token)

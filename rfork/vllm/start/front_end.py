@@ -21,13 +21,16 @@ _imported_at = [hooks.LOADED_AT]
 
 
 def stages_so_far() -> list[tuple[str, float]]:
-    """With no front end among its ancestors, as under Ray, a worker's start is that of its own process."""
+    """Return the stages of this start so far, each with the time at which it began.
+
+    With no front end among its ancestors, as under Ray, a worker's start is that of its own process.
+    """
     inherited = json.loads(os.environ.get(_VARIABLE, "[]"))
     return [(name, began) for name, began in inherited] or [("imports", process_started_at())]
 
 
 def configure(create_engine_config: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around `EngineArgs.create_engine_config`, which only a front end calls."""
+    """Note the stages so far around `EngineArgs.create_engine_config`, which only a front end calls."""
     stages = [("config", time.time())]
     if _imported_at:
         stages = [("imports", process_started_at()), ("config", _imported_at.pop())]
@@ -36,14 +39,14 @@ def configure(create_engine_config: Callable[..., Any], engine_args: Any, *args:
 
 
 def launch(start_engines: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Around the start of the engines' processes."""
+    """Note a new stage around the start of the engines' processes."""
     if _VARIABLE in os.environ:
         os.environ[_VARIABLE] = json.dumps([*stages_so_far(), ("imports", time.time())])
     start_engines(*args, **kwargs)
 
 
 async def serve(serve_http: Callable[..., Awaitable[Any]], app: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around the start of the HTTP server: tell the workers, which hold the reports."""
+    """Tell the workers, which hold the reports, that the HTTP server starts."""
     if _VARIABLE in os.environ:
         from rfork.vllm.engine_hooks import drain_before_shutdown
 

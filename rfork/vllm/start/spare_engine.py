@@ -103,7 +103,7 @@ _spares: list[_Spare] = []
 
 
 def serve(command: Callable[..., None], arguments: Namespace, *args: Any, **kwargs: Any) -> None:
-    """Around `vllm serve`. A user who names a start method gets that one."""
+    """Fork a spare process before `vllm serve` runs. A user who names a start method gets that one."""
     if (
         getattr(arguments, "load_format", None) != LOAD_FORMAT
         or "VLLM_WORKER_MULTIPROC_METHOD" in psutil.Process().environ()
@@ -122,6 +122,6 @@ def serve(command: Callable[..., None], arguments: Namespace, *args: Any, **kwar
 
 
 def engine_context(vllms_choice: Callable[[], BaseContext]) -> BaseContext:
-    """In place of `get_mp_context`, where the front end starts engines."""
+    """Stand in for `get_mp_context`, where the front end starts engines."""
     context = vllms_choice()
     return _SpareFirst() if _spares and context.get_start_method() == "spawn" else context

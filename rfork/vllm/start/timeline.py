@@ -27,7 +27,7 @@ class VllmTimeline(StartTimeline):
 
     @contextmanager
     def compiling(self, monitor: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
-        """Around vLLM's `monitor_torch_compile`, inside which it compiles a model or loads it from its cache."""
+        """Time vLLM's `monitor_torch_compile`, inside which it compiles a model or loads it from its cache."""
         with self.timing("compilation"), monitor(*args, **kwargs) as value:
             yield value
 

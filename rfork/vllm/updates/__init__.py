@@ -1,4 +1,4 @@
-"""Live updates under vLLM: in each worker, in the engine's loop, and as a weight-transfer back end."""
+"""Live updates under vLLM: in each worker, in the engine's loop, and as a weight-transfer backend."""
 
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ def register_backend() -> None:
 
 
 def takes_orders(config: "VllmConfig") -> bool:
-    """Whether `rfork update` may move this instance."""
+    """Return whether `rfork update` may move this instance."""
     if config.load_config.load_format != LOAD_FORMAT:
         return False
     from rfork.vllm.storage import settings_of
@@ -33,5 +33,5 @@ def takes_orders(config: "VllmConfig") -> bool:
 
 
 def uses_backend(config: object) -> bool:
-    """Whether a `VllmConfig` or an `EngineArgs` has rfork as its weight-transfer back end."""
+    """Return whether a `VllmConfig` or an `EngineArgs` has rfork as its weight-transfer backend."""
     return getattr(getattr(config, "weight_transfer_config", None), "backend", None) == BACKEND

@@ -1,4 +1,4 @@
-"""The workers' half of vLLM's weight-transfer back end `rfork`."""
+"""The workers' half of vLLM's weight-transfer backend `rfork`."""
 
 import os
 import time
@@ -22,21 +22,24 @@ from rfork.util.log import logger
 
 @dataclass
 class RforkInitInfo(WeightTransferInitInfo):  # type: ignore[misc]
-    """Empty: there is no group to form, so replicas may come and go."""
+    """`RforkInitInfo` is empty: there is no group to form, so replicas may come and go."""
 
 
 @dataclass
 class RforkUpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
-    """One whole version."""
+    """`RforkUpdateInfo` names one whole version."""
 
     model: str
-    """NAME@VERSION, a folder, a hub id or a URI."""
+    """NAME@VERSION, a directory, a Hub id or a URI."""
     seeds: list[str] = field(default_factory=list)
     """URLs to ask beside those that the worker's settings lead to, such as the publisher's."""
 
 
 class RforkWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
-    """`update_weights` stages, verifies and applies a version in one call, so a failure leaves the old one whole."""
+    """This is the workers' half of vLLM's weight-transfer backend `rfork`.
+
+    `update_weights` stages, verifies and applies a version in one call, so a failure leaves the old one whole.
+    """
 
     init_info_cls = RforkInitInfo
     update_info_cls = RforkUpdateInfo
@@ -45,17 +48,17 @@ class RforkWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     """The worker's, set once its model is loaded."""
 
     def init_transfer_engine(self, init_info: RforkInitInfo) -> None:
-        """Nothing to do."""
+        """Do nothing, since there is no group to form."""
 
     def start_weight_update(self) -> None:
-        """Nothing changes before the version has been verified."""
+        """Do nothing, since nothing changes before the version has been verified."""
 
     def update_weights(self, update_info: dict[str, object]) -> None:
         """Unlike vLLM's own, this needs no accelerator."""
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: RforkUpdateInfo) -> None:
-        """Called on all ranks. Raises ForkError on all of them, with the old version in place."""
+        """Called on all ranks. It raises ForkError on all of them, with the old version in place."""
         if (updater := self.updater) is None:
             raise ForkError(
                 Reason.CANNOT_UPDATE, "this worker was added by elastic EP, and cannot be updated"
@@ -81,7 +84,7 @@ class RforkWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             raise failure
 
     def finish_weight_update(self) -> None:
-        """Nothing is left to do."""
+        """Do nothing, since `update_weights` has applied the version."""
 
     def shutdown(self) -> None:
-        """The worker stays a seed."""
+        """Do nothing, since the worker stays a seed."""

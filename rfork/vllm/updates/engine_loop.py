@@ -22,8 +22,8 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel
 
 from rfork.errors import ForkError, Reason
-from rfork.protocol.updates import Order, Progress
-from rfork.updates.replica import Engine
+from rfork.protocol.updates import Order, UpdateProgress
+from rfork.updates.replica import InferenceEngine
 from rfork.util import threads
 from rfork.vllm import patching
 from rfork.vllm.patches import UPDATE_METHOD
@@ -42,8 +42,8 @@ _MAY_CHANGE_WEIGHTS = ("collective_rpc", "wake_up")
 _Result = TypeVar("_Result")
 
 
-class Step(BaseModel):
-    """What the engine, or every rank, is to do."""
+class UpdateStep(BaseModel):
+    """`UpdateStep` says what the engine, or every rank, is to do."""
 
     name: Literal["stage", "try", "cancel", "apply", "keep", "undo", "open", "stop"]
     order: Order | None = None
@@ -53,42 +53,42 @@ class Step(BaseModel):
 
     @property
     def wait_seconds(self) -> float:
-        """For running requests to end."""
+        """Return how long to wait for running requests to end."""
         return self.order.wait_seconds if self.order else 0
 
 
 class Outcome(BaseModel):
-    """Of a step, on one rank or on all."""
+    """An outcome is the result of a step, on one rank or on all."""
 
-    ranks: list[Progress]
+    ranks: list[UpdateProgress]
     is_broken: bool = False
 
 
-class EngineLink(Engine):
-    """The first rank's end of the socket."""
+class EngineLink(InferenceEngine):
+    """`EngineLink` is the first rank's end of the socket."""
 
     def __init__(self, address: str, key: str) -> None:
         """Raises OSError unless the engine runs on this host."""
         self._connection = Client(address, "AF_UNIX", key.encode())
         self._lock = threading.Lock()
 
-    def stage(self, order: Order) -> list[Progress]:
-        return self._ask(Step(name="stage", order=order))
+    def stage(self, order: Order) -> list[UpdateProgress]:
+        return self._ask(UpdateStep(name="stage", order=order))
 
     def run_trials(self, order: Order) -> None:
-        if error := self._ask(Step(name="try", order=order))[0].error:
+        if error := self._ask(UpdateStep(name="try", order=order))[0].error:
             raise error
 
     def cancel(self, order: Order) -> None:
-        self._ask(Step(name="cancel", order=order))
+        self._ask(UpdateStep(name="cancel", order=order))
 
-    def switch(self, order: Order, *, pauses: bool) -> Progress:
-        return self._ask(Step(name="apply", order=order, pauses=pauses))[0]
+    def switch(self, order: Order, *, pauses: bool) -> UpdateProgress:
+        return self._ask(UpdateStep(name="apply", order=order, pauses=pauses))[0]
 
     def open(self, failure: ForkError | None) -> None:
-        self._ask(Step(name="stop", detail=str(failure)) if failure else Step(name="open"))
+        self._ask(UpdateStep(name="stop", detail=str(failure)) if failure else UpdateStep(name="open"))
 
-    def _ask(self, step: Step) -> list[Progress]:
+    def _ask(self, step: UpdateStep) -> list[UpdateProgress]:
         with self._lock:
             with suppress(OSError, EOFError):
                 self._connection.send_bytes(step.model_dump_json().encode())
@@ -105,7 +105,10 @@ class _Call:
 
 
 class EngineLoop:
-    """Wraps one `EngineCoreProc`. All that touches the engine runs on its own thread."""
+    """`EngineLoop` lets one `EngineCoreProc` take the steps of an update between its own.
+
+    All that touches the engine runs on its own thread.
+    """
 
     def __init__(self, engine: Any) -> None:
         """Call on that thread, before its loop begins. It returns once the replica runs its group's target."""
@@ -140,17 +143,17 @@ class EngineLoop:
                     connection = listener.accept()
         with connection, suppress(EOFError, OSError):
             while True:
-                step = Step.model_validate_json(connection.recv_bytes())
+                step = UpdateStep.model_validate_json(connection.recv_bytes())
                 try:
                     if step.name in ("open", "stop"):
                         outcome = self._on_loop(self._open, step)
                     else:
                         outcome = self._switch(step) if step.pauses else self._on_loop(self._on_ranks, step)
                 except ForkError as error:
-                    outcome = Outcome(ranks=[Progress().failed(error)])
+                    outcome = Outcome(ranks=[UpdateProgress().failed(error)])
                 connection.send_bytes(outcome.model_dump_json().encode())
 
-    def _switch(self, step: Step) -> Outcome:
+    def _switch(self, step: UpdateStep) -> Outcome:
         began = time.monotonic()
         while (outcome := self._on_loop(self._try_switch, step, began)) is None:
             time.sleep(_POLL_SECONDS)
@@ -178,7 +181,7 @@ class EngineLoop:
             with suppress(Exception):  # The engine finds out for itself if a worker has gone.
                 self._note_version()
 
-    def _open(self, step: Step) -> Outcome:
+    def _open(self, step: UpdateStep) -> Outcome:
         self._calls_at_start = None
         if step.name == "stop":
             self._fatal = f"so as not to answer without its group's target: {step.detail}"
@@ -209,7 +212,7 @@ class EngineLoop:
         running = self._engine.scheduler.requests
         return request_id in running or _whole_of(request_id) in map(_whole_of, running)
 
-    def _try_switch(self, step: Step, began: float) -> Outcome | None:
+    def _try_switch(self, step: UpdateStep, began: float) -> Outcome | None:
         engine, self._held = self._engine, self._held or []
         # An engine that its owner has paused has no work, but may have requests that are half done.
         is_busy = engine.has_work() or any(
@@ -228,7 +231,7 @@ class EngineLoop:
             for request in () if self._fatal else held:
                 self._handle(*request)
 
-    def _apply(self, step: Step, began: float) -> Outcome:
+    def _apply(self, step: UpdateStep, began: float) -> Outcome:
         engine, paused_at = self._engine, time.monotonic()
         if "weights" in engine.model_executor.sleeping_tags:
             raise ForkError(Reason.CANNOT_UPDATE, "its weights are asleep: wake it first")
@@ -244,21 +247,21 @@ class EngineLoop:
         times = {"drain_seconds": paused_at - began, "pause_seconds": time.monotonic() - paused_at}
         return Outcome(ranks=[outcome.ranks[0].changed(**times)])
 
-    def _probe(self, step: Step) -> Outcome:
+    def _probe(self, step: UpdateStep) -> Outcome:
         self._fatal = f"{_MIXTURE}: a rank failed or hung at a probe"
         if (problem := probe.why_unfit(self._engine)) is None:
-            return self._change(Step(name="keep", order=step.order))
+            return self._change(UpdateStep(name="keep", order=step.order))
         self._engine.reset_prefix_cache(reset_connector=True)
-        return self._change(Step(name="undo", order=step.order, detail=problem))
+        return self._change(UpdateStep(name="undo", order=step.order, detail=problem))
 
-    def _change(self, step: Step) -> Outcome:
+    def _change(self, step: UpdateStep) -> Outcome:
         with self._kv_cache_on_loan():
             self._fatal = f"{_MIXTURE}: a rank failed or hung while applying"
             outcome = self._on_ranks(step)
             self._fatal = f"{_MIXTURE}: {outcome.ranks[0].detail}" if outcome.is_broken else None
         return outcome
 
-    def _on_ranks(self, step: Step) -> Outcome:
+    def _on_ranks(self, step: UpdateStep) -> Outcome:
         answers = self._engine.collective_rpc(
             UPDATE_METHOD, _LONGEST_SWITCH_SECONDS, kwargs={"step": step.model_dump_json()}
         )

@@ -33,7 +33,10 @@ _answer: ContextVar[_Answer | None] = ContextVar("rfork_answer", default=None)
 
 
 class VersionHeader:
-    """ASGI middleware. It holds a stream's first events back until the engine has given its first output."""
+    """This ASGI middleware adds `X-Weights-Version` to each answer.
+
+    It holds a stream's first events back until the engine has given its first output.
+    """
 
     def __init__(self, app: ASGIApp, engine_client: Any) -> None:
         self._app = app

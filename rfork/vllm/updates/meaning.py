@@ -40,7 +40,7 @@ _TOKENIZER_SETTINGS = (
 
 
 def of_config(config: Any, running: ModelConfig) -> Any:
-    """A config.json with transformers' defaults, and the type in which this replica would run it."""
+    """Return a config.json with transformers' defaults, and the type in which this replica would run it."""
     try:
         completed = type(running.hf_config).from_dict(dict(config)).to_dict()
     except Exception:  # noqa: BLE001 - another model's configuration may fail in any way, and then differs
@@ -51,7 +51,10 @@ def of_config(config: Any, running: ModelConfig) -> Any:
 def of_small_files(
     location: Location, running: ModelConfig, settings: Settings, *, every_file: bool
 ) -> dict[str, str]:
-    """A digest for each part. No code of the checkpoint runs: a part that needs some goes by its files' bytes."""
+    """Return a digest for each part of what a checkpoint's small files mean.
+
+    No code of the checkpoint runs: a part that needs some goes by its files' bytes.
+    """
     names = location.names()
     weights = [name for name in names if name.endswith(".safetensors") and "/" not in name]
     digests = file_digests(location, settings, every_file=every_file, weights=weights)

@@ -16,7 +16,7 @@ from rfork.errors import ForkError, Reason
 from rfork.settings import Settings
 from rfork.updates.compatibility import Outline
 from rfork.updates.graphs import GraphInputs
-from rfork.updates.model import Model
+from rfork.updates.model import UpdatableModel
 from rfork.updates.source import as_fork_error
 from rfork.updates.version import NamedTensors
 from rfork.util.ranks import Ranks
@@ -33,10 +33,12 @@ _STATE_OF_A_RUN = re.compile(
     r"(^|\.)(impl|quant_method|runner|base_layer\.quant_method|punica_wrapper|attn_backend)(\.|$)|lora|"
     r"(kv|k|v|cos_sin|cos|sin)_cache|cached?_(cos|sin)|rotary|rope|freq|workspace|scratch|buffer|mask|hidden_states|_state\b"
 )
+# Such a name counts as derived, whatever else it says. Adapters and attention backends have their own weights and scales.
+_LIKE_A_WEIGHT = re.compile(r"^(?!.*(lora|punica|\.impl\.)).*(weight|bias|proj|embed)[^.]*$")
 
 
-class VllmModel(Model):
-    """One worker's target model. A draft stays as it is."""
+class VllmModel(UpdatableModel):
+    """`VllmModel` is one worker's target model. A draft stays as it is."""
 
     takes_other_tensors = True
 
@@ -105,7 +107,7 @@ class VllmModel(Model):
         worker.synchronize_device()
 
     def restore(self, tensors: NamedTensors) -> None:
-        """The layer of a lost weight was left alone the first time too."""
+        """Load the version before. The layer of a lost weight was left alone the first time too."""
         try:
             self.load(tensors)
         except LostWeight:
@@ -130,7 +132,8 @@ class VllmModel(Model):
             if (
                 tensor.is_floating_point()
                 and tensor.numel()
-                and not (tensor.is_meta or _STATE_OF_A_RUN.search(path))
+                and not tensor.is_meta
+                and (_LIKE_A_WEIGHT.search(path) or not _STATE_OF_A_RUN.search(path))
             ):
                 detail = f"the model made {path} as it ran, perhaps from its weights, and no reload renews it"
                 raise ForkError(Reason.CANNOT_UPDATE, detail)

@@ -27,7 +27,7 @@ _SETTINGS_OF_HOST_MEMORY = {
 
 
 def check_options(config: VllmConfig) -> None:
-    """Raises ForkError if this engine could answer from old weights, or their results, after an update."""
+    """Raise ForkError if this engine could answer from old weights, or their results, after an update."""
     check_weights_stay_put(config)
     if getattr(config.kernel_config, "monokernel", False):
         raise ForkError(

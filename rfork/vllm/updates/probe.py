@@ -14,7 +14,7 @@ _MOST_STEPS = 64
 
 
 def why_unfit(engine: Any) -> str | None:
-    """What is wrong with the model's answer. None also if this engine cannot be given a plain prompt now."""
+    """Return what is wrong with the model's answer. None also if this engine cannot be given a plain prompt now."""
     if engine.is_sleeping() or engine.vllm_config.model_config.is_encoder_decoder:
         return None
     try:

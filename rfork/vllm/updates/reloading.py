@@ -26,11 +26,13 @@ _RESTART = "Start new replicas on that version, or use a newer vLLM."
 
 
 class LostWeight(ForkError):
-    """`load_weights` wrote a parameter without its weight loader, which is all that the reload sees."""
+    """This error means that `load_weights` wrote a parameter without its weight loader, which is all that the reload
+    sees.
+    """
 
 
 def tied_heads(model: nn.Module) -> list[ParallelLMHead]:
-    """The heads whose weight is an embedding's."""
+    """Return the heads whose weight is an embedding's."""
     tables = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
     embeddings = {id(getattr(t, "weight", t)) for t in tables if not isinstance(t, ParallelLMHead)}
     return [
@@ -45,7 +47,7 @@ def _scales_first(tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 class Reloader:
-    """Reloads one model, again and again."""
+    """`Reloader` reloads one model, again and again."""
 
     def __init__(self, model: nn.Module, config: VllmConfig) -> None:
         self._model = model
@@ -56,7 +58,8 @@ class Reloader:
     def load(self, tensors: NamedTensors, reload: Callable[[NamedTensors], None] | None = None) -> None:
         """Replace every weight, by default through vLLM's reload of a bare model.
 
-        Raises LostWeight before any layer with such a weight has changed. After any failure, another load can follow.
+        It raises LostWeight before any layer with such a weight has changed. After any failure, another load can
+        follow.
         """
         config = self._config
         with (

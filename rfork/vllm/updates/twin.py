@@ -48,7 +48,7 @@ class _NeedsAllLayers(Exception):
 
 
 class Twins:
-    """Builds twins of one model. All ranks do so together, since a constructor may use a collective."""
+    """`Twins` builds twins of one model. All ranks do so together, since a constructor may use a collective."""
 
     def __init__(self, vllm_config: VllmConfig) -> None:
         """Call before the model is built, which changes the configuration."""
@@ -59,7 +59,7 @@ class Twins:
     def rehearse(
         self, model: nn.Module, outline: Outline, real: Mapping[str, torch.Tensor], *, ties_head: bool
     ) -> None:
-        """Raises ForkError unless a reload leaves a twin as a fresh load does, also after one that was cut off."""
+        """Raise ForkError unless a reload leaves a twin as a fresh load does, also after one that was cut off."""
         made_up = partial(made_up_tensors, outline, real, ties_head=ties_head)
         try:
             self._rehearse(_first_layers_of_each_kind(model), outline, made_up)
@@ -102,7 +102,7 @@ class Twins:
             raise ForkError(Reason.CANNOT_UPDATE, f"{some_of(wrong)} would be unlike a fresh load's")
 
     def check_fills(self, ours: Outline, theirs: Outline, *, ties_head: bool) -> None:
-        """Give `load_weights` both sets of names, in a twin that has no memory. Raises ForkError."""
+        """Give `load_weights` both sets of names, in a twin that has no memory. It raises ForkError."""
         with (
             self._twin(None, "meta") as (builder, config),
             set_default_torch_dtype(config.model_config.dtype),

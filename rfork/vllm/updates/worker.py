@@ -17,7 +17,7 @@ from rfork.engine.inputs import Inputs
 from rfork.errors import ForkError, Reason, printable
 from rfork.protocol.groups import Target
 from rfork.protocol.identity import digest_of
-from rfork.protocol.updates import Order, Progress
+from rfork.protocol.updates import Order, UpdateProgress
 from rfork.settings import Settings
 from rfork.swarm.offering.seeder import Seeder
 from rfork.updates.model import Broken
@@ -33,7 +33,7 @@ from rfork.vllm.ranks import EngineRanks, loading_ranks
 from rfork.vllm.storage import settings_of, storage_loader, weights_location
 from rfork.vllm.storage_loader import VllmStorage
 from rfork.vllm.updates import takes_orders, uses_backend
-from rfork.vllm.updates.engine_loop import EngineLink, Outcome, Step
+from rfork.vllm.updates.engine_loop import EngineLink, Outcome, UpdateStep
 from rfork.vllm.updates.model import VllmModel
 from rfork.vllm.updates.obstacles import check_options
 
@@ -43,7 +43,9 @@ _NEW_GROUP = (
 
 
 class WorkerUpdates(LiveUpdates):
-    """For a worker with `updates`, or with rfork as its weight-transfer back end under any load format."""
+    """This class updates a worker that has `updates`, or that has rfork as its weight-transfer backend under any load
+    format.
+    """
 
     is_enabled = True
 
@@ -93,13 +95,13 @@ class WorkerUpdates(LiveUpdates):
             self._worker.weight_transfer_engine.updater = updater
 
     def after_warm_up(self) -> None:
-        """Only now is the checkpoint brought into host memory, so that the start is no slower for it."""
+        """Bring the checkpoint into host memory only now, so that the start is no slower for it."""
         if self._updater:
             self._updater.hold()
 
     @contextmanager
     def reloading(self, tensors: object, path: str | None) -> Iterator[Instead]:
-        """After vLLM's own reload from storage, seed that checkpoint. Its files are noted before vLLM reads them.
+        """Seed the checkpoint that vLLM's own reload reads from storage. Its files are noted before vLLM reads them.
 
         With no argument, as after a level-2 sleep, a replica that was updated reloads that version instead.
         """
@@ -118,7 +120,7 @@ class WorkerUpdates(LiveUpdates):
             updater.replaced(source)
 
     def before_transfer(self) -> None:
-        """Only rfork's own backend says what it loads."""
+        """Forget which version runs, unless rfork's own backend sends the next one and so can name it."""
         self._agent.forget_weights()
         if not uses_backend(self._config):
             self.weights_replaced()
@@ -138,7 +140,8 @@ class WorkerUpdates(LiveUpdates):
             self._replica.close()
 
     def call(self, link: tuple[str, str] | None = None, step: str | None = None) -> str | None:
-        """What the engine's loop calls: with the `link` to it, with a `step` of an update, or for the version.
+        """Answer the engine's loop, which gives the `link` to it or a `step` of an update, or else asks for the
+        version.
 
         The rank that takes the link gives an answer, and then has to open the engine.
         """
@@ -146,10 +149,12 @@ class WorkerUpdates(LiveUpdates):
             return None if link else UNKNOWN
         if step is not None:
             try:
-                return Outcome(ranks=[self._take(updater, Step.model_validate_json(step))]).model_dump_json()
+                return Outcome(
+                    ranks=[self._take(updater, UpdateStep.model_validate_json(step))]
+                ).model_dump_json()
             except ForkError as error:
                 return Outcome(
-                    ranks=[Progress().failed(error)], is_broken=isinstance(error, Broken)
+                    ranks=[UpdateProgress().failed(error)], is_broken=isinstance(error, Broken)
                 ).model_dump_json()
         if link is None:
             return updater.state.version
@@ -161,7 +166,7 @@ class WorkerUpdates(LiveUpdates):
                 replica.obstacle = "its first rank runs on another host than its engine"
         return None
 
-    def _take(self, updater: Updater, step: Step) -> Progress:
+    def _take(self, updater: Updater, step: UpdateStep) -> UpdateProgress:
         order = cast(Order, step.order)
         if step.name == "stage":
             return updater.stage(order)
@@ -177,7 +182,7 @@ class WorkerUpdates(LiveUpdates):
             updater.run_trials()
         else:
             updater.cancel(order)
-        return Progress()
+        return UpdateProgress()
 
     def _open(self, model: nn.Module, inputs: Inputs | None) -> Updater:
         config = self._config
@@ -198,7 +203,10 @@ class WorkerUpdates(LiveUpdates):
         return updater
 
     def load_target(self, built: BuiltModel) -> bool:
-        """In place of the checkpoint, if the group has a target. Raises ForkError if that cannot be had."""
+        """Load the group's target in place of the checkpoint, if there is one.
+
+        It raises ForkError if that cannot be had.
+        """
         if not takes_orders(self._config):
             return False
         built.build()

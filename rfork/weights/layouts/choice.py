@@ -20,7 +20,10 @@ DescribeAs = Callable[[Layout], tuple[TensorManifest, Sequence[Extent]]]
 
 
 class Layouts:
-    """A model that may use the processed layout takes the loaded one too, from a seed whose rehearsal failed."""
+    """`Layouts` holds the layouts that one build of a model can be forked in.
+
+    A model that may use the processed layout takes the loaded one too, from a seed whose rehearsal failed.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device, best: Layout) -> None:
         """Call on a model that has just been built. Raises ForkError if no layout fits it."""
@@ -45,7 +48,7 @@ class Layouts:
         raise ForkError(Reason.UNSUPPORTED_MODEL, detail)
 
     def place(self, manifest: TensorManifest) -> Sequence[Extent]:
-        """The memory that the manifest's storages are to fill."""
+        """Return the memory that the manifest's storages are to fill."""
         layout = self[manifest.layout]
         refused_before, self.refused = self.refused, self.processed is not None
         if self.placed not in (None, manifest.layout):

@@ -21,7 +21,7 @@ SCRATCH = re.compile("workspace|scratch")
 
 
 class Absent(Enum):
-    """The value of an attribute that is not there."""
+    """`Absent` stands for the value of an attribute that is not there."""
 
     ABSENT = "absent"
 
@@ -31,7 +31,7 @@ ABSENT = Absent.ABSENT
 
 @dataclass(frozen=True)
 class Difference:
-    """An attribute of the copy that is not as in the original."""
+    """`Difference` is an attribute of the copy that is not as in the original."""
 
     path: str
     owner: object
@@ -41,7 +41,7 @@ class Difference:
 
 
 def slots_of(owner: object) -> dict[str, Slot]:
-    """All that `owner` holds, by name."""
+    """Return all that `owner` holds, by name."""
     slots = {name: Slot(holder, key, value) for name, holder, key, value in children(owner)}
     if isinstance(owner, nn.Module):
         registered = owner._parameters | owner._buffers | owner._modules
@@ -52,7 +52,10 @@ def slots_of(owner: object) -> dict[str, Slot]:
 
 
 class Baseline:
-    """What a constructor set. Two builds may differ in that: counters, handles and memory never written."""
+    """`Baseline` says what a constructor set.
+
+    Two builds may differ in that: counters, handles and memory never written.
+    """
 
     def __init__(self, contents: Contents, weights: list[str]) -> None:
         self._weights = {memory_of(contents.tensors[name]) for name in weights}
@@ -64,7 +67,7 @@ class Baseline:
         self._digests.clear()
 
     def still_holds(self, owner: object, name: str, value: object) -> bool:
-        """Whether this attribute is as it was built. Never so for a weight."""
+        """Return whether this attribute is as it was built. Never so for a weight."""
         if id(owner) not in self._owners:
             return False
         is_it, marks = self._owners[id(owner)]
@@ -82,7 +85,7 @@ class Baseline:
 
 
 class Comparison:
-    """A copy that computes with the original's very weights, against that original."""
+    """A comparison sets a copy that computes with the original's very weights against that original."""
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ class _Value(BaseModel):
 
 
 def corrections_for(comparison: Comparison, copy: Contents) -> dict[str, str]:
-    """What would make the copy equal. Raises ForkError for a difference that no correction can express."""
+    """Return what would make the copy equal. It raises ForkError for a difference that no correction can express."""
     parts = _parts(copy)
     paths = {id(part): path for path, part in reversed(parts.items())}
     by_class = {type(part): path for path, part in parts.items()}

@@ -29,7 +29,10 @@ def alias(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
 
 
 class Installer:
-    """Memory that fits is filled where it is. The rest is freed before its replacement is allocated."""
+    """An installer gives a model the tensors that a manifest lists.
+
+    Memory that fits is filled where it is. The rest is freed before its replacement is allocated.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model = model
@@ -39,7 +42,7 @@ class Installer:
         """The memory that a shrunk parameter keeps, although it has no elements left."""
 
     def install(self, manifest: TensorManifest, lent: Sequence[Extent] = ()) -> list[Extent]:
-        """The memory of the manifest's storages: new, or, in a rehearsal, that which the seed has `lent`."""
+        """Return the memory of the manifest's storages: new, or, in a rehearsal, that which the seed has `lent`."""
         modules = dict(self._model.named_modules(remove_duplicate=False))
         unregistered, reused, in_place = self._vacate(manifest, modules)
         if lent:
@@ -71,7 +74,10 @@ class Installer:
         return extents
 
     def check_nothing_stale(self) -> None:
-        """Whatever still holds a replaced tensor would compute with values that were never loaded."""
+        """Raise ForkError if something still refers to a tensor that was replaced.
+
+        Whatever still holds a replaced tensor would compute with values that were never loaded.
+        """
         if any(not reference.expired() for _, reference in self._replaced):
             gc.collect()
         for name, reference in self._replaced:

@@ -16,7 +16,10 @@ from rfork.weights.walk import Contents
 
 
 class LoadedLayout:
-    """One model's part in this layout, as a replica or as a seed. Make it when the model has just been built."""
+    """`LoadedLayout` is one model's part in this layout, as a replica or as a seed.
+
+    Make it when the model has just been built.
+    """
 
     def __init__(self, model: nn.Module, contents: Contents, built: State) -> None:
         self._model = model
@@ -28,7 +31,7 @@ class LoadedLayout:
         self._steps: list[Callable[[], None]] = []
 
     def place(self, manifest: TensorManifest) -> list[Extent]:
-        """The memory that the manifest's storages are to fill."""
+        """Return the memory that the manifest's storages are to fill."""
         contents = walk_model(self._model)
         # `load_weights` may fill a tensor outside the state dict, and then the seed sends that too.
         extras = [view.name for view in manifest.views if view.name in self._built.local]
@@ -37,7 +40,7 @@ class LoadedLayout:
         return binding.extents
 
     def finish(self) -> None:
-        """Every byte has been verified."""
+        """Finish the model, now that every byte has been verified."""
         while self._steps:
             self._steps.pop(0)()
 

@@ -25,7 +25,7 @@ from rfork.weights.manifest import TensorManifest, View
 
 
 class ProcessedLayout:
-    """One model's part in this layout, as a replica or as a seed."""
+    """`ProcessedLayout` is one model's part in this layout, as a replica or as a seed."""
 
     def __init__(self, model: nn.Module, device: torch.device, built: State) -> None:
         self._model = model
@@ -48,14 +48,14 @@ class ProcessedLayout:
         attributes.plan_assignment(walk_model(self._model), manifest.attributes)()
 
     def after_processing(self, manifest: TensorManifest) -> list[Extent]:
-        """The extents of the manifest's storages. Raises ForkError unless the model equals the seed's."""
+        """Return the extents of the manifest's storages. It raises ForkError unless the model equals the seed's."""
         correct(walk_model(self._model), manifest.derived_attributes, self._device)
         extents = self.check_tensors(manifest)
         attributes.check_witnesses(manifest.witnesses, self.witnesses(manifest).get)
         return extents
 
     def check_tensors(self, manifest: TensorManifest) -> list[Extent]:
-        """Raises ForkError unless the model computes with the manifest's tensors, unchanged, and no others."""
+        """Raise ForkError unless the model computes with the manifest's tensors, unchanged, and no others."""
         self._installer.check_nothing_stale()
         contents = walk_model(self._model)
         for name, kind in contents.kinds.items():
@@ -71,7 +71,7 @@ class ProcessedLayout:
         return inventory.extents
 
     def witnesses(self, manifest: TensorManifest) -> dict[str, str]:
-        """Digests of the tensors and arrays that post-processing has derived."""
+        """Return digests of the tensors and arrays that post-processing has derived."""
         contents = walk_model(self._model)
         moved = {view.name for view in manifest.views}
         now = State(contents)

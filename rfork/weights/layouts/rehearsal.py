@@ -28,7 +28,7 @@ _Described = tuple[TensorManifest, Sequence[Extent]]
 
 
 class TrialBuild(Protocol):
-    """A model that has been built and set aside, with the engine's steps on it."""
+    """`TrialBuild` is a model that has been built and set aside, with the engine's steps on it."""
 
     model: nn.Module
     device: torch.device
@@ -41,7 +41,10 @@ class TrialBuild(Protocol):
 
 
 class Rehearsal:
-    """Takes a model that has just been built and set aside, and frees its weights' memory."""
+    """A rehearsal checks that a replica in the processed layout would equal the seed.
+
+    It takes a model that has just been built and set aside, and frees its weights' memory.
+    """
 
     def __init__(self, trial: TrialBuild, layout: ProcessedLayout, ranks: Ranks) -> None:
         self.as_loaded: Snapshot | ForkError = CHANGED
@@ -65,7 +68,7 @@ class Rehearsal:
         self.as_loaded = attempt("preparing to seed", lambda: Snapshot(*describe("loaded"), CHANGED))
 
     def run(self, seed: nn.Module, describe: DescribeAs) -> _Described | ForkError:
-        """The seed in the processed layout, with all that makes a replica equal to it, or why nothing can."""
+        """Return the seed in the processed layout, with all that makes a replica equal to it, or why nothing can."""
         lent = together(self._ranks, "lending the tensors to a trial replica", lambda: self._lend(describe))
         outcome = lent
         if not isinstance(lent, ForkError):

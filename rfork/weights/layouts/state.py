@@ -22,12 +22,15 @@ NOT_THE_MODEL = (
 
 
 def walk_model(model: nn.Module) -> Contents:
-    """All that a model holds, less what belongs to its process."""
+    """Return all that a model holds, less what belongs to its process."""
     return walk(model, NOT_THE_MODEL)
 
 
 def weight_names(contents: Contents) -> list[str]:
-    """The state dict. Other tensors, such as rotary caches and scratch space, each replica builds itself."""
+    """Return the names in the model's state dict.
+
+    Other tensors, such as rotary caches and scratch space, each replica builds itself.
+    """
     names = [name for name, kind in contents.kinds.items() if kind not in ("transient_buffer", "tensor")]
     return [name for name in names if not (contents.tensors[name].is_meta and _is_unused(contents, name))]
 
@@ -38,12 +41,12 @@ def _is_unused(contents: Contents, name: str) -> bool:
 
 
 def inventory_of(contents: Contents, names: list[str]) -> Inventory:
-    """The memory of the tensors named."""
+    """Return the memory of the tensors named."""
     return Inventory({name: contents.tensors[name] for name in names}, contents.kinds)
 
 
 class State:
-    """Plain values, and digests of what is no weight, for telling what a step has changed."""
+    """`State` holds plain values, and digests of what is no weight, for telling what a step has changed."""
 
     def __init__(self, contents: Contents) -> None:
         weights = weight_names(contents)
@@ -70,7 +73,10 @@ class State:
                 self._writes[name] = 0 if tensor.is_inference() else tensor._version
 
     def locals_changed_since(self, before: "State", or_written: bool = False) -> list[str]:
-        """`or_written` adds those that were written with the bytes that they happened to hold."""
+        """Return the tensors that are no weights and have changed since an earlier state.
+
+        `or_written` adds those that were written with the bytes that they happened to hold.
+        """
         return sorted(
             name
             for name, digest in self.local.items()
@@ -79,10 +85,10 @@ class State:
 
 
 def memory_of(tensor: Tensor) -> int | None:
-    """Equal for tensors that share a storage."""
+    """Return a value that is equal for tensors that share a storage."""
     return None if why_unmovable(tensor) else tensor.untyped_storage()._cdata
 
 
 def values_of(tensor: Tensor) -> str:
-    """A digest of the tensor, or why it has none."""
+    """Return a digest of the tensor, or why it has none."""
     return why_unmovable(tensor) or digest_tensor(tensor)

@@ -78,7 +78,7 @@ def test_a_broken_engine_is_a_finding(tmp_path, engine, stall_timeout, finding):
 
 
 @pytest.mark.full
-def test_the_trial_runs_over_tls(tls, tmp_path):
+def test_the_doctors_trial_transfer_runs_over_tls(tls, tmp_path):
     trustme.CA().cert_pem.write_to_path(tls["tls_ca"])
     config = json.dumps({"transport": "stream"} | {key: str(path) for key, path in tls.items()})
     (failure,) = failures(run("doctor", "--model-loader-extra-config", config))
@@ -108,7 +108,7 @@ def test_two_mooncake_wheels_fail(tmp_path):
 
 
 @pytest.mark.full
-def test_it_reads_a_named_peer_with_the_token(serve, token_file):
+def test_the_doctor_reads_a_named_peer_with_the_token(serve, token_file):
     seed = serve({"large": torch.ones(260 << 18), "next": torch.ones(8)}, token_file=token_file)
     done = run("doctor", "--peer", seed.url.removeprefix("http://"), "--token-file", token_file)
     assert failures(done) == []
@@ -120,13 +120,13 @@ def test_it_reads_a_named_peer_with_the_token(serve, token_file):
     assert "bad --peer: the port is missing" in failure
 
 
-def test_expandable_segments_is_left_to_the_trial():
+def test_the_doctor_lets_the_trial_transfer_judge_expandable_segments():
     allocator = "max_split_size_mb:64,expandable_segments:True"
     done = examine("--transport", "nixl", env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
     assert failures(done) == [] and lines_with(done, "note allocator PYTORCH_CUDA_ALLOC_CONF")
 
 
-def test_nics_that_leave_no_device_fail():
+def test_the_doctor_fails_when_nics_matches_no_rdma_device():
     (failure,) = failures(examine("--nics", "no_such_0"))
     assert "`nics` leaves no device" in failure
 
@@ -142,7 +142,9 @@ def test_nics_that_leave_no_device_fail():
         ("stream", True, ["mlx5_0"], []),
     ],
 )
-def test_what_is_absent_fails_only_if_it_would_be_used(monkeypatch, transport, installed, devices, failing):
+def test_a_missing_transfer_engine_fails_the_doctor_only_if_the_settings_need_it(
+    monkeypatch, transport, installed, devices, failing
+):
     monkeypatch.setattr(engines, "is_installed", lambda _: installed)
     monkeypatch.setattr(engines, "rdma_devices", lambda _: devices)
     monkeypatch.setattr(engines, "_may_lock_any_amount", lambda: False)
@@ -183,7 +185,7 @@ def test_advertising_loopback_to_other_hosts_fails():
 
 
 @pytest.mark.full
-def test_it_tries_each_seed_and_each_planner_with_the_token(keep, token_file):
+def test_the_doctor_tries_each_seed_and_each_planner_with_the_token(keep, token_file):
     planner = keep(running_planner("--token-file", token_file))
     seed = keep(rfork.serve(model(), "m", token_file=token_file))
     peers = ["--seeds", seed.url, "--planner", planner.url]

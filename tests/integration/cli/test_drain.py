@@ -12,7 +12,7 @@ def test_no_seeds_is_a_success():
     assert done.returncode == 0 and "No seeds" in done.stdout
 
 
-def test_it_withdraws_this_hosts_seeds_and_no_others(keep, monkeypatch, tmp_path):
+def test_drain_withdraws_this_hosts_seeds_and_no_others(keep, monkeypatch, tmp_path):
     ours = [keep(rfork.serve(model(), name)) for name in "ab"]
     with monkeypatch.context() as another_host:
         another_host.setattr(tempfile, "tempdir", str(tmp_path))
@@ -25,7 +25,7 @@ def test_it_withdraws_this_hosts_seeds_and_no_others(keep, monkeypatch, tmp_path
     assert lines_with(run("status"), f"{ours[0].url} drained")
 
 
-def test_it_needs_the_token_and_the_authority_of_a_guarded_seed(keep, token_file, tls):
+def test_drain_needs_the_token_and_the_authority_of_a_guarded_seed(keep, token_file, tls):
     keep(rfork.serve(model(), "m", token_file=token_file, **tls))
     done = run("drain", "--token-file", token_file)
     assert done.returncode == 1 and lines_with(done, "not drained", "certificate")

@@ -11,7 +11,7 @@ from testbed.cli import get, lines_with, load, model, run
 from testbed.processes import free_port
 
 
-def test_it_tells_why_a_replica_read_storage(keep, tmp_path):
+def test_explain_tells_why_a_replica_read_storage(keep, tmp_path):
     far = keep(rfork.serve(model(), "other", weights_version="v0"))
     near = keep(rfork.serve(model(), "m", weights_version="v1"))
     dead = f"http://127.0.0.1:{free_port()}"
@@ -27,7 +27,7 @@ def test_it_tells_why_a_replica_read_storage(keep, tmp_path):
     assert lines_with(done, Reason.IDENTITY_MISMATCH.remedy) and lines_with(done, Reason.UNREACHABLE.remedy)
 
 
-def test_it_asks_this_hosts_seeds_or_the_one_named(keep):
+def test_explain_asks_this_hosts_seeds_or_the_one_named(keep):
     first, second = keep(load("m")), keep(load("m"))
     elsewhere = f"127.0.0.1:{free_port()}"
     done = run("explain", env={"RFORK_SEEDS": elsewhere, "RFORK_PLANNER": elsewhere})
@@ -37,12 +37,12 @@ def test_it_asks_this_hosts_seeds_or_the_one_named(keep):
     assert lines_with(done, f"read 256.00 KiB from {first.url}") and "storage" not in done.output
 
 
-def test_it_reads_a_seeds_list_from_standard_input(keep):
+def test_explain_reads_a_seeds_list_from_standard_input(keep):
     seed = keep(load("m"))
     assert lines_with(run("explain", "-", input=get(seed.url + REPORTS_ROUTE).content), "why no_seed")
 
 
-def test_it_tells_of_a_failed_load_and_of_a_replica_that_does_not_seed(keep, tmp_path):
+def test_explain_tells_of_a_failed_load_and_of_a_replica_that_does_not_seed(keep, tmp_path):
     with pytest.raises(rfork.ForkError):
         rfork.fork(model(), "absent", report_dir=tmp_path)
     busy_port = keep(rfork.serve(model(), "m")).url.rpartition(":")[2]
@@ -100,6 +100,6 @@ def test_each_bad_file_is_named_with_its_fault_and_the_good_one_is_still_told(tm
     assert lines_with(done, "absent", "No such file") and "good rank 0" in done.stdout
 
 
-def test_having_nothing_to_explain_is_said(tmp_path):
+def test_explain_says_so_when_there_are_no_reports(tmp_path):
     for done in (run("explain"), run("explain", tmp_path)):
         assert done.returncode == 1 and "no reports from" in done.stderr

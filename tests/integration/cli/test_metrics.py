@@ -47,7 +47,7 @@ def test_a_start_counts_once_and_follows_the_report_until_ready(keep):
     assert value(samples, "rfork_start_caches", cache="compiled", source="origin", reason="no_seed") == 1
 
 
-def test_the_values_follow_real_loads(keep):
+def test_metrics_count_real_loads(keep):
     first, second = keep(load("m")), keep(load("m"))
     seed, replica = scrape(first.url), scrape(second.url)
     assert value(seed, "rfork_loads_total", source="storage", reason="no_seed") == 1
@@ -84,7 +84,7 @@ def test_a_seed_whose_memory_changed_counts_as_a_digest_failure(keep):
     assert value(samples, "rfork_wasted_bytes_total") >= MODEL_BYTES
 
 
-def test_only_the_probes_are_open(keep, token_file):
+def test_only_the_health_probes_answer_without_the_token(keep, token_file):
     url = keep(load("m", token_file=token_file)).url
     assert [get(url + route).status_code for route in ("/healthz", "/readyz", "/metrics")] == [200, 200, 401]
     assert scrape(url, TOKEN)

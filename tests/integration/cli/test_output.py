@@ -80,7 +80,7 @@ def test_every_text_of_a_report_stays_text():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["status", "explain", "drain"])
-def test_it_imports_no_torch_and_uses_no_proxy(keep, command):
+def test_the_command_imports_no_torch_and_uses_no_proxy(keep, command):
     seed = keep(load("m"))
     proxy = f"http://127.0.0.1:{free_port()}"
     env = {

@@ -11,7 +11,7 @@ from testbed.planner.processes import running_planner
 from testbed.processes import eventually, free_port
 
 
-def test_it_lists_this_hosts_models_seeds_and_loads(keep):
+def test_status_lists_this_hosts_models_seeds_and_loads(keep):
     first, second = keep(load("llama")), keep(load("llama"))
     other = keep(rfork.serve(model(), "qwen"))
     done = run("status")
@@ -28,18 +28,18 @@ def test_no_seeds_is_no_failure():
     assert (done.returncode, done.output) == (0, "No seeds found. Asked: this host.\n")
 
 
-def test_it_counts_readers(being_read):
+def test_status_counts_readers(being_read):
     seed, _ = being_read(seconds=30)
     assert lines_with(run("status"), seed.url, "seeding", "1/4")
 
 
-def test_it_shows_who_reads_storage(keep):
+def test_status_shows_who_reads_storage(keep):
     during = []
     seed = keep(rfork.load(model(), "m", lambda _: during.append(run("status"))))
     assert lines_with(during[0], f"{seed.url} reading storage", seed.key[:12])
 
 
-def test_it_follows_siblings_and_lists_a_seed_with_two_names_once(keep):
+def test_status_follows_siblings_and_lists_a_seed_with_two_names_once(keep):
     first, sibling, _stranger = (keep(rfork.serve(model(), name)) for name in "abc")
     first._node.seeder.siblings = [first.url, sibling.url, None]
     alias = first.url.replace("http://127.0.0.1", "localhost")
@@ -75,7 +75,7 @@ def test_dead_and_silent_seeds_are_rows_and_are_asked_together(keep):
 
 
 @pytest.mark.slow
-def test_it_asks_the_planner_and_says_when_that_is_down(keep):
+def test_status_asks_the_planner_and_says_when_that_is_down(keep):
     planner = keep(running_planner())
     seed = keep(load("m", planner=planner.url))
     keep(load("unannounced"))

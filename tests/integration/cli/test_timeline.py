@@ -24,7 +24,7 @@ def start(stages, compiled, graphs=0, **fields):
     return report
 
 
-def test_it_draws_bars_and_says_what_would_save_most():
+def test_explain_draws_bars_and_says_what_would_save_most():
     report = start(COLD, {"source": "origin", "reason": "no_cache_key"}, 1)
     done = run("explain", "-", input=report.to_json(), env={"PYTHONIOENCODING": "utf-8"})
     bars = {line.split()[0]: line for line in done.stdout.splitlines() if "█" in line}
@@ -35,7 +35,7 @@ def test_it_draws_bars_and_says_what_would_save_most():
     assert "#" * 30 in run("explain", "-", input=report.to_json(), env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
-def test_it_compares_starts_on_one_scale(tmp_path):
+def test_explain_compares_starts_on_one_scale(tmp_path):
     (tmp_path / "b.json").write_bytes(start(COLD, {"source": "origin"}, 1, started_at=1).to_json())
     (tmp_path / "a.json").write_bytes(start(WARM, {"source": "peer"}, started_at=2).to_json())
     done = run("explain", "--compare", tmp_path, env={"PYTHONIOENCODING": "ascii"})
@@ -69,7 +69,7 @@ def test_it_compares_starts_on_one_scale(tmp_path):
         ),
     ],
 )
-def test_what_would_save_most(report, expected):
+def test_savings_are_listed_with_the_largest_first(report, expected):
     for saving, (name, seconds, word) in zip(report.timeline.savings, expected, strict=True):
         assert (saving.name, saving.seconds) == (name, seconds) and word in saving.advice
 

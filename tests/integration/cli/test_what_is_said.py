@@ -54,7 +54,7 @@ def test_a_near_miss_is_a_warning_however_many_other_seeds_there_are(keep, warni
 
 
 @pytest.mark.slow
-def test_other_files_under_the_same_name_are_not_told_to_use_the_same_value(keep, tmp_path):
+def test_the_remedy_for_different_files_under_one_name_is_about_the_files(keep, tmp_path):
     folder, reports = checkpoints.sharded(tmp_path / "model"), tmp_path / "reports"
     keep(running_seed(folder))
     shutil.rmtree(folder)
@@ -64,7 +64,7 @@ def test_other_files_under_the_same_name_are_not_told_to_use_the_same_value(keep
     assert "equal" not in done.stdout
 
 
-def test_a_module_is_not_sent_to_a_checkpoint_seed():
+def test_the_remedy_for_an_unforkable_module_does_not_suggest_a_checkpoint_seed():
     with pytest.raises(rfork.ForkError, match=r"weight has no values.*read_checkpoint") as refusal:
         rfork.serve(torch.nn.Linear(4, 4, device="meta"), "m")
     sparse = model()
@@ -88,7 +88,7 @@ def test_a_saved_report_says_that_its_seed_was_withdrawn(keep, tmp_path, withdra
     ] * 2
 
 
-def test_an_origin_that_is_silent_does_not_make_the_log_so(caplog, warnings, monkeypatch):
+def test_a_load_logs_its_progress_while_storage_is_silent(caplog, warnings, monkeypatch):
     def from_storage(_):
         eventually(lambda: caplog.text.count("m rank 0 is loading: phase=storage seconds=") >= 2)
 

@@ -16,7 +16,7 @@ from testbed.processes import eventually
 
 HOLDER = """
 import sys, time
-from rfork.discovery.planner import Planner
+from rfork.discovery.planner.client import Planner
 from rfork.protocol.identity import Identity
 from rfork.settings import Settings
 

@@ -90,7 +90,7 @@ def test_a_release_is_tried_three_times(theirs, connect, seed_of, failures, leas
     assert (theirs.requests["/put_seed"], len(theirs.leases)) == (3, leases_left)
 
 
-def test_it_has_no_arbiter_and_no_listing_and_neither_is_an_outage(theirs, connect, seed_of):
+def test_an_ascend_planner_lacks_elections_and_listings_which_is_not_an_outage(theirs, connect, seed_of):
     identity = new_identity()
     url = seed_of(identity)
     replica = connect(theirs)
@@ -133,7 +133,7 @@ def test_a_stuck_planner_with_a_healthy_probe_is_waited_for_once(theirs, connect
     assert waits == 1
 
 
-def test_a_nonsense_address_is_an_error_and_its_lease_goes_back(theirs, connect):
+def test_an_invalid_seed_address_is_an_error_and_its_lease_is_returned(theirs, connect):
     identity = new_identity()
     theirs.seeds[identity.key, "127.0.0.1", "no port", "0"] = 0
     with pytest.raises(ForkError, match="SEED_PORT"):

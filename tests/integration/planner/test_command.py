@@ -43,7 +43,7 @@ def test_a_bad_flag_or_busy_port_gets_one_line(flags, told):
     assert "hunter2" not in line
 
 
-def test_it_needs_no_torch_and_says_when_it_needs_redis():
+def test_the_planner_needs_no_torch_and_says_when_it_needs_redis():
     without = (
         "import sys; sys.modules.update(torch=None, redis=None); from seed_server.planner.main import main"
     )
@@ -51,14 +51,14 @@ def test_it_needs_no_torch_and_says_when_it_needs_redis():
     assert "pip install 'rfork[redis]'" in refusal("--store", "redis://127.0.0.1:1", command=command)
 
 
-def test_it_ignores_what_kubernetes_injects_and_stops_cleanly():
+def test_the_planner_ignores_what_kubernetes_injects_and_stops_cleanly():
     injected = dict.fromkeys(["RFORK_PORT", "RFORK_PLANNER_PORT"], "tcp://127.0.0.1:1")
     with running_planner(env=injected) as planner, http_to(planner.url) as http:
         assert planner.url.startswith("http://127.0.0.1:")
         assert http.get("/healthz").status_code == 200
         planner.signal(signal.SIGTERM)
         assert planner.wait_exit(10) == 0
-        assert planner.log.splitlines()[1].endswith("stopped by SIGTERM")
+        assert planner.output.splitlines()[1].endswith("stopped by SIGTERM")
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ def test_a_host_without_the_token_can_neither_read_nor_write(fabric, nics):
     assert (len(reached), len(ports)) == (2, 3 if nics else 4)  # HTTP and `stream`, which ask for the token.
 
 
-def test_with_insecure_the_same_stranger_gets_in(fabric):
+def test_with_insecure_a_host_without_the_token_can_read(fabric):
     seed = fabric.peer(SEED, RFORK_INSECURE="true", **TOKEN)
     seed.call(roles.serve, MIB)
     assert fabric.peer(STRANGER).call(stock_client.transfer, "write", *exposed(seed))

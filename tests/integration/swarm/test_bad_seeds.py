@@ -58,7 +58,7 @@ def test_a_seed_of_another_weights_version_is_refused_naming_the_field(serve):
     assert error.differences == {"weights_version": ("2", "1")}
 
 
-def test_the_go_between_of_these_tests_is_harmless_until_it_lies(liar):
+def test_the_test_proxy_forwards_a_fork_when_it_changes_nothing(liar):
     module = models.weights(variant=0)
     rfork.fork(module, "m", seeds=liar.url)
     assert models.digest(module) == WEIGHTS

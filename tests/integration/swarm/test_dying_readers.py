@@ -22,7 +22,7 @@ def test_20_readers_killed_mid_read_leave_no_descriptor_and_no_place_taken(spawn
         readers = [spawn() for _ in range(4)]
         reads = [reader.start(roles.fork_and_die, 24, seeds=url) for reader in readers]
         assert all(isinstance(read.exception(PATIENCE), PeerDied) for read in reads)
-        assert not any(reader.log.count("source=peer") for reader in readers)
+        assert not any(reader.output.count("source=peer") for reader in readers)
     eventually(lambda: offer_at(url).readers == 0 and seed.descriptors <= before, PATIENCE)
 
     last = spawn()
@@ -67,7 +67,7 @@ def test_a_queue_that_moves_is_waited_in_beyond_wait_timeout(spawn):
 
 
 @pytest.mark.full
-def test_of_those_that_a_seed_never_admits_one_reads_storage(spawn):
+def test_one_queued_reader_reads_storage_when_the_seed_admits_nobody(spawn):
     seed, hog = spawn(), spawn()
     url = seed.call(roles.serve, 4, max_readers=1, max_rate=4096)
     hog.start(roles.fork, 4, seeds=url)

@@ -42,7 +42,7 @@ def test_a_timed_out_read_writes_nothing_after_the_fallback(spawn, transport):
 
 
 @needs_mooncake
-def test_a_plain_mooncake_reader_is_overwritten_after_its_read_timed_out(spawn):
+def test_stock_mooncake_still_writes_to_a_buffer_after_its_read_timed_out(spawn):
     """What the test above guards against is real."""
     seed, replica = spawn(), spawn(MC_TRANSFER_TIMEOUT="5")
     session, entries = seed.call(stock_mooncake.offer, 8)

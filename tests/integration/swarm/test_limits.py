@@ -59,7 +59,7 @@ def test_a_crowd_with_no_token_leaves_a_seed_its_descriptors_and_its_readers(spa
         assert seed.call(host_program.open_files, 400) == 400
         assert forks(seeds=url)
     eventually(lambda: seed.descriptors <= before, PATIENCE)
-    assert seed.log.count("WARNING") == 1 and "ERROR" not in seed.output
+    assert seed.output.count("WARNING") == 1 and "ERROR" not in seed.output
 
 
 @pytest.mark.slow
@@ -69,10 +69,10 @@ def test_a_crowd_with_no_token_leaves_a_planner_its_descriptors_and_its_clients(
         with idlers(split_url(planner.url)[1], 1050):
             assert Client(Security("s3cret"), PATIENCE).request("GET", planner.url, HELLO_ROUTE).status == 200
             assert psutil.Process(planner.pid).num_fds() < 600
-        assert len(planner.log.splitlines()) == 2
+        assert len(planner.output.splitlines()) == 2
 
 
-def test_whatever_never_finishes_a_request_is_timed_out(serve, monkeypatch, caplog):
+def test_a_connection_that_never_finishes_its_request_times_out(serve, monkeypatch, caplog):
     monkeypatch.setattr(connections, "WAITING_SECONDS", 0.2)
     monkeypatch.setattr(connections, "TICK_SECONDS", 0.05)
     monkeypatch.setenv("RFORK_TOKEN", "s3cret")
@@ -96,7 +96,7 @@ def test_whatever_never_finishes_a_request_is_timed_out(serve, monkeypatch, capl
     assert not caplog.text
 
 
-def test_a_reader_keeps_its_place_for_longer_than_a_stranger_may_wait(serve, monkeypatch):
+def test_an_authenticated_reader_outlasts_the_timeout_for_unauthenticated_connections(serve, monkeypatch):
     monkeypatch.setattr(connections, "WAITING_SECONDS", 1)
     monkeypatch.setattr(connections, "TICK_SECONDS", 0.05)
     url = serve(stall_timeout=3600).url
@@ -107,7 +107,7 @@ def test_a_reader_keeps_its_place_for_longer_than_a_stranger_may_wait(serve, mon
 
 
 @pytest.mark.slow
-def test_a_burst_of_1024_replicas_is_queued_and_then_told_so(spawn):
+def test_a_burst_of_1024_replicas_is_queued_and_later_ones_are_refused(spawn):
     seed = spawn()
     seed.call(connections.raise_descriptor_limit)
     url = seed.call(roles.serve, 2, stall_timeout=3600)

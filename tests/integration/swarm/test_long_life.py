@@ -62,7 +62,7 @@ def test_memory_that_moves_under_a_reader_fails_the_read_alone(spawn, tls, encry
     assert seed.call(roles.url) == url
 
 
-def test_a_child_that_leaves_takes_nothing_of_the_seeds_with_it(spawn, transport):
+def test_a_forked_child_that_exits_does_not_close_its_parents_seed(spawn, transport):
     with running_planner() as planner:
         seed = spawn()
         url = seed.call(roles.serve, 2, planner=planner.url)
@@ -73,7 +73,7 @@ def test_a_child_that_leaves_takes_nothing_of_the_seeds_with_it(spawn, transport
         assert holds(replica, 2)
 
 
-def test_a_child_that_lives_on_holds_nothing_of_the_seeds(spawn, transport):
+def test_a_forked_child_keeps_none_of_the_seeds_sockets_or_locks(spawn, transport):
     seed, replica = spawn(), spawn()
     url = seed.call(roles.serve, 8, max_rate="1MB")
     reading = replica.start(roles.fork, 8, seeds=url, stall_timeout=3600)
@@ -144,7 +144,7 @@ def test_an_error_in_announcing_fails_no_load(serve, monkeypatch, source):
     assert models.digest(module) == models.digest(models.weights())
 
 
-def test_a_record_that_a_cleaner_removes_returns(serve):
+def test_a_same_host_record_is_written_again_after_it_is_deleted(serve):
     seed = serve()
     shutil.rmtree(private_folder())
     assert [record.url for record in eventually(local_records, PATIENCE)] == [seed.url]

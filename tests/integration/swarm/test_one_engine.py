@@ -96,7 +96,7 @@ def test_a_failed_read_restarts_one_engine_and_its_readers_go_on_with_theirs(on_
     assert holds(replica, 24) and holds(reader, 24)
 
 
-def test_a_dead_seed_does_not_condemn_the_engine(on_rdma, engine):
+def test_a_dead_seed_does_not_disable_the_transfer_engine(on_rdma, engine):
     dying, later, replica = (on_rdma() for _ in range(3))
     urls = [
         dying.call(roles.serve, 16, host="127.0.0.2", max_rate="1MiB"),
@@ -139,11 +139,11 @@ def test_an_engine_that_reads_none_of_the_seeds_that_stream_reads_is_given_up(on
     seeds[2].freeze()
     forking = replica.start(roles.fork, 16, seeds=urls, stall_timeout=PATIENCE)
     replica.call(roles.await_mib, 6)
-    tries = replica.log.count("an engine was tried")
+    tries = replica.output.count("an engine was tried")
     seeds[2].resume()
     report = forking.result(PATIENCE)
     assert (report.transport, report.path, len(report.seeds)) == ("stream", "tcp", 3)
-    assert (replica.log.count("an engine was tried"), replica.call(recording.so_far).starts) == (tries, 1)
+    assert (replica.output.count("an engine was tried"), replica.call(recording.so_far).starts) == (tries, 1)
 
 
 @needs_mooncake

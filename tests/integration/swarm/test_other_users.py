@@ -87,7 +87,7 @@ def test_mooncake_on_loopback_is_closed_while_nobody_reads(spawn):
 
 @pytest.mark.parametrize("table", ["netlink", "proc"])
 @pytest.mark.parametrize(("bound", "called"), [("127.0.0.1",) * 2, ("::", "127.0.0.1"), ("::", "::1")])
-def test_the_kernels_tables_agree_before_and_after_accepting(table, bound, called, monkeypatch):
+def test_netlink_and_proc_name_the_same_user_for_a_connection(table, bound, called, monkeypatch):
     monkeypatch.setattr(local_users, "_read_proc" if table == "netlink" else "_ask_netlink", lambda *_: None)
     family = socket.AF_INET6 if ":" in bound else socket.AF_INET
 

@@ -49,7 +49,7 @@ def test_by_default_nothing_listens_beyond_loopback(spawn):
 
 
 @pytest.mark.parametrize("given", [{"host": "0.0.0.0"}, {"host": "::"}, {"host": "::1", "bind_host": "::"}])
-def test_a_wider_host_needs_a_token_or_insecure(token_file, given):
+def test_listening_beyond_loopback_needs_a_token_or_insecure(token_file, given):
     with pytest.raises(rfork.SettingsError, match="without a token"):
         rfork.serve(models.weights(), "m", **given)
     with pytest.raises(rfork.SettingsError, match="without a token"):

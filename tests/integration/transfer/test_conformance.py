@@ -115,7 +115,7 @@ def test_invalidation_forgets_one_name(rig, peer):
     assert_reads(rig, agent, remote)
 
 
-def test_messages_alone_and_on_a_transfer(rig, peer):
+def test_sync_messages_arrive_alone_and_with_a_transfer(rig, peer):
     remote = peer.call(roles.allocate, rig.kind, [1000], seed=1)
     agent = rig.agent()
     agent.load_remote_agent("peer", peer.call(roles.describe))

@@ -137,7 +137,7 @@ def test_first_contact_with_a_frozen_peer_keeps_no_other_waiting(rig):
         assert waiting.exception() is None  # Or the other has waited for this one's deadline.
 
 
-def test_a_silent_caller_does_not_hold_up_the_stop(rig):
+def test_an_idle_connection_does_not_delay_stopping_mooncake(rig):
     agent = rig.agent()
     with socket.create_connection(("127.0.0.1", agent.engine.native.get_rpc_port()), PATIENCE):
         time.sleep(0.1)
@@ -147,7 +147,7 @@ def test_a_silent_caller_does_not_hold_up_the_stop(rig):
 
 def test_other_threads_run_while_the_engine_stops(rig, monkeypatch):
     """The stop is made to wait for a caller, whom only another Python thread can send away."""
-    monkeypatch.setattr(engine.Engine, "_sever_handshakes", lambda _: None)
+    monkeypatch.setattr(engine.MooncakeEngine, "_sever_handshakes", lambda _: None)
     agent = rig.agent()
     agent.engine._handshake_listener = None
     with socket.create_connection(("127.0.0.1", agent.engine.native.get_rpc_port()), PATIENCE) as caller:

@@ -34,7 +34,7 @@ def environment(tmp_path_factory):
         "small_tensors_are_packed_for_a_stock_client",
     ],
 )
-def test_on_a_stand_in_driver(environment, scenario):
+def test_device_transfers_work_on_a_stand_in_cuda_driver(environment, scenario):
     result = subprocess.run(
         [sys.executable, "-m", "testbed.transfer.on_stand_in_cuda", scenario],
         cwd=ROOT,

@@ -44,7 +44,9 @@ def state_of(peer):
     return cli.get(f"{peer.url}/rfork/v1/status", updates.TOKEN).json()["replica"]
 
 
-def test_seeds_means_those_replicas_alone_and_sets_no_target(replicas, planner, tuned, monkeypatch):
+def test_an_update_with_seeds_reaches_only_those_replicas_and_sets_no_target(
+    replicas, planner, tuned, monkeypatch
+):
     monkeypatch.setenv("RFORK_PLANNER", planner.url)
     peers = replicas(2)
     assert cli.run("update", tuned, "--seeds", peers[1].url).returncode == 0

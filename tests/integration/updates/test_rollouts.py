@@ -115,7 +115,7 @@ def test_a_folder_that_was_overwritten_is_read_again(replicas, folder):
     assert_updated(rfork.update(write(folder, tuned)), peers, tuned)
 
 
-def test_the_command(replicas, base, tmp_path):
+def test_the_update_command_updates_replicas_and_reports_failures(replicas, base, tmp_path):
     ours = replicas(2)
     other = write(tmp_path / "other", {"w": torch.ones(4)}, {"model_type": "other"})
     (stranger,), tuned = replicas(1, other, served_name="other"), write(tmp_path / "tuned", stepped(base))

@@ -111,13 +111,13 @@ def test_a_version_does_not_excuse_damaged_weights(refusal, folder):
     assert SHARD in refusal(folder, "--weights-version", "v1")
 
 
-def test_a_model_too_large_for_the_machine(refusal, tmp_path):
+def test_rfork_seed_refuses_a_model_too_large_for_the_machine(refusal, tmp_path):
     line = refusal(checkpoints.hollow(tmp_path / "huge", [2 * available_memory()]))
     assert "huge needs" in line
     assert "give the seed more memory" in line
 
 
-def test_models_that_only_together_exceed_max_memory(refusal, folder, tmp_path):
+def test_rfork_seed_refuses_models_that_together_exceed_max_memory(refusal, folder, tmp_path):
     line = refusal(folder, checkpoints.sharded(tmp_path / "other", 2), env={"RFORK_MAX_MEMORY": "6MiB"})
     assert "needs 8.00 MiB" in line
     assert "--max-memory leaves 6.00 MiB" in line
@@ -136,7 +136,7 @@ def test_models_that_only_together_exceed_max_memory(refusal, folder, tmp_path):
         (["/m", "--storage-format", "gguf"], "cannot read `storage_format` gguf"),
     ],
 )
-def test_a_bad_command_line(refusal, arguments, words):
+def test_rfork_seed_refuses_a_bad_command_line(refusal, arguments, words):
     assert words in refusal(*arguments)
 
 

@@ -113,8 +113,8 @@ def test_a_folder_without_weights_needs_a_peer_of_its_version_and_a_token(seed, 
     lost = seed(empty, *flags, "v2", ready=False)
     second = seed(empty, *flags, "v1", "--report-dir", tmp_path / "reports")
     assert lost.wait_exit(60) == 1
-    assert "no peer supplied" in lost.log.splitlines()[-1]
-    assert "'v2' here and 'v1' on the seed" in lost.log.splitlines()[-1]
+    assert "no peer supplied" in lost.output.splitlines()[-1]
+    assert "'v2' here and 'v1' on the seed" in lost.output.splitlines()[-1]
     assert first.stop() == 0
 
     identity = identity_of(empty, weights_version="v1")

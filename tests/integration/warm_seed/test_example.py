@@ -28,6 +28,6 @@ def test_the_second_seed_fills_itself_from_the_first_and_all_stop(tmp_path):
     assert local_records() == []
 
 
-def test_a_bad_model_ends_it(tmp_path):
+def test_a_bad_model_ends_the_warm_cluster_example(tmp_path):
     done = run(tmp_path)
     assert done.returncode == 1 and "has no *.safetensors" in done.stderr

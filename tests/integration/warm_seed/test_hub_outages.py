@@ -27,7 +27,7 @@ def test_ranges_are_read_through_signed_redirects(hub, folder):
 
 
 @pytest.mark.parametrize("model", [MODEL, f"{MODEL}@{COMMIT}"], ids=["main", "a commit"])
-def test_without_a_peer_it_waits(model, hub, folder):
+def test_read_checkpoint_waits_out_a_hub_outage_when_no_peer_has_the_model(model, hub, folder):
     hub.fail(504, times=4)
     assert read(model) == (stored_digests(folder), "storage")
 
@@ -45,7 +45,7 @@ def test_a_hub_that_stays_down_is_named(hub):
 
 
 @pytest.mark.slow
-def test_a_peer_spares_the_wait(hub, folder, seed, tmp_path, monkeypatch):
+def test_a_peer_supplies_the_model_during_a_hub_outage(hub, folder, seed, tmp_path, monkeypatch):
     monkeypatch.setenv("RFORK_CACHE_KEY", key := "the key that both sides have")
     daemon = seed(MODEL, env=hub.env(tmp_path / "seed") | {"RFORK_CACHE_KEY": key})
     hub.fail(429, seconds=600, header="RateLimit")
@@ -53,7 +53,7 @@ def test_a_peer_spares_the_wait(hub, folder, seed, tmp_path, monkeypatch):
         assert read(model, seeds=[daemon.url]) == (stored_digests(folder), "peer")
 
 
-def test_an_update_waits(hub):
+def test_an_update_waits_out_a_hub_outage(hub):
     hub.fail(504, times=4)
     assert VersionSource.ordered(
         Order(ticket=(1, "a" * 32), model=f"{MODEL}@{COMMIT}"), Settings.resolve({}), from_storage=True
@@ -61,7 +61,7 @@ def test_an_update_waits(hub):
 
 
 @pytest.mark.slow
-def test_rfork_seed_waits(folder, seed, tmp_path):
+def test_rfork_seed_waits_out_a_hub_outage(folder, seed, tmp_path):
     with running_hub(folder) as hub:
         hub.fail(504, seconds=2)
         hub.fail(429, seconds=1, on="cdn", after=3, header="Retry-After")

@@ -68,7 +68,7 @@ def volume(request, folder):
 
 
 @pytest.mark.parametrize("was_open", [False, True], ids=["mapped later", "mapped all along"])
-def test_an_edit_through_a_mapping_shows(volume, was_open, seed):
+def test_an_edit_through_a_memory_map_is_detected(volume, was_open, seed):
     with checkpoints.mapped(volume / SHARD) as change_a_byte:
         if was_open:
             change_a_byte()  # Its page is now dirty, so the next write to it changes no time.

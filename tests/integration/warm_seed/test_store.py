@@ -18,7 +18,7 @@ from seed_server.seed.cache import MemoryCache
 from seed_server.seed.mirror import Mirror
 from seed_server.seed.poller import Poller
 from seed_server.seed.routes import add_model_routes
-from seed_server.seed.store import Store
+from seed_server.seed.store import ModelStore
 from testbed import cli
 from testbed.processes import eventually
 from testbed.swarm import models
@@ -33,7 +33,7 @@ class Stepped:
 
     def __init__(self, stack, mib, **settings):
         self.memory = MemoryCache(mib * MIB)
-        self.store = Store(self.memory)
+        self.store = ModelStore(self.memory)
         self.node = stack.enter_context(
             SwarmNode(
                 Settings.resolve(settings),
@@ -136,7 +136,7 @@ def test_what_is_queued_counts_against_the_budget(store, folder, other):
     assert served(identity_of(other)) == stored(other)
 
 
-def test_memory_that_two_names_share_goes_with_the_last(store, folder, tmp_path):
+def test_memory_that_two_names_share_is_freed_with_the_last_name(store, folder, tmp_path):
     (link := tmp_path / "current").symlink_to(folder)
     ours = store(mib=4)
     ours.add(folder)
@@ -176,7 +176,7 @@ def test_a_drop_waits_for_readers_until_its_deadline(store, folder, rate, timeou
 
 
 @pytest.mark.parametrize("added_again", [False, True])
-def test_a_model_that_is_dropped_while_it_loads(store, folder, added_again):
+def test_a_model_dropped_while_it_loads_is_freed_unless_it_is_added_again(store, folder, added_again):
     source, ours = store(max_rate="2MB"), store()
     source.add(folder)
     source.settle()
@@ -202,7 +202,7 @@ def test_each_model_may_bring_its_own_version(store, folder, other):
         assert served(identity_of(path, weights_version=version).named(None)) == stored(path)
 
 
-def test_a_mirrors_copies_make_room(store, folder):
+def test_a_mirrors_copies_are_evicted_for_a_requested_model(store, folder):
     ours = store(mib=5)
     ours.store.mirror = Mirror(ours.node, ours.node.seeder, ours.memory, Poller(ours.node.peers), ())
     with rfork.serve(models.weights(2), "live"):

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.full]
 PROMPT = "t17 t230 t45"
 
 
-def test_it_generates_what_transformers_own_loader_does(seed, tmp_path):
+def test_the_example_generates_what_transformers_own_loader_does(seed, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     folder = tied(tmp_path / "model")

@@ -29,7 +29,7 @@ def built(folder, scratch, secrets, *, components=True, namespace="rfork"):
     return Manifests.parse(run("kubectl", "kustomize", scratch))
 
 
-def test_its_manifests_are_the_charts(tmp_path):
+def test_the_kustomize_manifests_equal_the_charts_output(tmp_path):
     run(FOLDER / "render.sh", tmp_path)
     rendered = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.yaml")]
     assert len(rendered) == 5
@@ -55,7 +55,7 @@ def test_a_replica_gets_the_model_the_image_and_the_secrets(
     assert pod.container["envFrom"] == [{"configMapRef": {"name": variables["metadata"]["name"]}}]
 
 
-def test_it_applies_over_the_released_example_and_orphans_nothing(tmp_path, api_server):
+def test_kustomize_applies_over_the_released_example_and_orphans_nothing(tmp_path, api_server):
     def names(manifests):
         return {(o["kind"], o["metadata"]["name"]) for o in manifests if o["kind"] != "ConfigMap"}
 

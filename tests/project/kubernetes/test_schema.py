@@ -24,14 +24,14 @@ def test_each_setting_can_be_given_unless_the_chart_decides_it():
     assert set(SETTINGS) == set(Settings.model_fields) - set(NOT_FOR_USERS.split())
 
 
-def test_the_choices_are_rforks():
+def test_the_charts_choices_equal_those_of_rforks_settings():
     for name, described in Settings.model_json_schema()["properties"].items():
         if "enum" in described:
             assert set(SETTINGS[name]["enum"]) - {False} == set(described["enum"]), name
 
 
 @pytest.mark.parametrize("rate", ["500MB", "1.5 GiB", "2Gi", "10Gbit/s", "10Gbps", "10Gb", "fast", 2048, 1])
-def test_it_takes_the_rates_that_rfork_takes(rate):
+def test_the_schema_takes_the_rates_that_rfork_takes(rate):
     try:
         valid = bool(Settings.resolve({"max_rate": rate}))
     except SettingsError:

@@ -61,7 +61,7 @@ AWKWARD = 'a: "b" #c $(HOME) $$ $x `id` {{ .Values }} \\n \n---\n é\U0001f600\t
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_it_lints_and_helm_3_renders_the_same(name):
+def test_the_chart_lints_and_helm_3_renders_the_same(name):
     for helm in ("helm", "helm3"):
         run(helm, "lint", "--strict", CHART, "--values=-", stdin=values_file(VARIANTS[name]))
     old, new = render(VARIANTS[name], helm="helm3"), variant(name)
@@ -106,7 +106,7 @@ def test_an_alerts_label_is_not_read_as_a_template(tmp_path):
 
 
 @pytest.mark.parametrize("release", ["true", "null", "y"])
-def test_a_release_whose_name_yaml_would_convert(release, api_server, namespace):
+def test_a_release_name_that_looks_like_a_number_or_a_boolean_stays_text(release, api_server, namespace):
     manifests = render(merged(VARIANTS["one-planner"], EXAMPLES["from-zero"]), release=release)
     for found in manifests:
         found["metadata"]["namespace"] = namespace

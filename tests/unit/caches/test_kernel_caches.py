@@ -79,7 +79,7 @@ def test_complete_entries_move_and_nothing_else(files, tmp_path):
         ("VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR", "{}", "v2/5eed/entries/0b.json"),
     ],
 )
-def test_a_variable_moves_a_cache(files, tmp_path, variable, value, lands):
+def test_an_environment_variable_changes_a_caches_directory(files, tmp_path, variable, value, lands):
     Home(tmp_path / "second", **{variable: value.format(tmp_path / "volume")}).install(files)
     assert (tmp_path / "volume" / lands).is_file()
 

@@ -15,16 +15,16 @@ WHEEL = "triton/_C/libtriton.so,sha256=abc,9\n"
 
 
 @pytest.mark.parametrize("flag", ["avx512f", "avx512_bf16", "amx_tile", "avx_vnni", "bmi2", "f16c"])
-def test_an_instruction_set_counts(flag):
+def test_the_instruction_set_is_part_of_the_cache_identity(flag):
     assert instruction_set(X86.format(flag)) != instruction_set(X86.format(""))
 
 
-def test_the_kernel_and_the_hypervisor_do_not():
+def test_kernel_and_hypervisor_flags_are_not_part_of_the_cache_identity():
     flags = "hypervisor md_clear ibrs_enhanced flush_l1d ssbd pti user_shstk vmx"
     assert instruction_set(X86.format(flags)) == ["avx2", "fma", "sse2"]
 
 
-def test_all_of_an_arm_cpu_counts():
+def test_every_feature_of_an_arm_cpu_is_part_of_the_cache_identity():
     assert instruction_set("processor\t: 0\nFeatures\t: fp asimd sve2\n") == ["asimd", "fp", "sve2"]
 
 
@@ -45,7 +45,7 @@ def test_two_builds_of_one_version_differ(traits_with):
     assert [name for name in ours if ours[name] != theirs[name]] == ["triton_build"]
 
 
-def test_two_installs_of_one_wheel_do_not(traits_with):
+def test_two_installs_of_one_wheel_have_the_same_cache_identity(traits_with):
     added = (
         "../../../bin/proton,sha256=def,9\ntriton/__pycache__/a.cpython-311.pyc,,\n"
         "triton-3.9.0.dist-info/INSTALLER,sha256=ghi,3\n"
@@ -88,11 +88,11 @@ def card(monkeypatch):
         {"index": 1},
     ],
 )
-def test_another_card_differs(card, other):
+def test_another_gpu_model_has_another_cache_identity(card, other):
     assert card(**other) != card()
 
 
-def test_a_few_mib_of_memory_do_not(card):
+def test_a_few_mib_of_gpu_memory_do_not_change_the_cache_identity(card):
     assert card(total_memory=81_080 << 20) == card()
 
 

@@ -2,7 +2,7 @@ import fcntl
 
 from rfork.caches.file_set import Growth, pack
 from rfork.caches.install import install
-from rfork.caches.torch_compile import InductorCache, Stamp
+from rfork.caches.torch_compile import GraphStamp, InductorCache
 from testbed.swarm.file_sets import KEY, identity, read_tree, write_tree
 
 
@@ -21,7 +21,7 @@ def test_only_finished_kernels_move(tmp_path):
 
 
 def test_a_stamp_vouches_only_for_the_artifact_that_it_was_written_for(tmp_path):
-    stamp = Stamp(write_tree(tmp_path, {"model": b"first"}) / "model")
+    stamp = GraphStamp(write_tree(tmp_path, {"model": b"first"}) / "model")
     assert stamp.read() is None
     stamp.write("digest")
     assert stamp.read() == "digest"

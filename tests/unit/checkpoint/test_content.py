@@ -90,7 +90,7 @@ def test_a_copy_matches_after_one_hash_which_is_remembered(tmp_path, file, hashe
     assert hashed == [tmp_path / "a" / file, copy / file]
 
 
-def test_no_edit_of_one_byte_keeps_a_name(tmp_path):
+def test_any_one_byte_edit_changes_the_content_name(tmp_path):
     path = save(tmp_path / "a")
     for offset in random.Random(0).sample(range(1000, path.stat().st_size), 12):
         before = content(path.parent).all_names()
@@ -99,7 +99,7 @@ def test_no_edit_of_one_byte_keeps_a_name(tmp_path):
 
 
 @pytest.mark.parametrize(("tick", "turns"), [(10**7, 5), (10**9, 1)], ids=["10 ms", "1 s"])
-def test_an_edit_in_the_tick_of_a_stamp_shows(tmp_path, monkeypatch, tick, turns):
+def test_an_edit_within_the_clock_tick_of_a_stamp_is_detected(tmp_path, monkeypatch, tick, turns):
     real = Stamp.of
     monkeypatch.setattr(Stamp, "of", lambda f: (s := real(f))._replace(ctime=s.ctime // tick * tick))
     path = save(tmp_path / "a")
@@ -110,12 +110,12 @@ def test_an_edit_in_the_tick_of_a_stamp_shows(tmp_path, monkeypatch, tick, turns
         assert not content(path.parent).matches(before)
 
 
-def test_samples_spare_a_fine_tune_its_hash(tmp_path):
+def test_samples_rule_out_a_fine_tune_without_hashing_it(tmp_path):
     seed = content(save(tmp_path / "a").parent).all_names()
     assert not content(save(tmp_path / "b", changed="large").parent).might_match(seed)
 
 
-def test_only_a_side_that_asks_accepts_samples(tmp_path, hashed):
+def test_samples_count_as_a_match_only_with_content_check_sampled(tmp_path, hashed):
     base, patched = save(tmp_path / "a").parent, save(tmp_path / "b").parent
     edit(patched / FILE)
     sampled = content(patched, content_check="sampled")
@@ -184,7 +184,7 @@ def test_a_download_is_known_without_reading_until_it_is_edited(tmp_path, downlo
     assert not matches_once_hashed(content(download(**options)), pristine)
 
 
-def test_an_edit_in_the_tick_of_its_download_shows(download):
+def test_an_edit_within_the_clock_tick_of_a_download_is_detected(download):
     link = download() / FILE
     pristine = content(link.parent).names
     edit(link)
@@ -234,7 +234,7 @@ def test_a_version_does_not_stand_in_for_side_files(tmp_path, name):
     assert len(set(keys)) == 3
 
 
-def test_auto_goes_with_the_family_that_it_would_pick():
+def test_storage_format_auto_matches_the_format_that_it_would_pick():
     both = ["consolidated.safetensors", FILE]
     assert alike_formats("auto", both) == ("auto", "mistral")
     assert alike_formats("safetensors", both) == ("hf",)

@@ -49,7 +49,7 @@ def test_json_counts_by_its_meaning(digests):
     assert digests({"a.json": '{"x": true, "y": "é"}'.encode()}) != clean
 
 
-def test_a_directory_of_many_things_is_refused(digests, monkeypatch):
+def test_a_directory_with_too_many_files_has_no_identity(digests, monkeypatch):
     monkeypatch.setattr(module, "MAX_FILES", 2)
     with pytest.raises(CheckpointError, match="a directory of its own"):
         digests(dict.fromkeys("abc", b"1"))

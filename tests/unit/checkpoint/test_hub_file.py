@@ -165,7 +165,7 @@ def test_a_rate_limit_is_waited_out_without_asking_again(route, header, hub, fil
     assert routes(hub).count(route) == 2
 
 
-def test_how_long_the_hub_asks_us_to_wait():
+def test_retry_after_and_rate_limit_headers_are_parsed():
     def asked(**headers):
         return hub_requests.HubDown("", {k.replace("_", "-"): v for k, v in headers.items()}).asked_seconds
 

@@ -51,7 +51,7 @@ def engine(request):
     engine.close()
 
 
-def test_it_runs_between_holds_and_stops_when_seeding_ends(engine):
+def test_a_shared_engine_runs_between_holds_and_stops_when_seeding_ends(engine):
     hold, agent = engine.hold(payload((0, 1))), engine.agent()
     engine.stop_if_idle()
     hold.release()

@@ -11,12 +11,12 @@ from rfork.protocol.messages import Status
 from rfork.protocol.planner import keys_of
 from rfork.settings import Settings
 from rfork.swarm import lease as electing
-from rfork.swarm.lease import PLANNER, SUCCESSOR, Step
+from rfork.swarm.lease import PLANNER, SUCCESSOR, LeaseStep
 
 IDENTITY = Identity(content="weights")
 # Among peers the lowest URL wins.
 LOWEST, LOW, ME, HIGH = (f"http://127.0.0.1:{port}" for port in (1001, 1002, 1003, 1004))
-READ, LOOK_AGAIN = Step(read_storage=True), Step()
+READ, LOOK_AGAIN = LeaseStep(read_storage=True), LeaseStep()
 NO_PLANNER = None
 
 
@@ -25,7 +25,7 @@ def election_of(identity, discovery, seeder):
 
 
 def wait(url):
-    return Step(wait_for=url)
+    return LeaseStep(wait_for=url)
 
 
 class StandInSeeder:
@@ -131,7 +131,7 @@ WITH_A_PLANNER = {
 
 
 @pytest.mark.parametrize("case", AMONG_PEERS | WITH_A_PLANNER)
-def test_a_replica_that_can_stand(case):
+def test_a_candidate_takes_the_expected_step_in_each_round(case):
     seeder, planner = StandInSeeder(), StandInDiscovery()
     election = election_of(IDENTITY, {"local": StandInDiscovery(), "planner": planner}, seeder)
     for intents, planner.verdict, step, shown in (AMONG_PEERS | WITH_A_PLANNER)[case]:
@@ -151,7 +151,7 @@ def test_a_replica_that_can_stand(case):
         ({}, LeaseHolder(HIGH), wait(HIGH)),
     ],
 )
-def test_a_replica_that_cannot_stand(intents, verdict, step):
+def test_a_replica_that_cannot_be_elected_waits_or_reads(intents, verdict, step):
     planner = StandInDiscovery(verdict)
     assert election_of(IDENTITY, {"planner": planner}, None).step(showing(intents)) == step
     assert not any(planner.candidates)
@@ -247,7 +247,7 @@ def test_readers_that_succeed_each_other_for_ever_are_not_awaited_for_ever(clock
     assert steps == [False] * 7 + [True]
 
 
-def test_one_that_cannot_stand_gives_a_successor_time_to_appear(clock):
+def test_a_replica_that_cannot_be_elected_gives_a_successor_time_to_appear(clock):
     election = election_of(IDENTITY, {}, None)
     assert [election.step(reading(LOW, 0)), election.step({})] == [wait(LOW), wait(SUCCESSOR)]
     clock.now += 3

@@ -34,7 +34,7 @@ def why_not(model="org/m", content="hub:a", version=None, commit="a", has_origin
         ({"tp_rank": "1"}, "another rank"),
     ],
 )
-def test_something_else_is_no_seed(seed, words):
+def test_an_offer_of_another_model_is_reported_as_no_seed(seed, words):
     error = why_not(**seed)
     assert error.reason == "no_seed" and words in error.detail and len(error.differences) <= 2
 

@@ -68,7 +68,9 @@ def test_nics_that_leave_no_device_name_those_that_there_are(host):
         (NICS, 8, "192.0.2.1", False, "mooncake stream", "stream"),
     ],
 )
-def test_what_auto_reads_over_from_192_0_2_1(host, monkeypatch, nics, gpus, seed, on_gpus, served, chosen):
+def test_auto_chooses_a_transport_by_the_hardware_and_the_seeds_host(
+    host, monkeypatch, nics, gpus, seed, on_gpus, served, chosen
+):
     host(*nics, gpus=gpus)
     monkeypatch.setattr(transports, "is_installed", lambda _: True)
     monkeypatch.setattr(transports, "detect_host", lambda *_: "192.0.2.1")

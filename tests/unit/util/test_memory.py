@@ -43,7 +43,7 @@ def v1(folder, limit, used, stat=""):
         pytest.param("2:memory:/", v1(".", (1 << 63) - 4096, 900), MACHINE, id="v1 with no limit"),
     ],
 )
-def test_available_memory(tmp_path, cgroup, files, expected):
+def test_available_memory_is_the_least_that_the_host_and_its_cgroups_allow(tmp_path, cgroup, files, expected):
     files = files | {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 1000 kB"}
     for name, value in (files | ({"proc/self/cgroup": cgroup} if cgroup else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

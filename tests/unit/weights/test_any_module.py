@@ -67,6 +67,6 @@ def test_a_replica_with_ties_of_its_own_is_equal_or_refused(data):
 @pytest.mark.slow
 @settings(SEEDED, max_examples=30)
 @given(st.data())
-def test_the_same_holds_through_a_real_seed(data):
+def test_layout_cases_fork_equally_through_a_real_seed(data):
     theirs = data.draw(plans())
     check_round_trip(fork_over_stream, theirs, data.draw(st.just(theirs) | laid_out_anew(theirs)))

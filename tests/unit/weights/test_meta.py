@@ -63,7 +63,7 @@ def test_a_fork_fills_it_and_keeps_its_ties(serve, mode):
     assert replica.embed.weight is weight
 
 
-def test_it_reads_storage_and_then_seeds_the_next():
+def test_a_meta_module_reads_storage_and_then_seeds_the_next():
     original, first, second = Awkward(), on_meta(), on_meta()
     with rfork.load(first, "m", copying(original)), rfork.load(second, "m", None) as seed:
         assert seed.report.source == "peer"

@@ -128,7 +128,7 @@ def test_a_fork_equals_the_default_load(version, name, start, tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["fp8_tensor"])
 @pytest.mark.parametrize(("version", "mode"), [("0.34", "direct"), ("0.35", "direct"), (NEWEST, "layerwise")])
-def test_so_it_does_in_the_other_reload_mode(version, name, mode, start, tmp_path):
+def test_a_fork_equals_the_default_load_in_the_other_reload_mode(version, name, mode, start, tmp_path):
     start = functools.partial(start, env={"VLLM_RELOAD_MODE": mode})
     assert_forks(version, name, start, tmp_path, reloads=True)
 

@@ -33,7 +33,7 @@ def start(request, tmp_path):
         yield start
 
 
-def test_the_plan_and_the_tuning_move(start, tmp_path):
+def test_the_startup_plan_and_autotuning_results_are_forked(start, tmp_path):
     first = start("first", gpu_memory_utilization=0.9)
     assert first.call(planned_kv_bytes, 900) == 900
     assert first.call(tuned_tactic, 3) == 3

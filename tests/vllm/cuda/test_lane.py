@@ -49,14 +49,14 @@ def test_equal_models_do_not_differ():
 
 
 @pytest.mark.parametrize("path", CHANGES)
-def test_a_change_is_found(path):
+def test_a_changed_tensor_is_detected_as_a_difference(path):
     model = build()
     CHANGES[path](model[0])
     assert path in [found for found, _, _ in differences(state_of(build()), state_of(model))]
 
 
 @pytest.mark.parametrize("name", ["gptq_marlin_repack", "awq_marlin_repack", "machete_prepack_B"])
-def test_repacking_twice_shows(name):
+def test_post_processing_twice_is_detected_as_a_difference(name):
     once = ops.COMPILED[name](torch.arange(8 * 64, dtype=torch.int32).view(8, 64), 64, 64, 4, False)
     assert not torch.equal(ops.COMPILED[name](once, 64, 64, 4, False), once)
 

@@ -9,7 +9,7 @@ import redis
 
 from seed_server.planner.memory_store import MemoryStore
 from seed_server.planner.redis_store import RedisStore
-from seed_server.planner.store import Capacity, Entry, StoreFull
+from seed_server.planner.store import Capacity, SeedEntry, StoreFull
 from testbed.planner.processes import running_redis
 
 LONG = 60
@@ -46,8 +46,8 @@ def store(request, run, redis_url, database):
 
 
 def test_a_put_replaces_the_seeds_pools(store, run):
-    run(store.put(Entry("a", "one", {"old": 0, "kind:1": 0}), LONG))
-    run(store.put(Entry("a", "two", {"new": 0, "kind:2": 0}), LONG))
+    run(store.put(SeedEntry("a", "one", {"old": 0, "kind:1": 0}), LONG))
+    run(store.put(SeedEntry("a", "two", {"new": 0, "kind:2": 0}), LONG))
     assert run(store.pick("old", 9, charge=False)) == []
     assert run(store.pick("new", 9, charge=False)) == ["a"]
     assert run(store.kinds(9)) == ["kind:2"]
@@ -55,9 +55,9 @@ def test_a_put_replaces_the_seeds_pools(store, run):
 
 
 def test_a_silent_seed_expires_and_a_renewed_one_stays(store, run):
-    run(store.put(Entry("silent", "r", {"p": 0, "kind:1": 0}), SHORT))
-    run(store.put(Entry("renewed", "r", {"p": 1}), SHORT))
-    run(store.put(Entry("renewed", "r", {"p": 1}), LONG))
+    run(store.put(SeedEntry("silent", "r", {"p": 0, "kind:1": 0}), SHORT))
+    run(store.put(SeedEntry("renewed", "r", {"p": 1}), SHORT))
+    run(store.put(SeedEntry("renewed", "r", {"p": 1}), LONG))
     run(asyncio.sleep(2 * SHORT))
     assert run(store.pick("p", 1, charge=False)) == ["renewed"]
     assert run(store.page("", 9)) == [("renewed", "r")]
@@ -66,18 +66,18 @@ def test_a_silent_seed_expires_and_a_renewed_one_stays(store, run):
 
 
 def test_hand_outs_count_as_load_until_the_next_heartbeat(store, run):
-    run(store.put(Entry("idle", "r", {"p": 0}), LONG))
-    run(store.put(Entry("busy", "r", {"p": 3}), LONG))
+    run(store.put(SeedEntry("idle", "r", {"p": 0}), LONG))
+    run(store.put(SeedEntry("busy", "r", {"p": 3}), LONG))
     picked = [run(store.pick("p", 1, charge=True))[0] for _ in range(7)]
     assert picked[:3] == ["idle"] * 3
     assert picked.count("busy") == 2
-    run(store.put(Entry("busy", "r", {"p": 3}), LONG))
+    run(store.put(SeedEntry("busy", "r", {"p": 3}), LONG))
     assert run(store.pick("p", 2, charge=False)) == ["busy", "idle"]
 
 
 def test_pages_cover_every_seed_once_while_seeds_leave(store, run):
     for name in "ebdac":
-        run(store.put(Entry(name, name.upper(), {}), LONG))
+        run(store.put(SeedEntry(name, name.upper(), {}), LONG))
     assert run(store.page("", 2)) == [("a", "A"), ("b", "B")]
     run(store.remove("b"))
     assert run(store.page("b", 2)) == [("c", "C"), ("d", "D")]
@@ -107,14 +107,14 @@ def test_only_the_holders_renewal_extends_a_claim(store, run):
 
 def test_a_full_store_refuses_newcomers_and_keeps_the_rest(store, run):
     for number in range(8):
-        run(store.put(Entry(str(number), "r", {}), LONG))
+        run(store.put(SeedEntry(str(number), "r", {}), LONG))
     with pytest.raises(StoreFull, match="seeds"):
-        run(store.put(Entry("new", "r", {}), LONG))
+        run(store.put(SeedEntry("new", "r", {}), LONG))
     with pytest.raises(StoreFull, match="seeds"):
-        run(store.put(Entry("0", "r" * 2000, {}), LONG))
-    run(store.put(Entry("0", "renewed", {}), LONG))
+        run(store.put(SeedEntry("0", "r" * 2000, {}), LONG))
+    run(store.put(SeedEntry("0", "renewed", {}), LONG))
     run(store.remove("1"))
-    run(store.put(Entry("new", "r", {}), LONG))
+    run(store.put(SeedEntry("new", "r", {}), LONG))
 
     for number in range(4):
         run(store.claim(str(number), "a", LONG))
@@ -125,7 +125,7 @@ def test_a_full_store_refuses_newcomers_and_keeps_the_rest(store, run):
 
 async def _come_and_go(store, numbers):
     for number in numbers:
-        await store.put(Entry(f"seed {number}", "r", {f"pool {number}": 0, f"kind:{number}": 0}), SHORT)
+        await store.put(SeedEntry(f"seed {number}", "r", {f"pool {number}": 0, f"kind:{number}": 0}), SHORT)
         await store.claim(f"claim {number}", "a", SHORT)
         if number % 2:
             await store.remove(f"seed {number}")
@@ -144,7 +144,7 @@ def test_a_report_replaces_its_last_and_the_oldest_make_room(store, run):
     assert records(store, run, before=run(store.reports(None, 2))[-1][0]) == ["c", "b"]
     run(store.keep_report("e", "é" * 1024, LONG))
     assert records(store, run) == ["é" * 1024, "d", "a2"]
-    run(store.put(Entry("seed", "r" * 8000, {}), LONG))  # Reports take none of the seeds' room.
+    run(store.put(SeedEntry("seed", "r" * 8000, {}), LONG))  # Reports take none of the seeds' room.
 
 
 def test_reports_expire_and_leave_nothing(store, run, database):
@@ -158,7 +158,7 @@ def test_redis_keys_are_versioned_and_leave_with_their_seeds(redis_url, database
     store = RedisStore(redis_url, Capacity())
     run(_come_and_go(store, range(50)))
     assert database.keys() == []
-    run(store.put(Entry("a", "r", {"kind:1": 0}), LONG))
+    run(store.put(SeedEntry("a", "r", {"kind:1": 0}), LONG))
     run(store.claim("c", "a", LONG))
     assert {key[:9] for key in database.scan_iter()} == {b"rfork:v1:"}
     run(store.close())

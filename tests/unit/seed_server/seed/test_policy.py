@@ -53,7 +53,7 @@ def rank(url, *offers):
         ),
     ],
 )
-def test_bundles(statuses, expected):
+def test_offers_are_grouped_into_bundles_by_instance(statuses, expected):
     assert shown(statuses) == expected
 
 
@@ -68,7 +68,7 @@ def test_bundles(statuses, expected):
         ("acme/tiny-2", "acme/tiny", False),
     ],
 )
-def test_a_name_brings_the_whole_instance_with_its_draft(model, name, taken):
+def test_mirroring_one_model_name_copies_the_whole_instance_with_its_draft(model, name, taken):
     statuses = [rank(A, offer(model), offer("draft")), rank(B, offer(model, 1))]
     assert [len(bundle.offers) for bundle in bundles_of(statuses, [name])] == [3] * taken
 
@@ -86,7 +86,7 @@ def test_a_name_brings_the_whole_instance_with_its_draft(model, name, taken):
         ((-5, 1), 9, "a"),
     ],
 )
-def test_victims(shortfall, wanted_since, expected):
+def test_the_least_recently_used_copies_are_chosen_for_eviction(shortfall, wanted_since, expected):
     sizes_and_uses = {"c": (2, 3), "a": (1, 1), "b": (4, 2)}
     held = [Held(frozenset(name), Amount(size, 1), used) for name, (size, used) in sizes_and_uses.items()]
     victims = choose_victims(Amount(*shortfall), held, wanted_since)

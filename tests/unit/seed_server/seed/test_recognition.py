@@ -177,7 +177,7 @@ def test_without_files_the_format_must_pick_the_seeds_family(node, folder, tmp_p
 
 
 @pytest.mark.slow
-def test_a_hub_id_takes_a_copy_of_its_files_for_itself(seed, folder, tmp_path):
+def test_a_hub_id_matches_a_local_copy_of_its_files(seed, folder, tmp_path):
     seed(folder)
     with running_hub(folder) as hub:
         # With caches, it would ask the hub for the headers, to offer them with the small files.

@@ -37,6 +37,6 @@ def test_a_read_that_is_cut_after_the_lease_has_lapsed_is_a_lost_place(monkeypat
     assert source.has_lost_its_place(ForkError(reason, "")) is expected
 
 
-def test_a_listener_that_fails_in_any_way_says_so(monkeypatch):
+def test_any_failure_of_the_watch_thread_is_reported_to_the_transfer(monkeypatch):
     _, heard = listening_to(monkeypatch, (1 / 0 for _ in range(1)))
     assert "ZeroDivisionError" in heard.get(timeout=PATIENCE).detail

@@ -75,7 +75,7 @@ CARRIED = {
 
 
 @pytest.mark.parametrize("name", CARRIED)
-def test_a_change_is_carried(name):
+def test_a_correction_reproduces_a_change_that_post_processing_made(name):
     change, holds = CARRIED[name]
     compare, copy = compared(change)
     corrections = corrections_for(compare(), walk(copy))
