@@ -134,7 +134,7 @@ class Caches(Member):
 
     def load(self, _model):
         caches = CompileOnce(file_sets.identity(), file_sets.KEY, self._join(), Ranks(), [], "chaos")
-        caches.before_compiling(is_warm=False, waits=True, also_ask=())
+        caches.before_compiling(is_warm=False, waits=True)
         caches.install([self._cache])
         if compiles := not self.held():
             self._use_origin()

@@ -15,6 +15,7 @@ from testbed.warm_seed.checkpoints import MIB, noise
 URI = f"az://{BUCKET}/model"
 _SHARDS = 2
 _LAST_SHARD = f"model/model-{_SHARDS - 1}.safetensors"
+_SAMPLE_BYTES = 4096
 _SECONDS_A_RANGE = 0.15
 _SECONDS_FOR_ALL_TO_JOIN = 1
 
@@ -88,7 +89,8 @@ class Storage:
         return [pair for body in bodies for pair in _digests_of(body)]
 
     def _before_answer(self, reader, _key, start, nbytes):
-        if start <= 8 or reader not in self._readers:  # A header, or a seed's own load.
+        # A header, a sample that identifies the object, or a seed's own load.
+        if start <= 8 or nbytes <= _SAMPLE_BYTES or reader not in self._readers:
             return None
         copies, deadline = self.copies, time.monotonic() + _SECONDS_FOR_ALL_TO_JOIN
         self._asked.add(reader)

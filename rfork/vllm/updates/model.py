@@ -33,7 +33,7 @@ _STATE_OF_A_RUN = re.compile(
     r"(^|\.)(impl|quant_method|runner|base_layer\.quant_method|punica_wrapper|attn_backend)(\.|$)|lora|"
     r"(kv|k|v|cos_sin|cos|sin)_cache|cached?_(cos|sin)|rotary|rope|freq|workspace|scratch|buffer|mask|hidden_states|_state\b"
 )
-# Such a name counts as derived, whatever else it says. Adapters and attention backends have their own weights and scales.
+# Such a name counts as derived, whatever else it says. Adapters and attention have weights of their own.
 _LIKE_A_WEIGHT = re.compile(r"^(?!.*(lora|punica|\.impl\.)).*(weight|bias|proj|embed)[^.]*$")
 
 
