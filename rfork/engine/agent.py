@@ -1,16 +1,17 @@
 """The agent that sees every event of one worker's life, and keeps the worker's offers true to its weights."""
 
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 from torch import nn
 
-from rfork.engine.kept_weights import KeptWeights
+from rfork.engine.interface import Reloader
+from rfork.engine.loaded_model import LoadedModel
 from rfork.engine.ranks import InstanceRanks
+from rfork.engine.restorer import Restorer
 from rfork.engine.timeline import StartTimeline
 from rfork.errors import ForkError
 from rfork.loading.load import Load, offer
@@ -22,28 +23,18 @@ from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.seeder import Seeder
 from rfork.util.log import logger
 from rfork.util.ranks import Ranks
+from rfork.weights.inspecting import attempt
 from rfork.weights.snapshot import CHANGED, Snapshot
 
 if TYPE_CHECKING:
     from rfork.engine.built_model import BuiltModel
-    from rfork.engine.inputs import Inputs
 
 _WEIGHTS_TAG = "weights"
+_SLEEP_TAGS = frozenset({_WEIGHTS_TAG, "kv_cache"})
 _DISCARDING_LEVEL = 2
 
 Instead = Callable[[], None] | None
 """What a context around a worker's method may give: a function to call in that method's place."""
-
-
-@dataclass(eq=False)
-class LoadedModel:
-    """This class holds what a load has learnt about one of the worker's models."""
-
-    model: "weakref.ref[nn.Module]"
-    kept: KeptWeights
-    inputs: "Inputs"
-    traits: dict[str, str] | None
-    """All that its weights depend on, apart from their values. None if that could not be worked out."""
 
 
 class CompileCaches:
@@ -83,6 +74,11 @@ class LiveUpdates:
         """Return a context around the engine's own reload, from these tensors, this path or the last checkpoint."""
         return nullcontext()
 
+    @property
+    def load_version(self) -> Callable[[], None] | None:
+        """Return a function that loads the last update's version again, if the model has had an update."""
+        return None
+
     def before_transfer(self) -> None:
         """Take in that a trainer is about to send weights."""
 
@@ -108,6 +104,8 @@ class WorkerAgent:
         self.timeline: StartTimeline | None = None
         self.caches = CompileCaches()
         self.updates = LiveUpdates()
+        self.reloader: Reloader | None = None
+        """Without one, waking and reloading are left to the engine."""
         self.node: SwarmNode | None = None
         self.models: list[LoadedModel] = []
         """In the order of loading."""
@@ -115,7 +113,9 @@ class WorkerAgent:
         self._unguarded = unguarded
         self._drain_seconds = drain_seconds
         self._unpublished: list[Load] = []
-        self._is_withdrawn = self._is_asleep = self._is_frozen = False
+        self._restorer: Restorer | None = None
+        self._asleep: frozenset[str] = frozenset()
+        self._is_withdrawn = self._is_frozen = False
 
     # The start.
 
@@ -133,6 +133,19 @@ class WorkerAgent:
                 raise
             finally:
                 self.is_loading = False
+            self.restore_with(self.reloader)
+
+    def restore_with(self, reloader: Reloader | None) -> None:
+        """From now on, wake and reload the models through this reloader. Call it when they have just been loaded."""
+        self._restorer = None
+        if reloader:
+            made = attempt(
+                "preparing to wake", lambda: Restorer(reloader, self.find(reloader.models()[0]), self.node)
+            )
+            if all(reloader.ranks.gather("can wake", isinstance(made, Restorer))) and isinstance(
+                made, Restorer
+            ):
+                self._restorer = made
 
     @contextmanager
     def profile(self, *_: object, **__: object) -> Iterator[None]:
@@ -168,31 +181,54 @@ class WorkerAgent:
         self.before_sleep(level)
         yield
 
-    def before_sleep(self, level: int) -> None:
+    def before_sleep(self, level: int, tags: Collection[str] = _SLEEP_TAGS) -> None:
         """Do as `sleep` does, for an engine that announces a sleep."""
-        if level == _DISCARDING_LEVEL:
-            self.updates.weights_blanked()
-        self._is_asleep = True
+        was_mapped, self._asleep = _WEIGHTS_TAG not in self._asleep, self._asleep | set(tags)
+        if _WEIGHTS_TAG not in tags:
+            return
         self.withdraw()
+        if level == _DISCARDING_LEVEL:
+            if self._restorer and was_mapped:
+                self._restorer.before_discarding(has_version=self.updates.load_version is not None)
+            if not (self._restorer and self._restorer.owes_weights):
+                self.updates.weights_blanked()
 
     @contextmanager
     def discard(self, tags: Collection[str] | None = None, *_: object, **__: object) -> Iterator[None]:
         """Withdraw the weights if they are among what is dropped."""
-        if tags is None or _WEIGHTS_TAG in tags:
-            self.before_sleep(_DISCARDING_LEVEL)
+        self.before_sleep(_DISCARDING_LEVEL, _SLEEP_TAGS if tags is None else tags)
         yield
 
     @contextmanager
     def wake(self, tags: Collection[str] | None = None, *_: object, **__: object) -> Iterator[None]:
-        """Offer the weights again if they are back."""
+        """Restore the weights once their memory is back, and offer them again."""
         yield
         self.after_waking(tags)
 
     def after_waking(self, tags: Collection[str] | None) -> None:
-        """Do as `wake` does, for an engine that announces the end of a sleep."""
-        if tags is None or _WEIGHTS_TAG in tags:
-            self._is_asleep = False
-            self._offer_again()
+        """Do as `wake` does, for an engine that announces the end of a sleep.
+
+        Raises:
+            ForkError: The engine would now answer, and its weights could not be restored.
+        """
+        woken, restorer = _SLEEP_TAGS if tags is None else frozenset(tags), self._restorer
+        self._asleep -= woken
+        if _WEIGHTS_TAG in woken:
+            self._offer_again(restorer.restore(self.updates.load_version) if restorer else None)
+        elif restorer and not self._asleep:
+            restorer.notice_unseen_writes()
+        if restorer and restorer.failure:
+            if self._asleep:  # The caller may yet bring weights of its own.
+                logger.warning("rfork: %s", restorer.failure)
+            else:
+                restorer.raise_failure()
+
+    @contextmanager
+    def run(self, *_: object, **__: object) -> Iterator[None]:
+        """Refuse to run a model whose weights could not be restored."""
+        if self._restorer and self._restorer.failure:
+            raise self._restorer.failure.detached()
+        yield
 
     @contextmanager
     def freeze(self, *_: object, **__: object) -> Iterator[None]:
@@ -234,9 +270,14 @@ class WorkerAgent:
     def reload(
         self, weights_iterator: object = None, weights_path: str | None = None, *_: object, **__: object
     ) -> Iterator[Instead]:
-        """Do the same around the engine's own reload."""
+        """Do the same around a reload. Unless it is given tensors, it takes them from peers where it can."""
+        restorer = self._restorer if weights_iterator is None else None
+        if restorer and weights_path is None and restorer.has_own_checkpoint():
+            self.withdraw()
+            yield lambda: self._offer_again(restorer.reload_own())
+            return
         with self.updates.reloading(weights_iterator, weights_path) as instead, self.finish_transfer():
-            yield instead
+            yield instead or (partial(restorer.reload_other, weights_path) if restorer else None)
 
     @contextmanager
     def reset(self, *_: object, **__: object) -> Iterator[None]:
@@ -269,7 +310,7 @@ class WorkerAgent:
 
     def close(self, drain_seconds: float = 0) -> None:
         """Leave the swarm."""
-        self.models, self._unpublished = [], []
+        self.models, self._unpublished, self._restorer = [], [], None
         if self.node is not None:
             self.node.close(drain_seconds)
             self.node = None
@@ -325,12 +366,16 @@ class WorkerAgent:
         self.withdraw()
         for each in self.models:
             each.kept.forget_copy()
+        if self._restorer:
+            self._restorer.weights_replaced()
 
     def forget_weights(self) -> None:
         """Stop offering the weights for good, and without a warning: a live update offers its version instead."""
         self.withdraw()
         for each in self.models:
             each.kept.snapshot = CHANGED
+        if self._restorer:
+            self._restorer.weights_replaced()
 
     def _publish(self) -> None:
         self._is_withdrawn = False
@@ -339,13 +384,19 @@ class WorkerAgent:
         for each in self.models:
             each.kept.release_registration()
 
-    def _offer_again(self) -> None:
-        """Offer what is, digest for digest, as it was when it was published."""
+    def _offer_again(self, restored: Load | None = None) -> None:
+        """Offer what is, digest for digest, as it was when it was published. A load that `restored` it ends here."""
+        others = [each.kept for each in self.models]
+        if restored:
+            others.pop(0).journal = restored.journal
+            restored.publish()
         # That reads every weight, and reading unmapped device memory would kill the worker.
-        if self._is_asleep or self._is_frozen or not self._is_withdrawn:
+        if _WEIGHTS_TAG in self._asleep or self._is_frozen or not self._is_withdrawn:
+            return
+        if self._restorer and self._restorer.failure:
             return
         self._is_withdrawn = False
-        for kept in (each.kept for each in self.models):
+        for kept in others:
             try:
                 if self.node and isinstance(kept.snapshot, Snapshot):
                     offer(kept.payload, self.node, kept.journal)

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-
-from torch import nn
+from typing import cast
 
 from rfork.discovery.peers import Survey
 from rfork.engine.built_model import BuiltModel, checkpoint_dtypes
-from rfork.engine.interface import StorageLoader
+from rfork.engine.interface import OpenTensors
 from rfork.engine.kept_weights import KeptWeights
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.checkpoint_reading import CheckpointReading, NamedTensors, stream_tensors
@@ -22,6 +21,7 @@ from rfork.weights.layouts.choice import DescribeAs
 from rfork.weights.layouts.processed import ProcessedLayout
 from rfork.weights.layouts.rehearsal import Rehearsal
 from rfork.weights.manifest import TensorManifest
+from rfork.weights.snapshot import Snapshot
 
 # For a replica that is a moment behind, until this one is a live seed.
 _LINGER_SECONDS = 2
@@ -38,25 +38,22 @@ class FeedRefused(ForkError):
 class CheckpointFeed:
     """A feed gives a model's own `load_weights` the tensors of a checkpoint seed, or of a shared reading."""
 
-    def __init__(
-        self, storage: StorageLoader, identity: Identity, finder: Finder, survey: Survey | None
-    ) -> None:
+    def __init__(self, identity: Identity, finder: Finder, survey: Survey | None) -> None:
         """Without a `survey` that has found peers, it begins with storage."""
         self.reading: CheckpointReading | None = None
         self.begins_with_peers = survey is not None
-        self._storage = storage
         self._begin = partial(CheckpointReading, identity, finder, survey)
         self._has_storage = bool(
             finder.node.settings.fallback and finder.content and finder.content.has_files
         )
         self._streams = ExitStack()
 
-    def load_together(self, model: nn.Module, ranks: Ranks) -> None:
+    def load_together(self, load_weights: Callable[[OpenTensors], None], ranks: Ranks) -> None:
         """Call `load_weights`. It raises FeedRefused on every rank, or on none."""
         refusal = None
         try:
             with self._streams:
-                self._storage.load_weights_from(model, self._open)
+                load_weights(self._open)
         except ForkError as error:
             # Without files there is nothing to go on with, and the engine's own error would hide the cause.
             if not self._has_storage:
@@ -121,7 +118,7 @@ def _make_do_with_loaded_layout(built: BuiltModel, kept: KeptWeights, rehearsal:
         return False
     intact = not (isinstance(as_loaded, ForkError) or built.is_draft) and as_loaded.is_intact()
     if all(built.ranks.gather("intact", intact)):
-        kept.snapshot = as_loaded
+        kept.snapshot, kept.manifest = as_loaded, cast(Snapshot, as_loaded).manifest
         return True
     own = as_loaded if isinstance(as_loaded, ForkError) else kept.why_no_copy(as_loaded.manifest.nbytes)
     if obstacle := built.ranks.agree_on_failure("second load", own):
@@ -150,7 +147,7 @@ def _load(
         phase = "checkpoint" if feed and feed.begins_with_peers else "storage"
         with built.journal.phase(phase), built.inputs.own_files.watching_load():
             if feed:
-                feed.load_together(built.builder.model, built.ranks)
+                feed.load_together(partial(built.storage.load_weights_from, built.builder.model), built.ranks)
             else:
                 built.storage.load_weights(built.builder.model)
                 built.journal.took_from_storage(built.inputs.content.nbytes if built.inputs.content else 0)

@@ -16,6 +16,7 @@ from torch import nn
 from rfork.checkpoint.content import Selection
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
+from rfork.util.ranks import Ranks
 
 OpenTensors = Callable[[Callable[[str], bool]], Iterator[tuple[str, torch.Tensor]]]
 """Begins to stream a checkpoint's tensors, given a function that says by its name whether one is needed."""
@@ -177,3 +178,35 @@ class EngineModel(NamedTuple):
     configuration: Configuration
     builder: Builder
     storage: StorageLoader
+
+
+class Reloader(ABC):
+    """A reloader puts a checkpoint into a worker's target model, which has been loaded and may have been compiled."""
+
+    @property
+    @abstractmethod
+    def ranks(self) -> Ranks:
+        """Return the ranks that sleep, wake and reload together."""
+
+    @abstractmethod
+    def models(self) -> list[nn.Module]:
+        """Return the worker's target model, and then its draft if it has one."""
+
+    @abstractmethod
+    def expects_new_weights(self) -> bool:
+        """Return whether somebody else will fill the model after a sleep, such as a trainer."""
+
+    @abstractmethod
+    def checkpoint(self, path: str | None = None) -> tuple[Configuration, StorageLoader]:
+        """Return what would be read now: the model's own checkpoint, or the one at `path`."""
+
+    @abstractmethod
+    def load(self, open_tensors: OpenTensors | None = None, path: str | None = None) -> None:
+        """Replace every weight with these tensors, or else from storage, at the addresses that graphs expect.
+
+        Afterwards, `path` is the model's checkpoint.
+        """
+
+    @abstractmethod
+    def run_own_reload(self, path: str | None) -> None:
+        """Reload from storage exactly as the engine does without rfork."""

@@ -25,6 +25,8 @@ class KeptWeights:
     def __init__(self, node: SwarmNode, journal: Journal, ranks_on_host: int) -> None:
         self.journal = journal
         self.snapshot: Snapshot | ForkError = CHANGED
+        self.manifest: TensorManifest | None = None
+        """What this model's seeds offer, which a replica that has forked knows even if it is no seed."""
         self.names: OfferedNames | None = None
         self.wanted = node.seeder is not None
         self._settings = node.settings
@@ -53,6 +55,7 @@ class KeptWeights:
         def snapshot() -> Snapshot:
             preparing, self._buffers = self._buffers, None
             manifest, extents = describe()
+            self.manifest = manifest
             buffers = preparing.result() if preparing else []
             if buffers and [b.nbytes for b in buffers] == [e.nbytes for e in extents[: len(buffers)]]:
                 return Snapshot(manifest, extents, None, buffers)

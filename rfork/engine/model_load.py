@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from rfork.engine.agent import LiveUpdates, LoadedModel, WorkerAgent
+from rfork.engine.agent import LiveUpdates, WorkerAgent
 from rfork.engine.built_model import BuiltModel
 from rfork.engine.interface import EngineModel
 from rfork.engine.kept_weights import KeptWeights
+from rfork.engine.loaded_model import LoadedModel
 from rfork.engine.ranks import InstanceRanks
 from rfork.engine.sink import ModelSink
 from rfork.errors import ForkError
@@ -39,7 +40,7 @@ def load_model(
     loaded = load(sink, [target, *sink.sources()] if target.applies else sink.sources(), node, journal, ranks)
     if loaded.source is target:
         loaded.finish()  # The updater offers the version.
-    model = LoadedModel(weakref.ref(engine.builder.model), kept, built.inputs, built.traits)
+    model = LoadedModel(weakref.ref(engine.builder.model), kept, built.inputs, built.identity, built.traits)
     agent.add_model(model, None if loaded.source is target else loaded)
     return model
 

@@ -116,7 +116,7 @@ class ModelSink(Sink[TensorManifest]):
         built, self._fed, self._is_half_fed = self._built, True, True
         identity = cast(Identity, built.inputs.checkpoint)
         try:
-            feed = CheckpointFeed(built.storage, identity, finder, survey)
+            feed = CheckpointFeed(identity, finder, survey)
             load_checkpoint(built, self._kept, feed)
         except FeedRefused as refusal:
             raise SourceFailed(refusal) from None
@@ -134,13 +134,13 @@ class ModelSink(Sink[TensorManifest]):
             raise
 
     def _rebuild(self) -> None:
-        self._is_half_fed, self._kept.snapshot = False, CHANGED
+        self._is_half_fed, self._kept.snapshot, self._kept.manifest = False, CHANGED, None
         self._kept.release_registration()
         self._built.rebuild()
 
     def _keep_forked(self, search: Search[TensorManifest], layout: LoadedLayout | ProcessedLayout) -> None:
         if payload := search.payload:
-            self._kept.names = payload.names
+            self._kept.names, self._kept.manifest = payload.names, search.manifest
             if isinstance(layout, LoadedLayout):
                 layout.finish()
                 extents = cast(list[Extent], list(payload.segments.values()))

@@ -14,7 +14,7 @@ from typing import Any, Generic
 
 from rfork.errors import ForkError, Reason, printable
 from rfork.loading.search import Kind, LoadRequest, Search
-from rfork.payload import Payload, Segment
+from rfork.payload import Payload, Segment, Segments
 from rfork.report.journal import Journal
 from rfork.swarm.failures import Failures
 from rfork.swarm.node import SwarmNode
@@ -38,8 +38,8 @@ class Sink(ABC, Generic[Kind]):
     def request(self) -> LoadRequest:
         """Return what to ask peers for. It is called before each search."""
 
-    def allocate(self, manifest: Kind) -> Sequence[Segment]:
-        """Return memory for the segments that a seed's manifest lists."""
+    def allocate(self, manifest: Kind) -> Segments | Sequence[Segment]:
+        """Return memory for the segments that a seed's manifest lists, or for some. Only a whole payload is relayed."""
         raise ForkError(Reason.UNSUPPORTED_MODEL, "there is no place for a seed's bytes")
 
     def prefill(self, payload: Payload) -> None:

@@ -8,7 +8,7 @@ from typing import Generic, Self, TypeVar
 from rfork.checkpoint.content import Content
 from rfork.discovery.peers import Survey
 from rfork.errors import ForkError
-from rfork.payload import Manifest, Payload, Segment
+from rfork.payload import Manifest, Payload, Segment, Segments
 from rfork.protocol.identity import ContentNames, Identity
 from rfork.report.journal import Journal
 from rfork.report.progress import Progress
@@ -130,7 +130,7 @@ class Search(Generic[Kind]):
     def run(
         self,
         kind: type[Kind],
-        allocate: Callable[[Kind], Sequence[Segment]],
+        allocate: Callable[[Kind], Segments | Sequence[Segment]],
         prefill: Callable[[Payload], None] = lambda _: None,
     ) -> bool:
         """Return whether the payload was forked. If not, see `found_checkpoint` and `failure`."""
@@ -163,7 +163,7 @@ class Search(Generic[Kind]):
         """Offer the payload's chunks as they arrive."""
         self.payload = payload
         try:
-            if self._seeder:
+            if self._seeder and payload.is_whole:
                 journal = self._journal
                 self._relay = self._seeder.publish(payload, journal.model, journal.rank, complete=False)
         except ForkError as error:

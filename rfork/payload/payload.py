@@ -94,6 +94,11 @@ class Payload:
             if len(on_host) < len(self.ranges):
                 manifest.wait_for_device(self.segments)
 
+    @property
+    def is_whole(self) -> bool:
+        """Return whether it has memory for every segment of its manifest."""
+        return len(self.segments) == len(self.manifest.storages)
+
     @cached_property
     def locations(self) -> tuple[Integers, Integers]:
         """Return each chunk's address, and its device."""

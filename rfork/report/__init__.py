@@ -13,6 +13,8 @@ from rfork.util.log import format_bytes
 
 MAX_RECENT_REPORTS = 16
 
+Occasion = Literal["start", "wake", "reload"]
+
 
 class Attempt(BaseModel):
     """`Attempt` is a source that was passed over."""
@@ -46,6 +48,7 @@ class Report(BaseModel):
     """`Report` says where one rank's weights came from, why, and how long each phase took."""
 
     version: Literal[1] = 1
+    occasion: Occasion = "start"
     source: Literal["peer", "storage"]
     reason: str | None = None
     detail: str = ""
@@ -83,6 +86,8 @@ class Report(BaseModel):
     def summary(self) -> str:
         """Return the log line."""
         subject = f"{printable(self.model)} rank {self.rank}"
+        if self.occasion != "start":
+            subject += f" on {self.occasion}"
         if self.failed:
             return f"{subject} failed: reason={self.reason} ({printable(self.detail)})"
         if self.source == "storage":

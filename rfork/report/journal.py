@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from rfork.errors import ForkError, Reason, printable
-from rfork.report import Attempt, Report
+from rfork.report import Attempt, Occasion, Report
 from rfork.report.progress import Loading
 from rfork.report.timeline import Timeline
 from rfork.util.files import write_atomically
@@ -84,10 +84,15 @@ class Journal:
     """Whether the report is stored, and counted as a load."""
     origin_work = "reads storage"
 
-    def __init__(self, model: str, rank: int = 0) -> None:
+    def __init__(self, model: str, rank: int = 0, occasion: Occasion = "start") -> None:
         self.model, self.rank = model, rank
         self.report = Report(
-            source="peer", model=model, rank=rank, host=socket.gethostname(), started_at=time.time()
+            source="peer",
+            occasion=occasion,
+            model=model,
+            rank=rank,
+            host=socket.gethostname(),
+            started_at=time.time(),
         )
         self.timeline_of: Callable[[Report], Timeline | None] = lambda _: None
         """Gives the whole start so far, if this load is a part of one."""

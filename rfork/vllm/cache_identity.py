@@ -17,8 +17,8 @@ from rfork.caches.kernels import StartupPlans, kernel_caches, pin_triton_folder
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import files_identity
 from rfork.caches.platform import platform_traits
-from rfork.engine.agent import LoadedModel
 from rfork.engine.device_traits import device_traits
+from rfork.engine.loaded_model import LoadedModel
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity, digest_of
 from rfork.vllm import options, traits

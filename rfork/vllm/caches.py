@@ -18,8 +18,9 @@ from vllm.config import VllmConfig
 from rfork.caches.cache import Cache
 from rfork.caches.key import CacheKey
 from rfork.caches.torch_compile import GraphCache, GraphStamp, InductorCache, pin_inductor_folder
-from rfork.engine.agent import CompileCaches, LoadedModel, WorkerAgent
+from rfork.engine.agent import CompileCaches, WorkerAgent
 from rfork.engine.compile_once import CompileOnce
+from rfork.engine.loaded_model import LoadedModel
 from rfork.errors import ForkError, Reason, printable
 from rfork.report import CacheOutcome
 from rfork.swarm.node import SwarmNode

@@ -53,7 +53,7 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module, *args: Any, **kwargs: Any
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Return the checkpoint's tensors from storage, which vLLM asks for in order to reload."""
+        """Return the checkpoint's tensors from storage, for a reload that no peer could supply."""
         self._withdraw(model)
         storage = self._storage(model_config)
         weights: Iterator[tuple[str, torch.Tensor]] = storage.get_all_weights(
@@ -74,7 +74,7 @@ class RforkModelLoader(BaseModelLoader):  # type: ignore[misc]
             agent.before_sleep(level)
 
     def on_wake_up(self, tags: list[str] | None = None, *_: object, **__: object) -> None:
-        """Offer again if the weights are back. vLLM calls this since 0.35."""
+        """Restore the weights once their memory is back, and offer them. vLLM calls this since 0.35."""
         if agent := _agent_of(self._loaded()):
             agent.after_waking(tags)
 

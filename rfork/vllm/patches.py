@@ -23,6 +23,7 @@ class Feature(StrEnum):
     SEEDING = "seeding"
     CACHES = "forking compile caches"
     UPDATES = "live updates"
+    WAKING = "waking and reloading from peers"
     SMALL_FILES = "small files from peers"
     DRAINING = "draining readers on SIGTERM"
     START = "timing and shortening the start"
@@ -106,7 +107,7 @@ _UPDATES_FOLLOW = (
 # A process has three of these four hooks: the first under `vllm serve`, and otherwise the second.
 SERVE = Patch(
     Feature.START, "vllm.entrypoints.cli.serve:ServeSubcommand.cmd", "args, ...",
-    when=When.ALWAYS, by="start.spare_engine:serve",
+    when=When.ALWAYS, by="start.processes:serve",
 )
 OFFLINE_PATH = Patch(
     Feature.SMALL_FILES, f"{_ARGUMENTS}:get_model_path", "model, ...",
@@ -132,8 +133,9 @@ PATCHES = (
           when=When.CHOSEN, by="engine_hooks:run_engine"),
     Patch(Feature.UPDATES, "vllm.v1.engine.core:EngineCore.collective_rpc", "self, method, ...",
           when=When.WITH_BACKEND, by="engine_hooks:drop_old_results"),
-    Patch(Feature.START, "vllm.v1.engine.utils:get_mp_context", "",
-          when=When.CHOSEN, by="start.spare_engine:engine_context"),
+    *(Patch(Feature.START, f"vllm.v1.{module}:get_mp_context", "",
+            when=When.CHOSEN, by="start.processes:spare_context")
+      for module in ("engine.utils", "engine.coordinator", "executor.multiproc_executor")),
     Patch(Feature.START, "vllm.entrypoints.launchers.api_server.entry:serve_http", "app, ...",
           when=When.CHOSEN, by="engine_hooks:add_version_header start.front_end:serve"),
     Patch(Feature.SMALL_FILES, "vllm.config.model:ModelConfig.__post_init__", "self, ...",
@@ -159,6 +161,7 @@ PATCHES = (
     _worker("sleep", "sleep", hook="on_sleep"),
     _worker("discard", "discard", "self, tags, ..."),
     _worker("wake_up", "wake", "self, tags, ...", hook="on_wake_up"),
+    _worker("execute_model", "run", feature=Feature.WAKING),
     _worker("checkpoint_prepare", "freeze"),
     _worker("checkpoint_restore", "thaw"),
     _worker("start_weight_update", "begin_transfer"),
@@ -262,6 +265,11 @@ USES = (
     Row(Feature.START, "torch._dynamo.callback:callback_handler.register_end_callback", "callback"),
     Row(Feature.START, "torch._dynamo.callback:callback_handler.remove_start_callback", "callback"),
     Row(Feature.START, "torch._dynamo.callback:callback_handler.remove_end_callback", "callback"),
+
+    *(Row(Feature.WAKING, f"{WORKER}:{name}", "self") for name in ("get_draft_model", "synchronize_device")),
+    Row(Feature.WAKING, f"{WORKER}:reload_weights", "self, weights_iterator, weights_path, ..."),
+    Row(Feature.WAKING, "vllm.config:VllmConfig.weight_transfer_config"),
+    Row(Feature.WAKING, "rfork.vllm.reloader:VllmReloader"),
 
     *(Row(Feature.UPDATES, f"{WORKER}:{name}", "self, ...") for name in _UPDATES_FOLLOW),
     Row(Feature.UPDATES, f"{WORKER}:reload_weights", "self, weights_iterator, weights_path, ..."),

@@ -12,7 +12,9 @@ from rfork.vllm import LOAD_FORMAT, agents, patching, updates, versions
 from rfork.vllm.engine_hooks import SHUTDOWN_DRAIN_SECONDS
 from rfork.vllm.loader import RforkModelLoader
 from rfork.vllm.patches import PATCHES, WORKER, Feature, Patch, When
+from rfork.vllm.start.processes import follow_environment
 from rfork.vllm.start.timeline import VllmTimeline
+from rfork.vllm.storage import settings_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -28,9 +30,11 @@ def init_device(original: Callable[..., Any], wrapper: "WorkerWrapperBase", *arg
     is_chosen = config.load_config.load_format == LOAD_FORMAT
     agent = WorkerAgent(agents.unguarded_methods(type(worker)) if is_chosen else None, SHUTDOWN_DRAIN_SECONDS)
     if is_chosen:
+        follow_environment()
         agents.register(agent, config)
         agent.timeline = VllmTimeline()
         _prepare_to_fork(config, type(worker), agent)
+        _prepare_to_wake(config, worker, agent)
     if updates.takes_orders(config) or updates.uses_backend(config):
         if obstacle := versions.unsupported(Feature.UPDATES, type(worker)):
             raise SettingsError(f"rfork cannot update this worker: {obstacle.detail}")
@@ -54,6 +58,15 @@ def _prepare_to_fork(config: "VllmConfig", worker_class: type, agent: WorkerAgen
     from rfork.vllm.caches import WorkerCaches
 
     agent.caches = WorkerCaches(config, agent)
+
+
+def _prepare_to_wake(config: "VllmConfig", worker: object, agent: WorkerAgent) -> None:
+    if obstacle := versions.unsupported(Feature.WAKING, type(worker)):
+        logger.warning("rfork: after a level-2 sleep, call `reload_weights` yourself: %s", obstacle.detail)
+        return
+    from rfork.vllm.reloader import VllmReloader
+
+    agent.reloader = VllmReloader(worker, settings_of(config.load_config))
 
 
 def _apply(patch: Patch, worker: object, agent: WorkerAgent) -> None:

@@ -81,14 +81,15 @@ def describe(
     identity: Identity,
     layout: Layout,
     algorithm: Algorithm | None = None,
+    chunk_size: int | None = None,
     **extras: Any,
 ) -> TensorManifest:
     """Digest the extents as they are now. `extras` are further fields of the manifest.
 
-    To compare the result with a peer's manifest, give that one's `algorithm`.
+    To compare the result with a peer's manifest, give that one's `algorithm` and `chunk_size`.
     """
     sizes = [extent.nbytes for extent in extents]
-    chunks = Chunks(sizes, chunk_size_for(sum(sizes)))
+    chunks = Chunks(sizes, chunk_size or chunk_size_for(sum(sizes)))
     algorithm = algorithm or algorithm_for(extents)
     finish_device_work(extents)
     digests = as_hex(digest_in_parallel(extents, chunks, np.arange(len(chunks)), algorithm))

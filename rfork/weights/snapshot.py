@@ -69,13 +69,26 @@ class Snapshot:
             return False
         return True
 
-    def _unchanged(self) -> dict[int, Extent]:
+    def live_extents(self) -> dict[int, Extent]:
+        """Return the model's own memory for the segments that have no copy, whatever bytes it now holds."""
+        return {index: extent for index, extent in self._alive().items() if index not in self._copies}
+
+    @property
+    def copies(self) -> dict[int, Extent]:
+        """Return the host copies, by their place in the manifest."""
+        return dict(self._copies)
+
+    def _alive(self) -> dict[int, Extent]:
         alive = {}
         for index, (reference, offset) in enumerate(self._live):
             storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
             nbytes = self.manifest.storages[index].nbytes
             if storage is not None and storage.nbytes() >= offset + nbytes:
                 alive[index] = Extent(storage, offset, nbytes)
+        return alive
+
+    def _unchanged(self) -> dict[int, Extent]:
+        alive = self._alive()
         # Being alive is not enough: some kernels repack in place.
         finish_device_work(alive.values())
         chunks = self.manifest.chunks

@@ -33,9 +33,11 @@ class Forks:
         config = {"report_dir": str(folder), **(settings or {})}
         instance = self._start(model, load_format="rfork", model_loader_extra_config=config, **options)
 
-        def reports():
+        def reports(occasion="start"):
             instance.wait_ready()
             found = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+            found = [report for report in found if report["occasion"] == occasion]
+            found.sort(key=lambda report: report["started_at"])
             return sorted(found, key=lambda report: (report["identity"].get("role", ""), report["rank"]))
 
         instance.reports = reports

@@ -126,3 +126,21 @@ def model_for_updates(worker):
     model = VllmModel(worker, WorkerAgent(), Settings())
     model.note_loaded(Ranks())
     return model
+
+
+def wipe(worker):
+    """Overwrite what a level-2 sleep discards on a GPU. A CPU worker keeps its memory through a sleep."""
+    for model in filter(None, (worker.get_model(), worker.get_draft_model())):
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not tensor.is_meta:
+                tensor.untyped_storage().fill_(0x55)
+
+
+def addresses(worker):
+    return {name: parameter.data_ptr() for name, parameter in worker.get_model().named_parameters()}
+
+
+class Wiping:
+    """A worker extension that lets a client of `vllm serve` call `wipe`."""
+
+    wipe = wipe

@@ -91,8 +91,7 @@ def test_sleep_withdraws_and_waking_offers_only_unchanged_weights(checkpoint, fo
     seed.rpc("wake_up", tags=["weights"])
     assert_forked(forks(checkpoint("llama"), {"serve": False}))
 
-    # A CPU worker ignores sleep, so do to the weights what level 2 does on a GPU.
-    seed.rpc("sleep", level=2)
+    seed.rpc("sleep", level=1)
     seed.rpc(lose_the_weights)
     seed.rpc("wake_up")
     assert offers(seed) == []

@@ -1,4 +1,4 @@
-"""Real `vllm serve`, whose workers are spawned processes."""
+"""Real `vllm serve`, with none of the short cuts that the other tests take."""
 
 import json
 import re
@@ -70,7 +70,7 @@ def test_vllm_serve_falls_back_then_forks_and_stops_on_sigterm(checkpoint, start
         samples = scrape(re.search(r"seeding .* at (\S+)", first.output)[1], TOKEN)
         for stage, seconds in timeline.stages.items():
             assert value(samples, "rfork_start_seconds", stage=stage) == seconds
-        assert [name[:12] for name in forks_of(first.pid)] == ["VLLM::Engine"]
+        assert [name[:12] for name in forks_of(first.pid)] == ["VLLM::Engine", "VLLM::Worker"]
 
         replica = serve(empty)
         assert replica.complete() == answer

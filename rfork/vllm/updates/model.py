@@ -21,7 +21,7 @@ from rfork.updates.source import as_fork_error
 from rfork.updates.version import NamedTensors
 from rfork.util.ranks import Ranks
 from rfork.vllm.updates import meaning
-from rfork.vllm.updates.reloading import LostWeight, Reloader, tied_heads
+from rfork.vllm.updates.reloading import LostWeight, MendedReload, tied_heads
 from rfork.vllm.updates.twin import Twins
 from rfork.weights.file_reads import FileReads
 from rfork.weights.layouts.state import walk_model
@@ -119,8 +119,8 @@ class VllmModel(UpdatableModel):
         return model
 
     @cached_property
-    def _reloader(self) -> Reloader:
-        return Reloader(self._model, self._config)
+    def _reloader(self) -> MendedReload:
+        return MendedReload(self._model, self._config)
 
     def _is_captured(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda and self._config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE

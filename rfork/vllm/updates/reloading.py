@@ -46,8 +46,8 @@ def _scales_first(tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
         yield from sorted(siblings, key=lambda named: named[1].numel())
 
 
-class Reloader:
-    """`Reloader` reloads one model, again and again."""
+class MendedReload:
+    """This class runs vLLM's reload on one model, as often as needed, and closes the gaps in it."""
 
     def __init__(self, model: nn.Module, config: VllmConfig) -> None:
         self._model = model

@@ -32,7 +32,7 @@ from rfork.util.memory import available_memory
 from rfork.vllm import patching
 from rfork.vllm.building import VllmBuilder
 from rfork.vllm.updates import BACKEND
-from rfork.vllm.updates.reloading import Reloader
+from rfork.vllm.updates.reloading import MendedReload
 from rfork.weights.manifest import DTYPES
 
 _MODEL_LOG = logging.getLogger("vllm.model_executor")
@@ -91,7 +91,7 @@ class Twins:
                     raise _NeedsAllLayers from None
             with self._twin(layers) as (builder, config):
                 observe = loaded(builder, 1)
-                before, reloader = observe(), Reloader(builder.model, config)
+                before, reloader = observe(), MendedReload(builder.model, config)
                 reloader.load(tensors(2))
                 wrong = (updated := observe()).unlike(fresh, before)
                 with suppress(_CutOff):

@@ -1,7 +1,7 @@
 """One worker's part in updates."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -30,6 +30,7 @@ from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT
 from rfork.vllm.configuration import VllmConfiguration
 from rfork.vllm.ranks import EngineRanks, loading_ranks
+from rfork.vllm.reloader import point_at
 from rfork.vllm.storage import settings_of, storage_loader, weights_location
 from rfork.vllm.storage_loader import VllmStorage
 from rfork.vllm.updates import takes_orders, uses_backend
@@ -103,21 +104,23 @@ class WorkerUpdates(LiveUpdates):
     def reloading(self, tensors: object, path: str | None) -> Iterator[Instead]:
         """Seed the checkpoint that vLLM's own reload reads from storage. Its files are noted before vLLM reads them.
 
-        With no argument, as after a level-2 sleep, a replica that was updated reloads that version instead.
+        With no argument, a replica that was updated reloads that version instead.
         """
         updater = self._updater
         if updater is None or (updater.was_updated and tensors is path is None):
             yield updater.reload if updater else None
             return
-        config = copy.copy(self._config.model_config)
-        if path is not None:
-            config.model, config.model_weights, config.revision = path, "", None
+        point_at(config := copy.copy(self._config.model_config), path)
         model = self._worker.get_model()
         source = self._source_of(config, None, model, labelled=False) if tensors is None else None
         self.weights_replaced()
         yield None
         if isinstance(source, VersionSource):
             updater.replaced(source)
+
+    @property
+    def load_version(self) -> Callable[[], None] | None:
+        return self._updater.reload if self._updater and self._updater.was_updated else None
 
     def before_transfer(self) -> None:
         """Forget which version runs, unless rfork's own backend sends the next one and so can name it."""

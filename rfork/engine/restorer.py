@@ -1,0 +1,246 @@
+"""Putting a worker's weights back: after a sleep that has discarded them, and when the engine is asked to reload."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+from torch import nn
+
+from rfork.engine.inputs import Inputs
+from rfork.engine.interface import Reloader
+from rfork.engine.loaded_model import LoadedModel
+from rfork.engine.reload_sink import OTHER_WEIGHTS, ReloadSink
+from rfork.errors import ForkError, Reason
+from rfork.loading.load import Load, load
+from rfork.report import Occasion
+from rfork.report.journal import Journal
+from rfork.swarm.node import SwarmNode
+from rfork.weights import attributes
+from rfork.weights.discarded import DiscardedModels, tensor_paths, weights_of
+from rfork.weights.inspecting import attempt, inspecting, together
+from rfork.weights.layouts.state import memory_of, values_of, walk_model, weight_names
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.refill import Refill, bytes_of
+from rfork.weights.snapshot import Snapshot
+
+_RELOAD_BY_HAND = (
+    "Start a replica or `rfork-seed` with these weights, or bring their files back, and wake this one again. "
+    "For other weights, call `reload_weights` first."
+)
+_NO_DIGESTS = ForkError(Reason.UNSUPPORTED_MODEL, "its live tensors are not those that seeds offer")
+
+
+class Restorer:
+    """A restorer fills a worker's target model again, from live seeds, else a checkpoint seed, else storage.
+
+    All ranks call each method together. The weights must not be on offer meanwhile.
+    """
+
+    def __init__(self, reloader: Reloader, target: LoadedModel | None, node: SwarmNode | None) -> None:
+        """Call when the worker has just loaded its models. There is no `target` if rfork could not fork it."""
+        self.is_changed = False
+        """Whether the model has been given other weights than its checkpoint's."""
+        self.failure: ForkError | None = None
+        """Why weights that were discarded are not back. The model must not run while this is set."""
+        self._reloader, self._target, self._node = reloader, target, node
+        models = reloader.models()
+        self._paths = list(map(tensor_paths, models))
+        self._derived_at_load = self._derived(models[0])
+        self._discarded: DiscardedModels | None = None
+        self._refill: Refill | ForkError = _NO_DIGESTS
+        self._after_failure: TensorManifest | None = None
+
+    @property
+    def owes_weights(self) -> bool:
+        """Return whether weights were discarded, and are rfork's to restore."""
+        return self._discarded is not None
+
+    def weights_replaced(self) -> None:
+        """Take in that somebody is giving the model other weights."""
+        self.is_changed, self._discarded, self.failure = True, None, None
+
+    def before_discarding(self, *, has_version: bool) -> None:
+        """Note the weights, unless they are somebody else's to restore. `has_version` says that an update gave them."""
+        if self.owes_weights or self._reloader.expects_new_weights():
+            return
+        snapshot = self._snapshot
+        # A worker extension can write to the model without any event.
+        is_changed = self.is_changed or (snapshot is not None and not snapshot.is_intact())
+        self.is_changed = any(self._reloader.ranks.gather("changed", is_changed))
+        if self.is_changed and not has_version:
+            return
+        offered = self._target.kept.manifest if self._target and not self.is_changed else None
+        self._discarded = discarded = DiscardedModels(self._reloader.models(), self._paths, offered)
+        held = dict(zip(bytes_of(snapshot.manifest), snapshot.settle(), strict=True)) if snapshot else {}
+        self._refill = discarded.obstacle or Refill(discarded.manifest, discarded.empty, held)
+
+    def restore(self, load_version: Callable[[], None] | None) -> Load | None:
+        """Fill the weights that were discarded, or set `failure`. Return the load to publish, if there was one.
+
+        `load_version` loads the version of a replica that was updated.
+        """
+        if (discarded := self._discarded) is None:
+            return None
+        loaded = None
+        try:
+            self._together("restoring the tensors that were kept", discarded.put_back_copies)
+            if self.failure or not all(self._reloader.ranks.gather("intact", discarded.is_intact())):
+                if load_version or not (self._target and self._node):
+                    self._together("reloading", load_version or self._reloader.load)
+                    self._together("checking the weights", discarded.check_restored)
+                else:
+                    loaded = self._load_own("wake", self._target, self._node, discarded.check_restored)
+        except ForkError as error:
+            detail = f"the weights that the sleep discarded could not be restored: {error.detail}"
+            self._discarded, self.failure = discarded, error.reworded(detail).with_remedy(_RELOAD_BY_HAND)
+            self._after_failure = discarded.present_state()
+            return None
+        self._discarded = self.failure = None
+        self._refill = _NO_DIGESTS  # It holds the model's memory.
+        return loaded
+
+    def raise_failure(self) -> None:
+        """Raise `failure` on the last rank.
+
+        An engine stops reading answers at the first error, and would take the rest for answers to its next call.
+        """
+        ranks = self._reloader.ranks
+        failures = ranks.gather("failure to wake", self.failure)
+        if ranks.rank == len(failures) - 1:
+            own = (failure for failure in failures if failure and failure.reason is not Reason.RANK_FAILED)
+            raise cast(ForkError, next(own, self.failure)).with_remedy(_RELOAD_BY_HAND)
+
+    def notice_unseen_writes(self) -> None:
+        """Forget a failure if somebody has written to the weights since, as a trainer's worker extension does."""
+        if self.failure and self._discarded:
+            is_written = self._discarded.present_state() != self._after_failure
+            if all(self._reloader.ranks.gather("written", is_written)):
+                self.weights_replaced()
+
+    def has_own_checkpoint(self) -> bool:
+        """Return whether a reload would give the weights that the model was loaded with."""
+        target = self._target
+        is_own = target is not None and not self.is_changed and not self._files_differ(target)
+        return all(
+            self._reloader.ranks.gather("own checkpoint", is_own and bool(target and target.inputs.content))
+        )
+
+    def reload_own(self) -> Load | None:
+        """Load those weights again, and return the load to publish. Raise ForkError if no source has them."""
+        if self.owes_weights:
+            loaded = self.restore(None)
+            if self.failure:
+                self.raise_failure()
+            return loaded
+        if not (self._target and self._node):
+            return None
+        self._refill = attempt("inspecting the model", self._refill_from_snapshot)
+        try:
+            return self._load_own("reload", self._target, self._node, lambda: None)
+        finally:
+            self._refill = _NO_DIGESTS
+
+    def reload_other(self, path: str | None) -> None:
+        """Load the checkpoint that is at `path`, or now in the model's own place, from a seed of it or from storage."""
+        reloader, target, node = self._reloader, self._target, self._node
+        inputs = attempt("identifying the checkpoint", partial(self._identify, node, path)) if node else None
+        # Only the engine knows whether its reload covers a draft.
+        can_feed = (
+            isinstance(inputs, Inputs) and inputs.checkpoint is not None and len(reloader.models()) == 1
+        )
+        if not (
+            all(reloader.ranks.gather("can feed", can_feed))
+            and target
+            and node
+            and isinstance(inputs, Inputs)
+        ):
+            return reloader.run_own_reload(path)
+        feed, read_storage = partial(reloader.load, path=path), partial(reloader.run_own_reload, path)
+        sink = ReloadSink(
+            target.identity, inputs, target.kept, reloader.ranks, OTHER_WEIGHTS, feed, read_storage
+        )
+        journal = Journal(path or target.kept.journal.model, target.kept.journal.rank, "reload")
+        return load(sink, sink.sources(), node, journal, reloader.ranks).finish()
+
+    @property
+    def _snapshot(self) -> Snapshot | None:
+        snapshot = self._target.kept.snapshot if self._target else None
+        return snapshot if isinstance(snapshot, Snapshot) else None
+
+    def _load_own(
+        self, occasion: Occasion, target: LoadedModel, node: SwarmNode, check: Callable[[], None]
+    ) -> Load:
+        reloader = self._reloader
+
+        def check_files() -> None:
+            if self._files_differ(target):
+                raise ForkError(Reason.STORAGE_CHANGED, "storage now holds other weights")
+
+        def read_storage() -> None:
+            self._together("identifying the checkpoint", check_files)
+            self._together("reading storage", reloader.load)
+
+        sink = ReloadSink(
+            target.identity,
+            target.inputs,
+            target.kept,
+            reloader.ranks,
+            self._refill,
+            reloader.load,
+            read_storage,
+            check,
+        )
+        journal = Journal(target.kept.journal.model, target.kept.journal.rank, occasion)
+        return load(sink, sink.sources(), node, journal, reloader.ranks)
+
+    def _refill_from_snapshot(self) -> Refill:
+        """Seeds supply only what they offer, so all else must be as the load left it."""
+        model, snapshot = self._reloader.models()[0], self._snapshot
+        if snapshot is None or self._derived(model) != self._derived_at_load:
+            raise _NO_DIGESTS.detached()
+        live = snapshot.live_extents()
+        on_offer = {(extent.address, extent.nbytes) for extent in live.values()}
+        if any((extent.address, extent.nbytes) not in on_offer for extent in weights_of(model).extents):
+            raise _NO_DIGESTS.detached()
+        keys = list(bytes_of(snapshot.manifest))
+        return Refill(snapshot.manifest, live, {keys[index]: copy for index, copy in snapshot.copies.items()})
+
+    def _derived(self, model: nn.Module) -> dict[str, str]:
+        """Return the values of what a load may have worked out from the weights."""
+        contents = walk_model(model)
+        weights = {memory_of(contents.tensors[name]) for name in weight_names(contents)}
+        others = {
+            path: tensor
+            for path, tensor in contents.tensors.items()
+            if path in self._paths[0] and memory_of(tensor) not in weights
+        }
+        digests = {key: values_of(tensor) for key, tensor in {id(t): t for t in others.values()}.items()}
+        return attributes.floats(contents) | {path: digests[id(tensor)] for path, tensor in others.items()}
+
+    def _identify(self, node: SwarmNode, path: str | None) -> Inputs:
+        # `weights_version` names only the weights of the start.
+        settings = node.settings.model_copy(update={"weights_version": None})
+        inputs = Inputs(*self._reloader.checkpoint(path), settings)
+        inputs.identify(self._reloader.models()[0])
+        return inputs
+
+    def _files_differ(self, target: LoadedModel) -> bool:
+        """Return whether storage holds other weights than those of the start. It may hold none."""
+        if self._node is None or (before := target.inputs.content) is None:
+            return False
+        ours = before.names.joined(target.kept.names.names) if target.kept.names else before.names
+        with suppress(ForkError), inspecting("identifying the checkpoint"):
+            if now := self._identify(self._node, None).content:
+                if not now.matches(ours) and now.might_match(ours):
+                    now.hash()
+                return not now.matches(ours)
+        return False
+
+    def _together(self, what: str, step: Callable[[], None]) -> None:
+        def named() -> None:
+            with inspecting(what, Reason.STORAGE_FAILED):
+                step()
+
+        if isinstance(failure := together(self._reloader.ranks, what, named), ForkError):
+            raise failure
