@@ -93,9 +93,7 @@ class FileManifest(Manifest):
 
     def signed_anew(self, key: CacheKey) -> Self:
         """Return the same set, as those who have only this key seek it. Check the present signature first."""
-        fields = {name: getattr(self, name) for name in type(self).model_fields}
-        fields["identity"] = under_key(self.identity, key.id)
-        return self.model_construct(**fields).signed(key)
+        return self.replaced(identity=under_key(self.identity, key.id)).signed(key)
 
     def check_signature(self, key: CacheKey) -> None:
         """Raise ForkError unless a holder of the key wrote all of this."""

@@ -24,6 +24,7 @@ from rfork.util.ranks import Ranks
 from rfork.weights.inspecting import attempt, inspecting
 
 _DRAIN_SECONDS = 10
+_POLL_SECONDS = 0.1
 # Most of what requests compile, the first ones do.
 _LOOK_SECONDS, _LOOK_SECONDS_LATER, _EARLY_SECONDS = 1, 30, 300
 
@@ -47,7 +48,6 @@ class CompileOnce:
         self._identity, self._key, self._node, self._ranks, self._early = identity, key, node, ranks, early
         self._subject = f"compile caches of {model}"
         self._seeds: dict[str, int] = {}
-        self._own: FileSet | None = None
         self._publication: Publication | None = None
         self._unpublished: Load | None = None
         self._fetching = threads.start("caches", self._prefetch)
@@ -88,22 +88,10 @@ class CompileOnce:
                 self.failure = error.detached()
 
     def offer(self, caches: Callable[[], list[Cache]], labels: dict[str, str], *, compiled: bool) -> None:
-        """Offer the caches.
-
-        All ranks call this together, once they are warm. What the caches gain later is offered too.
-        """
+        """Offer the caches, and later what they gain. Packing them serves only others, so it does not hold up."""
         self._caches, self._labels = caches, labels
         growth = Growth(caches, self.files.manifest if self.files and self.has_exact_set else None)
-        with self._holding_up():
-            if self._unpublished:
-                self._replace_publication(self._unpublished.publish())
-            if self._node.seeder is None:
-                return
-            if (
-                attempt("listing the caches", growth.has_new_entries) is True or compiled
-            ) and self._own is None:
-                self._offer_afresh()
-        threads.start("caches", self._offer_growth, growth)
+        threads.start("caches", self._keep_offering, growth, compiled)
 
     def outcome(self) -> CacheOutcome:
         """Return where the caches came from, as far as the swarm knows.
@@ -114,6 +102,7 @@ class CompileOnce:
             source="peer" if self.has_exact_set and not self.failure else "origin",
             reason=self.failure.reason.value if self.failure else None,
             detail=self.failure.detail if self.failure else "",
+            differences=self.failure.differences if self.failure else {},
             seconds=self.held_up_seconds,
             bytes=self.files.manifest.nbytes if self.files else 0,
             seeds=self._seeds,
@@ -146,14 +135,13 @@ class CompileOnce:
         if miss.reason is Reason.NO_SEED and self.files and self.failure:
             return self.failure  # A planner names one holder of the family's set, which may now be ourselves.
         if miss.differences.keys() == {"content"}:
-            detail = "a peer's graphs are for another model path, revision, configuration or options"
+            detail = "a peer's graphs are for another model or other options, and its set could not be read"
             return ForkError(Reason.IDENTITY_MISMATCH, detail)
         return miss
 
     def _packed(self) -> FileSet:
         with inspecting("packing the caches", Reason.INCOMPLETE):
-            self._own = pack(self._identity, self._caches(), self._key, self._labels)
-        return self._own
+            return pack(self._identity, self._caches(), self._key, self._labels)
 
     def _offer_afresh(self) -> None:
         with suppress(ForkError):  # Drained, or short of memory: the earlier set stays.
@@ -166,12 +154,32 @@ class CompileOnce:
             if previous is not None:
                 threads.start("caches", previous.withdraw, _DRAIN_SECONDS)
 
-    def _offer_growth(self, growth: Growth) -> None:
-        started = time.monotonic()
-        while self._node.seeder and not self._node.seeder.draining:
+    def _keep_offering(self, growth: Growth, compiled: bool) -> None:
+        started, seeder = time.monotonic(), self._node.seeder
+        try:
+            has_grown = seeder and attempt("listing the caches", growth.has_new_entries) is True
+            if seeder and (has_grown or compiled or self._unpublished):
+                self._offer_afresh()
+            if self._unpublished and self._ranks.leads:
+                self._await_siblings()
+        finally:
+            if self._unpublished:  # Those that wait for this instance now go on.
+                self._unpublished.finish()
+        while seeder and not seeder.draining:
+            time.sleep(_LOOK_SECONDS if time.monotonic() - started < _EARLY_SECONDS else _LOOK_SECONDS_LATER)
             if growth.has_new_entries():
                 self._offer_afresh()
-            time.sleep(_LOOK_SECONDS if time.monotonic() - started < _EARLY_SECONDS else _LOOK_SECONDS_LATER)
+
+    def _await_siblings(self) -> None:
+        """A replica needs the sets of all ranks, and by now they take no more steps together."""
+        seeder, kind = self._node.seeder, self._identity.traits["files"]
+        waiting = {url for url in seeder.siblings if url and url != seeder.url} if seeder else set()
+        deadline = time.monotonic() + self._node.settings.stall_timeout
+        while waiting and time.monotonic() < deadline:
+            for url, status in self._node.peers.survey(urls=waiting, rank=0).wait().statuses.items():
+                if any(o.complete and o.identity.traits.get("files") == kind for o in status.file_offers):
+                    waiting.discard(url)
+            time.sleep(_POLL_SECONDS if waiting else 0)
 
     @contextmanager
     def _holding_up(self) -> Iterator[None]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+from torch import nn
+
 from rfork.errors import ForkError, Reason
 from rfork.loading.retention import room_for_copy
 from rfork.payload import OfferedNames, Payload
@@ -12,7 +14,8 @@ from rfork.swarm.node import SwarmNode
 from rfork.util import threads
 from rfork.weights.extent import Extent
 from rfork.weights.inspecting import attempt
-from rfork.weights.manifest import TensorManifest
+from rfork.weights.layouts.state import memory_of, walk_model
+from rfork.weights.manifest import AfterProcessing, TensorManifest
 from rfork.weights.snapshot import CHANGED, Snapshot, host_buffers
 
 
@@ -46,10 +49,17 @@ class KeptWeights:
         if self.wanted:
             self._buffers = threads.start("copy", allocate, expected=ForkError)
 
-    def take(self, describe: Callable[[], tuple[TensorManifest, Sequence[Extent]]], *, copy: bool) -> None:
+    def take(
+        self,
+        describe: Callable[[], tuple[TensorManifest, Sequence[Extent]]],
+        *,
+        copy: bool,
+        expected: AfterProcessing | None = None,
+    ) -> None:
         """Take a snapshot of the weights.
 
-        With `copy`, the snapshot outlasts changes to the tensors, if the host has room.
+        With `copy`, the snapshot outlasts changes to the tensors, if the host has room. It outlasts only those that
+        are `expected`, if a seed has listed them.
         """
 
         def snapshot() -> Snapshot:
@@ -61,12 +71,26 @@ class KeptWeights:
                 return Snapshot(manifest, extents, None, buffers)
             if not copy:
                 return Snapshot(manifest, extents, CHANGED)
-            with room_for_copy(manifest.nbytes, self._ranks_on_host, self._settings) as no_copy:
-                return Snapshot(manifest, extents, no_copy)
+            listed = {*expected.freed, *expected.overwritten} if expected else range(len(extents))
+            nbytes = sum(extent.nbytes for index, extent in enumerate(extents) if index in listed)
+            with room_for_copy(nbytes, self._ranks_on_host, self._settings) as no_copy:
+                return Snapshot(manifest, extents, no_copy, expected=expected)
 
         if self.wanted:
             with self.journal.phase("publish"):
                 self.snapshot = attempt("preparing to seed", snapshot)
+
+    def after_processing(self, model: nn.Module) -> None:
+        """Take over the memory that post-processing has let go of, in place of a copy of it."""
+        if isinstance(snapshot := self.snapshot, Snapshot) and snapshot.has_borrowed:
+            with self.journal.phase("publish"):
+                in_use = attempt(
+                    "preparing to seed", lambda: set(map(memory_of, walk_model(model).tensors.values()))
+                )
+                if isinstance(in_use, ForkError):
+                    self.snapshot = in_use
+                else:
+                    snapshot.take_over_freed(in_use)
 
     def keep_registered(self, payload: Payload) -> None:
         """Keep the forked memory registered.
@@ -89,9 +113,8 @@ class KeptWeights:
         """Return the weights as they were. It raises ForkError if they are gone."""
         if isinstance(snapshot := self.snapshot, ForkError):
             raise snapshot.detached()
-        return Payload(
-            snapshot.manifest, snapshot.settle(), self.names, retained_bytes=snapshot.retained_bytes
-        )
+        extents = snapshot.settle()
+        return Payload(snapshot.manifest, extents, self.names, retained_bytes=snapshot.retained_bytes)
 
     def forget_copy(self) -> None:
         """Drop the host copy. It would outlast an update, and vouch for weights that this replica no longer has."""

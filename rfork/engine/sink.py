@@ -9,7 +9,6 @@ from rfork.engine.checkpoint_load import CheckpointFeed, FeedRefused, load_check
 from rfork.engine.kept_weights import KeptWeights
 from rfork.errors import ForkError, Reason
 from rfork.loading.load import Load, Sink, Source, SourceFailed
-from rfork.loading.retention import seeds_need_no_copy
 from rfork.loading.search import LoadRequest, Search
 from rfork.loading.sources import CheckpointSeeds, LiveSeeds, Origin
 from rfork.payload import Payload
@@ -84,6 +83,7 @@ class ModelSink(Sink[TensorManifest]):
                 self._process_forked(layout, search, {address for address, _, _ in forked})
             else:
                 built.builder.fill_and_process(lambda: None)
+                self._kept.after_processing(built.builder.model)
         # The seed may have small files that this replica lacks, and its graphs are filed under those.
         built.traits = (built.traits or {}) | {SMALL_FILES: manifest.identity.traits[SMALL_FILES]}
 
@@ -144,8 +144,10 @@ class ModelSink(Sink[TensorManifest]):
             if isinstance(layout, LoadedLayout):
                 layout.finish()
                 extents = cast(list[Extent], list(payload.segments.values()))
-                stays = seeds_need_no_copy(search.survey.statuses.values(), search.manifest.fingerprint)
-                self._kept.take(lambda: (search.manifest, extents), copy=not stays)
+                # What a draft loses depends on its target.
+                expected = None if self._built.is_draft else search.manifest.after_processing
+                stays = expected is not None and not (expected.freed or expected.overwritten)
+                self._kept.take(lambda: (search.manifest, extents), copy=not stays, expected=expected)
             else:
                 stays = not self._built.is_draft
             if stays:

@@ -1,11 +1,10 @@
 """Whether a seed may keep a host copy of what post-processing drops."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rfork.errors import ForkError, Reason
-from rfork.protocol.messages import Status
 from rfork.settings import Settings
 from rfork.util.backoff import Backoff
 from rfork.util.log import format_bytes
@@ -14,24 +13,13 @@ from rfork.util.memory import available_memory, claim_memory
 _HEADROOM_BYTES = 1 << 30
 
 
-def seeds_need_no_copy(statuses: Iterable[Status], fingerprint: str) -> bool:
-    """Return whether post-processing left these very tensors alone on the live seeds, as it then will here."""
-    retained = [
-        offer.retained_bytes
-        for status in statuses
-        for offer in status.offers
-        if offer.fingerprint == fingerprint and offer.complete and not status.mirror
-    ]
-    return set(retained) == {0}
-
-
 @contextmanager
 def room_for_copy(nbytes: int, ranks_on_host: int, settings: Settings) -> Iterator[ForkError | None]:
     """Claim memory for a host copy, and give why none may be made, or None.
 
     Make it inside: until then, other processes leave room for it.
 
-    What will be dropped is not known beforehand, so all of it is copied, by every rank at once.
+    Every rank of the host makes its copy at once.
     """
     if settings.retain == "never":
         refusal = ForkError(Reason.NOT_RETAINED, "seeding needs a host-memory copy, and `retain` is never")

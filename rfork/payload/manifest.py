@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import ConfigDict, Field, ValidationError, model_validator
@@ -88,6 +88,11 @@ class Manifest(PeerInput):
             raise ForkError(Reason.BAD_MANIFEST, f"malformed manifest: {first_problem(error)}") from None
         vars(manifest).update(body=body, fingerprint=fingerprint)  # Passed on to others byte for byte.
         return manifest
+
+    def replaced(self, **changes: Any) -> Self:
+        """Return a copy with other values in these fields, and with a body and a fingerprint of its own."""
+        fields: dict[str, Any] = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_construct(**fields | changes)
 
     @cached_property
     def body(self) -> bytes:

@@ -36,6 +36,8 @@ class CacheOutcome(BaseModel):
     """`origin` means that this replica compiled or downloaded them."""
     reason: str | None = None
     detail: str = ""
+    differences: dict[str, tuple[str | None, str | None]] = {}
+    """The factors in which a peer's differ, each with this replica's value and then the peer's."""
     seconds: float = 0
     """For which the start was held up, waiting for a peer included."""
     bytes: Bytes = 0

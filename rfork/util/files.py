@@ -8,12 +8,13 @@ from pathlib import Path
 from rfork.errors import ForkError, Reason
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     """Create or replace a file, so that a reader sees the old content or the new. It raises OSError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # In a directory of its own, since a temporary file would not get the user's umask.
     with tempfile.TemporaryDirectory(prefix=".rfork-", dir=path.parent) as directory:
-        (draft := Path(directory, "draft")).write_bytes(content)
+        with (draft := Path(directory, "draft")).open("wb") as file:
+            file.writelines(pieces)
         draft.replace(path)
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch._inductor import config as inductor_config
 from vllm import envs
-from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import CompilationMode, VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 
 from rfork.caches.cache import Cache
+from rfork.caches.factors import DIGESTS, Factors, factors_of
 from rfork.caches.kernels import StartupPlans, kernel_caches, pin_triton_folder
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import files_identity
@@ -21,7 +21,7 @@ from rfork.engine.device_traits import device_traits
 from rfork.engine.loaded_model import LoadedModel
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity, digest_of
-from rfork.vllm import options, traits
+from rfork.vllm import graph_key, options, traits
 from rfork.weights.attribute_digests import attribute_digests
 from rfork.weights.layouts.state import walk_model, weight_names
 
@@ -31,10 +31,11 @@ _OF_VALUES = {"seed", "storage_format", "storage_config", "model_url", "model_de
 _PLATFORM = ("vllm_version", "torch_version", "device")
 
 
-def cache_identity(config: VllmConfig, key: CacheKey, hosts: list[str]) -> Identity:
-    """Take it before the model is built. Its family, such as a model's fine-tunes, share their kernels.
+def cache_identity(config: VllmConfig, key: CacheKey, hosts: list[str]) -> tuple[Identity, Factors]:
+    """Return the identity of a rank's caches, and the factors of its content.
 
-    `hosts` names the host of each rank.
+    Take it before the model is built. A family, such as a model's fine-tunes, shares its kernels. `hosts` names the
+    host of each rank.
     """
     model, parallel = traits.config_traits(config, config.model_config, "", "auto"), config.parallel_config
     switches = {
@@ -42,12 +43,17 @@ def cache_identity(config: VllmConfig, key: CacheKey, hosts: list[str]) -> Ident
         for name, value in os.environ.items()
         if name.startswith("TORCHINDUCTOR_") and not name.endswith(("_DIR", "_THREADS"))
     }
-    vllms_key = compiles(config) and str(aot_compile_hash_factors(config))
-    left_out = [model, switches, options.graph_options(config), options.plugins(), _topology(config, hosts)]
-    return files_identity(
+    vllms_key, factors = graph_key.without_location(config) if compiles(config) else (None, {})
+    left_out = {
+        "options": options.graph_options(config),
+        "variables": switches,
+        "plugins": options.plugins(),
+        "topology": _topology(config, hosts),
+    }
+    identity = files_identity(
         "compiled",
         key,
-        digest_of([vllms_key, *left_out]),
+        digest_of([vllms_key, model, left_out]),
         {
             **platform_traits(),
             **device_traits(),
@@ -57,6 +63,7 @@ def cache_identity(config: VllmConfig, key: CacheKey, hosts: list[str]) -> Ident
         },
         digest_of([config.model_config.get_hidden_size(), *(model[name] for name in _FAMILY)]),
     )
+    return identity, factors | factors_of(model) | factors_of(left_out)
 
 
 def compiles(config: VllmConfig) -> bool:
@@ -71,8 +78,11 @@ def bakes_in_weights(config: VllmConfig) -> bool:
     return bool(inductor_config.freezing or options.get("freezing") or tunes_on_cpu)
 
 
-def compiled_for(identity: Identity, config: VllmConfig, models: Iterable[LoadedModel]) -> str:
-    """Return a digest of all that a trace turns into constants, such as a scale that came from the checkpoint."""
+def compiled_for(
+    identity: Identity, config: VllmConfig, models: Iterable[LoadedModel]
+) -> tuple[str, Factors]:
+    """Return a digest of all that a trace turns into constants, such as a checkpoint's scales, and its factors."""
+    factors: Factors = {}
     # A new cache key does not outdate what is on the disk.
     outline: list[object] = [identity.as_dict() | {"cache_key": None}]
     draft = getattr(config.speculative_config, "draft_model_config", None)
@@ -84,12 +94,14 @@ def compiled_for(identity: Identity, config: VllmConfig, models: Iterable[Loaded
             raise ForkError(Reason.NO_IDENTITY, "the model's configuration could not be read")
         contents = walk_model(model)
         tensors = {name: contents.tensors[name] for name in weight_names(contents)}
-        outline += [
-            {name: value for name, value in loaded.traits.items() if name not in _OF_VALUES},
-            {name: [str(t.dtype), t.shape, t.stride()] for name, t in tensors.items()},
-            attribute_digests(contents, places, for_graphs=True),
-        ]
-    return digest_of(outline)
+        own = {name: value for name, value in loaded.traits.items() if name not in _OF_VALUES}
+        shapes = {name: [str(t.dtype), t.shape, t.stride()] for name, t in tensors.items()}
+        attributes = attribute_digests(contents, places, for_graphs=True)
+        outline += [own, shapes, attributes]
+        named = own | {"attributes after loading": attributes, f"{DIGESTS}shapes": digest_of(shapes)}
+        prefix = "draft." if factors else ""
+        factors |= {prefix + name: value for name, value in factors_of(named).items()}
+    return digest_of(outline), factors
 
 
 def _topology(config: VllmConfig, hosts: list[str]) -> object:
@@ -100,7 +112,11 @@ def _topology(config: VllmConfig, hosts: list[str]) -> object:
         for name, kernel in (vars(communicator) if communicator else {}).items()
         if name.endswith("_comm") and kernel is not None and not getattr(kernel, "disabled", False)
     ]
-    return [config.parallel_config.nnodes, list(map(hosts.index, hosts)), sorted(usable)]
+    return {
+        "nodes": config.parallel_config.nnodes,
+        "hosts": list(map(hosts.index, hosts)),
+        "all_reduce": sorted(usable),
+    }
 
 
 def prepare_kernel_caches(vllm_config: VllmConfig) -> list[Cache]:

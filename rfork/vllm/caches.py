@@ -16,6 +16,7 @@ from vllm.compilation.counter import compilation_counter
 from vllm.config import VllmConfig
 
 from rfork.caches.cache import Cache
+from rfork.caches.factors import Factors, as_labels, explain_miss
 from rfork.caches.key import CacheKey
 from rfork.caches.torch_compile import GraphCache, GraphStamp, InductorCache, pin_inductor_folder
 from rfork.engine.agent import CompileCaches, WorkerAgent
@@ -31,7 +32,7 @@ from rfork.vllm.cache_identity import prepare_kernel_caches
 from rfork.vllm.storage import weights_location
 from rfork.weights.inspecting import attempt, together
 
-_COMPILED_FOR = "compiled_for"
+_COMPILED_FOR, _UNKNOWN = "compiled_for", "unknown"
 
 
 class WorkerCaches(CompileCaches):
@@ -43,8 +44,9 @@ class WorkerCaches(CompileCaches):
         self._swarm: CompileOnce | None = None
         self._outcome = CacheOutcome(source="off")
         self._compiled_for: str | None = None
-        self._artifacts: list[Path] = []
-        self._was_warm = self._is_offered = self._uses_unstamped_graph = False
+        self._artifacts: dict[Path, GraphCache] = {}
+        self._factors: Factors = {}
+        self._was_warm = self._takes_graphs = self._is_offered = self._uses_unstamped_graph = False
 
     def start(self, node: SwarmNode, ranks: Ranks) -> None:
         """Begin before the weights are loaded, so that both are on their way at once."""
@@ -55,7 +57,7 @@ class WorkerCaches(CompileCaches):
 
         def identify() -> CacheKey:
             key = CacheKey.of(node.settings)
-            self._identity = cache_identity.cache_identity(self._config, key, hosts)
+            self._identity, self._factors = cache_identity.cache_identity(self._config, key, hosts)
             self._kernels = prepare_kernel_caches(self._config)
             return key
 
@@ -82,12 +84,12 @@ class WorkerCaches(CompileCaches):
             return original(model, path)
         artifact = Path(path).absolute()
         if artifact not in self._artifacts:
-            # By turn and not by vLLM's key, so that a fine-tune at another path finds its kernels.
-            inductor = InductorCache(
-                f"inductor {len(self._artifacts) + 1}", artifact.parents[1] / "inductor_cache"
-            )
-            self._swarm.install([inductor])
-            self._artifacts.append(artifact)
+            # By turn and not by vLLM's key, which holds the model's path.
+            turn, folder = len(self._artifacts) + 1, artifact.parents[1]
+            inductor = InductorCache(f"inductor {turn}", folder / "inductor_cache")
+            graph = GraphCache(f"graph {turn} {decorators._model_hash_key(model.forward)[:16]}", folder)
+            self._swarm.install([inductor, graph] if self._takes_graphs else [inductor])
+            self._artifacts[artifact] = graph
             self._kernels.insert(0, inductor)
         if (stamp := GraphStamp(artifact).read()) is None:
             if (loaded := original(model, path)) is not None:
@@ -112,16 +114,25 @@ class WorkerCaches(CompileCaches):
             is_warm=self._was_warm,
             waits=compiles and not cache_identity.bakes_in_weights(config),
         )
-        if swarm.files and swarm.has_exact_set and compiles:
-            if swarm.files.manifest.labels.get(_COMPILED_FOR) == self._compiled_for:
+        if swarm.files and compiles:
+            labels = swarm.files.manifest.labels
+            self._takes_graphs = swarm.has_exact_set and labels.get(_COMPILED_FOR) == self._compiled_for
+            if self._takes_graphs:
                 swarm.install([self._graphs])
-            else:
-                swarm.failure = ForkError(Reason.IDENTITY_MISMATCH, "the peer's graphs hold other constants")
+            elif labels.get(_COMPILED_FOR) == _UNKNOWN:
+                swarm.failure = ForkError(
+                    Reason.IDENTITY_MISMATCH, "the peer's graphs were compiled without rfork"
+                )
+            elif swarm.failure is None or swarm.failure.reason in (Reason.IDENTITY_MISMATCH, Reason.NO_SEED):
+                swarm.failure = explain_miss(self._factors, labels)
 
     def _inspect(self, models: list[LoadedModel]) -> None:
-        if not cache_identity.bakes_in_weights(self._config):
-            self._compiled_for = cache_identity.compiled_for(self._identity, self._config, models)
-            self._was_warm = self._is_warm(cast(nn.Module, models[0].model()))
+        if cache_identity.bakes_in_weights(self._config):
+            self._factors["frozen weights"] = str(self._compiled_for)
+            return
+        self._compiled_for, factors = cache_identity.compiled_for(self._identity, self._config, models)
+        self._factors |= factors
+        self._was_warm = self._is_warm(cast(nn.Module, models[0].model()))
 
     def _is_warm(self, model: nn.Module) -> bool:
         """Whether an artifact lies where vLLM will look. A wrong guess costs only time."""
@@ -138,12 +149,12 @@ class WorkerCaches(CompileCaches):
     def _offer(self, swarm: CompileOnce, compiled_for: str) -> None:
         if self._uses_unstamped_graph:
             compiled_for = (
-                "unknown"  # vLLM compiled it without rfork, perhaps for another plugin or checkpoint.
+                _UNKNOWN  # vLLM compiled it without rfork, perhaps for another plugin or checkpoint.
             )
         else:
             self._vouch_for_graphs(compiled_for)
         compiled = _has_compiled_a_graph()
-        swarm.offer(self._caches, {_COMPILED_FOR: compiled_for}, compiled=compiled)
+        swarm.offer(self._caches, {_COMPILED_FOR: compiled_for} | as_labels(self._factors), compiled=compiled)
         outcome = swarm.outcome()
         if cache_identity.compiles(self._config) or outcome.reason != Reason.NO_SEED:
             self._outcome = _judge(outcome, compiled, self._was_warm)
@@ -151,16 +162,16 @@ class WorkerCaches(CompileCaches):
 
     def _vouch_for_graphs(self, compiled_for: str) -> None:
         parallel, piecewise = self._config.parallel_config, self._config.compilation_config.cache_dir
-        for artifact in self._artifacts:
+        for artifact, graph in self._artifacts.items():
             GraphStamp(artifact).write(compiled_for)
+            graph.used.append(artifact.parent)
         if piecewise:
             self._graphs.used.append(
                 Path(piecewise, f"rank_{parallel.rank}_{parallel.data_parallel_index}").absolute()
             )
-        self._graphs.used += [artifact.parent for artifact in self._artifacts]
 
     def _caches(self) -> list[Cache]:
-        return [self._graphs, *self._kernels]
+        return [self._graphs, *self._artifacts.values(), *self._kernels]
 
 
 def _finalizable(*args: Any, load: Any = torch.compiler.load_compiled_function, **kwargs: Any) -> Any:
@@ -181,7 +192,7 @@ def _has_compiled_a_graph() -> bool:
 
 def _judge(outcome: CacheOutcome, compiled: bool, was_warm: bool) -> CacheOutcome:
     if was_warm and not compiled:
-        return outcome.model_copy(update={"source": "local", "reason": None, "detail": ""})
+        return outcome.model_copy(update={"source": "local", "reason": None, "detail": "", "differences": {}})
     if compiled and outcome.source == "peer":
         why = {"reason": Reason.IDENTITY_MISMATCH.value, "detail": "vLLM did not use the peer's graphs"}
         return outcome.model_copy(update={"source": "origin", **why})

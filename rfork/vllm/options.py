@@ -13,7 +13,6 @@ from vllm.config import VllmConfig
 
 from rfork.engine.traits import changed_options, safe_to_show
 from rfork.protocol.configs import config_field
-from rfork.protocol.identity import digest_of
 from rfork.weights.code_digests import package_digest
 from rfork.weights.model_code import is_outside
 
@@ -81,9 +80,9 @@ def processing_options(config: VllmConfig) -> str:
     return config_field({name: value for name, value in counted if _ONLY_PROCESSED.fullmatch(name)})
 
 
-def graph_options(config: VllmConfig) -> str:
+def graph_options(config: VllmConfig) -> dict[str, object]:
     """Return the options that may shape a compiled graph, whether or not vLLM's own key has them."""
-    return digest_of(dict(changed_options(config, "", [_NEVER_COUNT])))
+    return dict(changed_options(config, "", [_NEVER_COUNT]))
 
 
 def variables() -> str:

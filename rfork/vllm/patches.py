@@ -143,6 +143,8 @@ PATCHES = (
     Patch(Feature.SMALL_FILES,
           "vllm.model_executor.models.registry:_LazyRegisteredModel._load_modelinfo_from_cache",
           "self, module_hash", when=When.WHILE_CONFIGURING, by="cached_model_info"),
+    Patch(Feature.SMALL_FILES, "vllm.model_executor.models.registry:_LazyRegisteredModel.inspect_model_cls",
+          "self", when=When.WHILE_CONFIGURING, by="inspect_model"),
     Patch(Feature.SMALL_FILES, "vllm.transformers_utils.repo_utils:_hf_api",
           when=When.CHOSEN, by="small_files.patches:hub_client", is_value=True),
 

@@ -60,6 +60,13 @@ class ExtraState(PeerInput):
     """A digest of its plain values, which its hooks may have set."""
 
 
+class AfterProcessing(PeerInput):
+    """This class lists the segments that a seed cannot offer from its model, so that a replica keeps no others."""
+
+    freed: Annotated[list[_Size], Field(max_length=MAX_STORAGES)]
+    overwritten: Annotated[list[_Size], Field(max_length=MAX_STORAGES)]
+
+
 def reach(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     """Return the number of elements from a non-empty tensor's first to just past its last."""
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
@@ -99,6 +106,8 @@ class TensorManifest(Manifest):
     checkpoint_dtypes: dict[_Name, _Name] = Field(default={})
     """What vLLM learns from the checkpoint's headers, for a replica that has no files."""
     extra_state: ExtraState | None = None
+    after_processing: AfterProcessing | None = None
+    """In the loaded layout, what the first seed saw post-processing do."""
 
     @model_validator(mode="after")
     def _check_views(self) -> Self:

@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rfork.checkpoint.stored import Checkpoint
@@ -12,6 +13,7 @@ from rfork.swarm.transports import Transports
 from rfork.util import threads
 from rfork.util.log import format_bytes, logger
 from seed_server.seed.cache import MemoryCache
+from seed_server.seed.disk_cache import DiskCache
 from seed_server.seed.models import identify, open_checkpoints
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class Options:
     max_memory: int | None
     max_file_memory: int
     poll_interval: float
+    cache_dir: Path | None = None
 
 
 class Daemon:
@@ -40,12 +43,17 @@ class Daemon:
         self._node: SwarmNode | None = None
         self._opening = threading.Lock()
         self._stopping = threading.Event()
+        self._disk: DiskCache | None = None
         self._ready = False
 
     def run(self) -> None:
         """Run the daemon until it has been drained. It raises RforkError."""
         self._settings.checked_bind_host()
         Transports(self._settings).check_installed()
+        if folder := self._options.cache_dir:
+            if self._settings.caches == "off":
+                raise SettingsError("--cache-dir would stay empty with --caches off: leave one of them out")
+            self._disk = DiskCache(folder, self._options.max_file_memory)
         checkpoints = open_checkpoints(self._options.models, self._settings)
         if checkpoints:
             names = " with ".join(checkpoint.name for checkpoint in checkpoints)
@@ -80,7 +88,7 @@ class Daemon:
         seeder.mirror = self._options.mirror
         poller = Poller(node.peers)
         if self._settings.caches != "off":
-            keeper = FileKeeper(node, seeder, poller, self._options.max_file_memory)
+            keeper = FileKeeper(node, seeder, poller, self._options.max_file_memory, self._disk)
             threads.start("files", keeper.run, self._options.poll_interval)
         if self._options.mirror:
             store.mirror = Mirror(node, seeder, self._cache, poller, self._options.mirrored_models)

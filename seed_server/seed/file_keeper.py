@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import cast
 
 from rfork.caches.file_set import FileSet
@@ -13,7 +14,7 @@ from rfork.errors import ForkError, Reason, printable
 from rfork.loading.load import Sink, load
 from rfork.loading.search import LoadRequest, Search
 from rfork.loading.sources import LiveSeeds
-from rfork.payload import Manifest
+from rfork.payload import Manifest, Payload
 from rfork.payload.segment import HostBuffer
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import Offer
@@ -27,6 +28,7 @@ from rfork.util.backoff import BackoffTable
 from rfork.util.log import format_bytes, logger
 from rfork.util.memory import available_memory
 from seed_server.seed.cache import MARGIN_BYTES, Item, MemoryCache
+from seed_server.seed.disk_cache import DiskCache
 from seed_server.seed.poller import RETRY_SECONDS, Poller
 
 _MAX_PEERS_AT_ONCE = 8
@@ -43,8 +45,13 @@ class FileKeeper:
     With a cache key it keeps only what that key signed. Without, it leaves the check to the replicas.
     """
 
-    def __init__(self, node: SwarmNode, seeder: Seeder, poller: Poller, limit: int) -> None:
+    def __init__(
+        self, node: SwarmNode, seeder: Seeder, poller: Poller, limit: int, disk: DiskCache | None = None
+    ) -> None:
+        """Offer the sets that the `disk` has kept."""
         self._node = node
+        self._disk = disk
+        self._keys: list[CacheKey] = []
         self._seeder = seeder
         self._limit, self._cache = limit, MemoryCache(limit)
         self._key: CacheKey | None = None
@@ -56,6 +63,9 @@ class FileKeeper:
         self._busy: set[str] = set()
         self._told: set[str] = set()
         self._lock = threading.Lock()
+        if disk:
+            self._follow_key()
+            self._restore(disk)
 
     def run(self, poll_interval: float) -> None:
         """Copy sets of files until the daemon drains.
@@ -63,7 +73,8 @@ class FileKeeper:
         Each peer's sets are copied on a thread, so a slow one delays no other.
         """
         while not self._seeder.draining:
-            if news := self._poller.news(poll_interval):
+            news = self._poller.news(poll_interval)
+            if news or self._disk:
                 self._follow_key()
             for url, status in news:
                 offers = [
@@ -77,9 +88,58 @@ class FileKeeper:
 
     def _follow_key(self) -> None:
         with suppress(ForkError):
-            if (key := CacheKey.of(self._node.settings)) != self._key:
+            if (keys := CacheKey.all_of(self._node.settings)) != self._keys:
                 with self._lock:
-                    self._key, self._settled = key, {}
+                    self._keys, self._key, self._settled = keys, keys[-1], {}
+                    for item in self._cache.evictable:
+                        if item.is_trusted:
+                            self._save(item)
+
+    def _restore(self, disk: DiskCache) -> None:
+        for path, size in disk.files().items():
+            room = min(self._limit - self._cache.used, available_memory() - MARGIN_BYTES)
+            if size > room or len(self._cache.items) >= _MAX_SETS:
+                continue
+            try:
+                self._offer_stored(disk, path, room)
+            except ForkError as error:
+                logger.warning("rfork: not using %s: %s", printable(str(path)), printable(error.detail))
+                if error.reason in (Reason.BAD_MANIFEST, Reason.DIGEST_MISMATCH, Reason.BAD_SIGNATURE):
+                    disk.remove(path)
+        disk.trim(self._paths(disk))
+        count, size_kept = len(self._cache.items), format_bytes(self._cache.used)
+        logger.info("rfork: offering %d sets of files from --cache-dir (%s)", count, size_kept)
+
+    def _offer_stored(self, disk: DiskCache, path: Path, room: int) -> None:
+        manifest, buffer = disk.read(path)
+        key = next((key for key in self._keys if key.id == manifest.identity.traits.get("cache_key")), None)
+        if key:
+            _ = FileSet(manifest, key, buffer).contents
+        elif self._node.settings.cache_key:
+            raise ForkError(Reason.NO_CACHE_KEY, "it is signed with another cache key")
+        if (size := _size_of(manifest)) > room:
+            raise ForkError(Reason.OUT_OF_MEMORY, f"it needs {format_bytes(size)}: raise --max-file-memory")
+        subject = f"a stored set of {printable(manifest.identity.traits.get('files', ''), 64)} files"
+        publication = self._seeder.publish(Payload(manifest, [buffer]), subject)
+        item = Item(subject, False, key is not None, size, publication)
+        item.wanted_at -= len(self._cache.items)  # They come newest first.
+        self._cache.add(item)
+        if key and key != self._keys[0]:
+            self._save(item)
+
+    def _save(self, item: Item) -> None:
+        """Sign a checked set with the newest key, which is the one that outlasts a rotation."""
+        if self._disk and (publication := item.publication) and (segments := publication.segments):
+            manifest = cast(FileManifest, publication.manifest)
+            self._disk.write(
+                self._disk.path_of(_subject(item, publication)),
+                manifest.signed_anew(self._keys[0]) if item.is_trusted else manifest,
+                cast(HostBuffer, segments[0]).view,
+                self._paths(self._disk),
+            )
+
+    def _paths(self, disk: DiskCache) -> set[Path]:
+        return {disk.path_of(_subject(item, each)) for item, each in self._cache.evictable.items()}
 
     def _once_each(self, offers: list[Offer]) -> list[Offer]:
         """During a rotation, a replica offers each set under every key that it has."""
@@ -156,6 +216,8 @@ class FileKeeper:
         for item, publication in self._cache.evictable.items():
             if publication.manifest.fingerprint == fingerprint:
                 item.wanted_at = time.monotonic()
+                if self._disk:
+                    self._disk.note_use(self._disk.path_of(_subject(item, publication)))
                 return True
         return False
 
@@ -179,6 +241,8 @@ class FileKeeper:
                 size = format_bytes(victim.nbytes)
                 logger.info("rfork: evicted %s (%s): --max-file-memory keeps more", victim.subject, size)
                 self._withdraw(victim)
+            if new in self._cache.items:
+                self._save(new)
 
     def _withdraw(self, item: Item) -> None:
         self._cache.forget([item])

@@ -9,6 +9,7 @@ import time
 import traceback
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from rfork.errors import RforkError, SettingsError
@@ -43,6 +44,12 @@ def _size(text: str) -> int:
     raise argparse.ArgumentTypeError("expected a size, such as 500MB or 8GiB")
 
 
+def _folder(text: str) -> Path:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected a directory")
+    return Path(text).expanduser().absolute()
+
+
 def _parser() -> DaemonParser:
     parser = DaemonParser(
         prog=_PROGRAM,
@@ -66,6 +73,7 @@ def _parser() -> DaemonParser:
     for name, kind, metavar, default, meaning in (
         ("max_memory", _size, "SIZE", None, "the most weights to hold, such as 8GiB (default: what fits)"),
         ("max_file_memory", _size, "SIZE", "2GiB", "the most of replicas' caches to keep (default: 2GiB)"),
+        ("cache_dir", _folder, "DIR", None, "keep those caches there too, so that they outlast a restart"),
         ("poll_interval", seconds, "SECONDS", "2", "between a mirror's looks at its peers (default: 2)"),
         ("drain_timeout", seconds, "SECONDS", "20", "for readers to finish after SIGTERM (default: 20)"),
     ):
@@ -131,6 +139,7 @@ def main() -> NoReturn:
         mirrored_models=arguments.model,
         max_memory=arguments.max_memory,
         max_file_memory=arguments.max_file_memory,
+        cache_dir=arguments.cache_dir,
         poll_interval=max(arguments.poll_interval, _POLL_SECONDS),
     )
     status = _supervise(Daemon(options, settings), arguments.drain_timeout)

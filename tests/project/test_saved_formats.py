@@ -12,6 +12,9 @@ import redis
 
 from rfork import Report
 from rfork.caches import torch_compile
+from rfork.caches.cache import Cache
+from rfork.caches.file_set import FileSet
+from rfork.caches.install import install
 from rfork.checkpoint.hashing import remembered
 from rfork.checkpoint.hub import record
 from rfork.checkpoint.local_file import LocalFile
@@ -20,8 +23,10 @@ from rfork.checkpoint.samples import sample_file
 from rfork.checkpoint.stamps import Stamp
 from rfork.discovery.local import local_records
 from rfork.util.files import private_folder
+from seed_server.seed.disk_cache import DiskCache
 from testbed import ROOT, cli
 from testbed.planner.processes import running_planner, running_redis
+from testbed.swarm import file_sets
 
 SAVED = ROOT / "tests/saved"
 
@@ -107,3 +112,9 @@ def test_a_hub_caches_record_of_version_1_still_opens():
 
 def test_a_graph_stamp_of_version_1_still_opens():
     assert torch_compile.GraphStamp(SAVED / "graph-stamp-v1/model").read() == "0123456789abcdef"
+
+
+def test_a_stored_set_of_version_1_still_opens(tmp_path):
+    manifest, buffer = DiskCache(tmp_path, 1 << 20).read(SAVED / "sample.rfork-set-v1")
+    install(FileSet(manifest, file_sets.KEY, buffer), [Cache("kernels", tmp_path)])
+    assert file_sets.read_tree(tmp_path) == {"kernel/meta.json": b"{}"}

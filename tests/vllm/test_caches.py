@@ -57,25 +57,19 @@ def test_three_cold_replicas_compile_once_and_answer_as_the_default_loader(cold_
     assert answers == [pods.with_default_loader(model, pods.new_home(kernels_of=home)).answers()] * 3
 
 
-def test_a_fine_tune_takes_what_vllms_key_allows(warm, pods, checkpoint, tmp_path):
+def test_a_fine_tune_takes_the_graphs_wherever_it_lies(warm, pods, checkpoint):
     model, seed, answers = warm
     tuned = checkpoint("llama", seed=1)
     elsewhere = pods(tuned)
-    assert outcomes(elsewhere) == [("origin", "identity_mismatch", COMPILED)]
-    assert kernels_built_for(elsewhere) == kernels_built_for(seed) != {}
-    assert elsewhere.answers() != answers
+    assert outcomes(elsewhere) == [("peer", None, LOADED)]
+    default = pods.with_default_loader(tuned, pods.new_home(kernels_of=elsewhere.home))
+    assert default.answers() == elsewhere.answers() != answers
 
-    model.rename(tmp_path / "base")
-    try:
-        shutil.copytree(tuned, model)
-        shutil.rmtree(seed.home)
-        in_place = pods(model)
-        assert outcomes(in_place) == [("peer", None, LOADED)]
-        assert in_place.reports()[0]["seeds"].keys().isdisjoint(in_place.caches()[0]["seeds"])
-        assert in_place.answers() == elsewhere.answers()
-    finally:
-        shutil.rmtree(model)
-        (tmp_path / "base").rename(model)
+    longer = pods(model, max_num_seqs=3)
+    assert outcomes(longer) == [("origin", "identity_mismatch", COMPILED)]
+    assert longer.caches()[0]["differences"] == {"scheduler_config.max_num_seqs": ("3", "4")}
+    assert "scheduler_config.max_num_seqs is '3' here and '4' on the seed" in longer.output
+    assert kernels_built_for(longer) == kernels_built_for(seed) != {}
 
 
 def test_without_the_key_weights_fork_and_one_line_says_how_to_get_caches(warm, pods):
@@ -154,4 +148,8 @@ def test_piecewise_graphs_fork_but_never_with_another_checkpoints_constants(chec
     # vLLM's key is the same, and both a peer and its own disk have the graph.
     other = pods(model, home=replica.home, prepare=scaled(8.0))
     assert outcomes(other) == [("origin", "identity_mismatch", COMPILED)]
+    assert list(other.caches()[0]["differences"]) == [
+        "attributes.LlamaMLP",
+        "attributes after loading.LlamaMLP",
+    ]
     assert other.answers() != replica.answers()

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.real_vllm import families, workers
 from testbed.real_vllm.options import TP2
 from testbed.real_vllm.pods import Pods
@@ -75,3 +76,16 @@ def test_a_graph_that_was_compiled_without_rfork_is_used_but_not_offered(pods, c
     seed = pods(model, home=home, **TRACED)
     assert (sources(seed), seed.answers()) == (["local"], answers)
     assert sources(pods(model, **TRACED)) == ["origin"]
+
+
+def test_a_pod_that_is_offline_takes_the_graph_of_one_that_used_the_hub(pods, checkpoint, tmp_path):
+    with running_hub(checkpoint("llama")) as hub:
+        online = at_the_hub(hub.env(tmp_path / "online"))
+        seed = pods(MODEL, env=online["env"], prepare=lambda: (online["prepare"](), workers.traced_only()))
+        answers = seed.answers()
+    offline = at_the_hub(hub.env(tmp_path / "online", offline=True))
+    for model, hooks in [(MODEL, offline), (checkpoint("llama"), {"env": {}, "prepare": lambda: None})]:
+        pod = pods(
+            model, env=hooks["env"], prepare=lambda hooks=hooks: (hooks["prepare"](), workers.traced_only())
+        )
+        assert (sources(pod), pod.answers()) == (["peer"], answers), pod.caches()

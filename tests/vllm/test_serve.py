@@ -86,3 +86,22 @@ def test_vllm_serve_falls_back_then_forks_and_stops_on_sigterm(checkpoint, start
         assert (len(listed["seeds"]), listed["failures"], listed["not_listening"]) == (1, [], [])
         story = run("explain", model, "--planner", env=asking)
         assert all(lines_with(story, words) for words in ("why stalled", "not seeding withdrawn", "warm_up"))
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "forked"),
+    [
+        ({"data_parallel_size": 2, "api_server_count": 1}, {}, 5),
+        ({"distributed_executor_backend": "uni"}, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, 1),
+        ({}, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, 0),
+    ],
+    ids=["data-parallel", "engine-runs-the-model", "spawn-is-asked-for"],
+)
+def test_each_executor_imports_vllm_once(options, env, forked, checkpoint, start_server, tmp_path):
+    server = start_server(
+        checkpoint("llama"), env=env | {"RFORK_REPORT_DIR": tmp_path}, load_format="rfork", **options
+    )
+    assert server.complete()
+    assert len([name for name in forks_of(server.pid) if name.startswith("VLLM::")]) == forked
+    report = Report.model_validate_json(next(tmp_path.glob("*.json")).read_bytes())
+    assert ("imports" in [saving.name for saving in report.timeline.savings]) == (not forked)

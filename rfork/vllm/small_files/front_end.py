@@ -54,7 +54,7 @@ class FrontEnd:
     def prepare_arguments(self, args: Any) -> None:
         """Offline, vLLM takes a Hub id for its snapshot directory. With peers to stand in for the Hub, the id stays.
 
-        So the model is configured as online, and vLLM's keys for compiled code are those of online replicas.
+        So the model is configured as it would be online.
         """
         was_offline = constants.HF_HUB_OFFLINE
         for field, revision in (("model", args.revision), ("tokenizer", args.tokenizer_revision)):
@@ -87,6 +87,14 @@ class FrontEnd:
         """Stand in for vLLM's look into `modelinfos`."""
         return self.model_info(model._get_cache_filename(), module_hash, lambda: original(model, module_hash))
 
+    def inspect_model(self, original: Callable[[Any], _Info], model: Any) -> _Info:
+        """Time vLLM's inspection of a model class, since after a miss it starts another Python for that."""
+        started, before = time.monotonic(), len(self._info_outcomes)
+        info = original(model)
+        if len(self._info_outcomes) > before:
+            self._info_outcomes[-1].seconds = time.monotonic() - started
+        return info
+
     def model_info(self, name: str, module_hash: str, read: Callable[[], _Info | None]) -> _Info | None:
         """Return what `read` gives, after a peer's file has been installed if there is none."""
         self._model_infos[name] = module_hash
@@ -113,7 +121,9 @@ class FrontEnd:
         return Summary(
             commits=self._files.commits(),
             model_infos=self._model_infos,
-            outcomes={n: CacheOutcome(source="off") if is_off else combined(o) for n, o in each.items() if o},
+            outcomes={
+                name: _when_off(combined(o)) if is_off else combined(o) for name, o in each.items() if o
+            },
             is_offline=bool(constants.HF_HUB_OFFLINE),
             is_hub_down=bool(self._files.outage),
         )
@@ -144,6 +154,10 @@ class FrontEnd:
             for repository in filter(is_hub_id, _code_repositories(hub) | {options.code_revision and name}):
                 with suppress(ForkError):
                     self._obtain(_revision(repository, options.code_revision))
+
+
+def _when_off(outcome: CacheOutcome) -> CacheOutcome:
+    return CacheOutcome(source="off", seconds=outcome.seconds if outcome.source == "origin" else 0)
 
 
 def _revision(repository: str, name: str | None) -> Revision:

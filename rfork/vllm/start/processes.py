@@ -1,9 +1,11 @@
 """Starting the engines and workers of `vllm serve` in spare processes, so that vLLM is imported once."""
 
+import importlib
 import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -29,7 +31,10 @@ def serve(command: Callable[..., None], arguments: Namespace, *args: Any, **kwar
         from vllm.platforms import current_platform
 
         children, workers = process_counts(vars(arguments), is_cpu=current_platform.is_cpu())
-        fork_spares(children, RULES, partial(fork_spares, workers, RULES))
+        while_idle = (
+            partial(fork_spares, workers, RULES, _get_ready_to_load) if workers else _get_ready_to_load
+        )
+        fork_spares(children, RULES, while_idle)
     try:
         command(arguments, *args, **kwargs)
     finally:
@@ -67,6 +72,15 @@ def spare_context(vllms_choice: Callable[[], BaseContext]) -> BaseContext:
     """Stand in for `get_mp_context`."""
     context = vllms_choice()
     return SpareContext() if context.get_start_method() == "spawn" else context
+
+
+def _get_ready_to_load() -> None:
+    """Do a worker's chores while the front end makes the configuration. None depends on that, or opens a device."""
+    with suppress(Exception):  # Whatever fails here fails again where it is needed.
+        importlib.import_module("rfork.engine.model_load")
+        # vLLM's key for compiled code hashes the sources of torch and Triton, once in each process.
+        importlib.import_module("torch._inductor.codecache").torch_key()
+        importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def _follow(changed: Collection[str]) -> None:

@@ -1,19 +1,23 @@
 """What only vLLM knows of a worker's start."""
 
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rfork.engine.timeline import StartTimeline
+from rfork.engine.timeline import StartTimeline, process_started_at
 from rfork.report.timeline import Saving
 from rfork.vllm import versions
 from rfork.vllm.patches import USES, Feature
 from rfork.vllm.start.front_end import stages_so_far
 
-_FORK = "Try VLLM_WORKER_MULTIPROC_METHOD=fork, with which vLLM's processes share one round of imports."
+_SPAWNED = (
+    "Leave VLLM_WORKER_MULTIPROC_METHOD unset, so that vLLM's processes share one round of imports. "
+    "If it is unset, the log says why they could not."
+)
 _CAPTURE_LESS = "Capture fewer CUDA graphs, with `--max-cudagraph-capture-size`."
 
 
@@ -22,7 +26,9 @@ class VllmTimeline(StartTimeline):
 
     def __init__(self) -> None:
         super().__init__(stages := stages_so_far())
-        self._imported_again = max(time.time() - stages[-1][1], 0) if len(stages) > 2 else 0
+        # A spare is older than the launch of the engines, and a new interpreter is younger.
+        is_spawned = len(stages) > 2 and process_started_at() > stages[-1][1]
+        self._imported_again = max(time.time() - stages[-1][1], 0) if is_spawned else 0
         self._counts_before = _counts()
 
     @contextmanager
@@ -41,11 +47,8 @@ class VllmTimeline(StartTimeline):
         return counts["num_aot_compiles"] or pieces
 
     def engine_savings(self, spent: dict[str, float]) -> Iterator[Saving]:
-        from vllm.platforms import current_platform
-
-        # On a CPU, vLLM spawns its workers whatever the variable says.
-        if os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "spawn" and not current_platform.is_cpu():
-            yield Saving(name="imports", seconds=self._imported_again, advice=_FORK)
+        if os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "spawn" and sys.argv[1:2] == ["serve"]:
+            yield Saving(name="imports", seconds=self._imported_again, advice=_SPAWNED)
         if _counts()["num_cudagraph_captured"]:
             yield Saving(name="warm_up", seconds=spent.get("warm_up", 0), advice=_CAPTURE_LESS)
 

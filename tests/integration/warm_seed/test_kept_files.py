@@ -6,14 +6,19 @@ import tempfile
 from contextlib import ExitStack
 
 import pytest
+from xxhash import xxh3_64_intdigest
 
 from rfork.caches.cache import Cache
 from rfork.caches.file_set import FileSet, pack
 from rfork.caches.install import install
 from rfork.caches.key import CacheKey
+from rfork.caches.manifest import FileManifest
+from rfork.errors import SettingsError
+from rfork.payload.manifest import Storage
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.util import threads
+from seed_server.seed.disk_cache import DiskCache
 from seed_server.seed.file_keeper import FileKeeper
 from seed_server.seed.poller import Poller
 from testbed.planner.processes import running_planner
@@ -40,11 +45,12 @@ def node(stack):
 def keeper(node, tmp_path):
     """One in this process. Gives its seeder."""
 
-    def start(limit=64 * MIB, key=KEY, **settings):
+    def start(limit=64 * MIB, key=KEY, disk=None, **settings):
         if key:
             (tmp_path / "key").write_text(key.secret)
         own = node(cache_key_file=key and tmp_path / "key", **settings)
-        threads.start("test", FileKeeper(own, own.seeder, Poller(own.peers), limit).run, 0.05)
+        disk = disk and DiskCache(disk, limit)
+        threads.start("test", FileKeeper(own, own.seeder, Poller(own.peers), limit, disk).run, 0.05)
         return own.seeder
 
     return start
@@ -162,3 +168,87 @@ def test_without_the_key_sets_are_kept_unchecked_but_displace_no_checked_one(kee
         comes_to_hold(seeder, checked, unchecked)
     replica.close()
     assert fetched(node(listen=False), name="b")[0]
+
+
+def stored(folder):
+    return sorted(folder.glob("*.rfork-set-v1"))
+
+
+def test_sets_outlive_the_daemon_in_its_cache_dir(seed, node, tmp_path):
+    flags, env = ("--empty", "--cache-dir", tmp_path / "disk"), {"RFORK_CACHE_KEY": KEY.secret}
+    first = seed(*flags, env=env)
+    offer(replica := node(seeds=first.url), packed(tmp_path / "first"))
+    eventually(lambda: stored(tmp_path / "disk"), 30)
+    replica.close()
+    first.close()
+    second = seed(*flags, env=env)
+    files, report = fetched(node(listen=False, seeds=second.url))
+    install(files, [Cache("kernels", tmp_path / "second")])
+    assert (read_tree(tmp_path / "second"), list(report.seeds)) == (TREE, [second.url])
+
+
+def stored_by_a_keeper(keeper, node, folder, *sets, **options):
+    seeder, replica = keeper(disk=folder, **options), node()
+    for files in sets:
+        offer(replica, files)
+        eventually(lambda files=files: any(files.manifest.body in p.read_bytes() for p in stored(folder)), 30)
+    for each in (seeder, replica.seeder):
+        each.drain(0)
+    return stored(folder)
+
+
+def forge(content):
+    """Other bytes under digests that fit them, as somebody who can write to the volume could make."""
+    manifest = FileManifest.model_validate_json(content.partition(b"\n")[2][: int(content.split(None, 5)[4])])
+    storage = Storage(manifest.nbytes, False, f"{xxh3_64_intdigest(bytes(manifest.nbytes)):016x}")
+    forged = manifest.replaced(storages=[storage])
+    return (
+        f"rfork set 1 {forged.fingerprint} {len(forged.body)}\n".encode()
+        + forged.body
+        + bytes(manifest.nbytes)
+    )
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:-1],
+        lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],
+        lambda content: content.replace(b'"kernels"', b'"kernelz"'),
+        forge,
+    ],
+)
+def test_a_damaged_file_is_not_offered_and_costs_no_other(damage, keeper, node, sets, tmp_path):
+    whole, folder = sets(1000, marker="whole"), tmp_path / "disk"
+    (victim,) = stored_by_a_keeper(keeper, node, folder, sets(1000))
+    stored_by_a_keeper(keeper, node, folder, whole)
+    victim.write_bytes(damage(victim.read_bytes()))
+    assert held(keeper(disk=folder)) == {whole.manifest.fingerprint}
+    assert not victim.exists()
+
+
+def test_the_cache_dir_is_bounded_and_other_files_there_are_left_alone(keeper, node, sets, tmp_path):
+    folder = write_tree(tmp_path / "disk", {"notes.txt": b"mine", "a.rfork-set-v2": b"later"})
+    many = [sets(marker=str(number)) for number in range(4)]
+    files = stored_by_a_keeper(keeper, node, folder, *many, limit=int(2.5 * MIB))
+    assert len(files) == 2
+    assert held(keeper(disk=folder, limit=int(1.5 * MIB))) == {many[-1].manifest.fingerprint}
+    assert (len(stored(folder)), len(list(folder.iterdir()))) == (1, 3)
+
+
+def test_stored_sets_follow_a_rotation_of_the_cache_key(keeper, node, sets, tmp_path):
+    folder, old, new = tmp_path / "disk", CacheKey("0" * 32), CacheKey("1" * 32)
+    stored_by_a_keeper(keeper, node, folder, sets(key=old), key=old)
+    refusing = keeper(disk=folder, key=new)
+    assert held(refusing) == set()
+    refusing.drain(0)
+    keeper(disk=folder, key=CacheKey(f"{new.secret}\n{old.secret}")).drain(0)
+    seeder = keeper(disk=folder, key=new)
+    assert fetched(node(listen=False, seeds=seeder.url), new)[0]
+
+
+def test_a_cache_dir_that_cannot_be_written_stops_the_start(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SettingsError, match=r"cannot write into --cache-dir .*file"):
+        DiskCache(tmp_path / "file", MIB)

@@ -1,4 +1,4 @@
-"""Each case forks, and the seed and the replica hold exactly what vLLM's default loader gives.
+"""Each case forks and wakes, and the seed and the replica hold exactly what vLLM's default loader gives.
 
 `RFORK_LAYOUT=loaded pytest tests/vllm/cuda` is the control: vLLM then post-processes each replica itself.
 """
@@ -17,6 +17,7 @@ from testbed.cuda_lane.cases import CASES
 from testbed.cuda_lane.instances import CudaInstance
 from testbed.cuda_lane.layouts import layout_of
 from testbed.cuda_lane.state import differences, state_of
+from testbed.cuda_lane.waking import sleep_and_wake
 from testbed.real_vllm.forks import Forks
 from testbed.real_vllm.official_wheel import NEWEST, OLDEST, WHEELS
 
@@ -133,6 +134,17 @@ def test_a_fork_equals_the_default_load_in_the_other_reload_mode(version, name, 
     assert_forks(version, name, start, tmp_path, reloads=True)
 
 
+def faults_of_waking(replica, like_replica, layout):
+    """In the processed layout it wakes from its seed. In any other, it may have to read storage."""
+    moved = replica.call(sleep_and_wake)
+    (report,) = replica.reports("wake")
+    if layout == "processed" and (report["source"], report["not_seeding"]) != ("peer", None):
+        yield f"the replica woke with source={report['source']}: {report['detail']} {report['not_seeding']}"
+    if moved:
+        yield f"waking has moved {moved[:3]}"
+    yield from listed("woken replica", state(like_replica), state(replica))
+
+
 def assert_forks(version, name, start, tmp_path, *, reloads):
     model, forks = CASES[name].write(tmp_path / "model"), Forks(start, tmp_path)
     seed, like_seed = forks(model, SETTINGS, **SEED_BATCH), start(model, **SEED_BATCH)
@@ -147,6 +159,9 @@ def assert_forks(version, name, start, tmp_path, *, reloads):
         *listed("seed", state(like_seed), state(seed)),
         *listed("replica", state(like_replica), state(replica)),
     ]
+    faults += faults_of_waking(
+        replica, like_replica, report["layout"] if report["source"] == "peer" else None
+    )
     if reloads:
         other = CASES[name].write(tmp_path / "other", seed=1)
         # vLLM itself cannot reload every case.

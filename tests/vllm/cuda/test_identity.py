@@ -58,7 +58,7 @@ def graph_stamp(engine):
     from rfork.vllm import agents
     from rfork.vllm.cache_identity import compiled_for
 
-    return compiled_for(Identity(content=None), engine.vllm_config, agents.of(engine.get_model()).models)
+    return compiled_for(Identity(content=None), engine.vllm_config, agents.of(engine.get_model()).models)[0]
 
 
 @pytest.mark.parametrize("name", ["fp8_online", "fp8_tensor", "gptq", "deepseek_v32"])
