@@ -80,6 +80,7 @@ bench-seed: setup
 
 bench-shared: setup
 	$(BIN)/python -m benchmarks.shared
+	$(BIN)/python -m benchmarks.storage
 
 bench-updates: setup
 	$(BIN)/python -m benchmarks.updates

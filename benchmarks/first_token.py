@@ -1,4 +1,4 @@
-"""From `vllm serve` to the first token, in vLLM's default mode, which compiles. Each server is a new pod."""
+"""From `vllm serve` or `wake_up` to the first token, in vLLM's default mode. Each server is a new pod."""
 
 import argparse
 import itertools
@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from benchmarks import waking
 from benchmarks.plot import plot_first_token
 from benchmarks.pod import Pod
 from benchmarks.vllm_runs import download
@@ -23,8 +24,10 @@ from testbed.warm_seed.processes import running_seed
 FRESH, RESTARTED = "default loader, fresh pod", "default loader, restart on its own caches"
 FIRST, FORKED = "rfork, first replica", "rfork, forked replica on a fresh pod"
 WARM = "rfork, restart on its own caches"
+WOKEN = "rfork, woken from a level-2 sleep"
+WOKEN_IN_PLACE = "the same, with all weights in parameters"
 
-SOONER_THAN_FRESH, WITHIN_A_RESTART = 3, 1.1
+SOONER_THAN_FRESH, WITHIN_A_RESTART, WAKES_SOONER = 6, 1.1, 30
 BURST = 3
 RFORK = {"load_format": "rfork"}
 WITHOUT_PLUGINS = {"VLLM_PLUGINS": ""}
@@ -53,7 +56,7 @@ class Starts:
     """The seconds of each start, by row, and the report of each that has one."""
 
     def __init__(self):
-        self.seconds, self.reports = defaultdict(list), defaultdict(list)
+        self.seconds, self.reports, self.wakes = defaultdict(list), defaultdict(list), {}
 
     def measure(self, row, pod):
         self.seconds[row].append(seconds := pod.first_token())
@@ -61,12 +64,18 @@ class Starts:
         told = [f"{sources(report)}; ready {report.timeline.summary()}" for report in pod.reports()]
         print(f"{row}: {seconds:.1f} s", *told, sep="\n    ", flush=True)
 
+    def add_wakes(self, row, wakes):
+        self.seconds[row], self.wakes[row] = wakes.seconds, wakes
+
     def median(self, row):
         return statistics.median(self.seconds[row])
 
     def stages(self, row):
         """Of the median start. What is left of its seconds is the request's."""
         seconds = statistics.median_low(self.seconds[row])
+        if wakes := self.wakes.get(row):
+            waking = wakes.waking[wakes.seconds.index(seconds)]
+            return {"weights": waking, "request": seconds - waking}
         if not self.reports[row]:
             return {"not divided": seconds}
         timeline = self.reports[row][self.seconds[row].index(seconds)].timeline
@@ -77,9 +86,9 @@ def time_starts(model, arguments):
     """Gives whether each goal that does not depend on time was met."""
     starts, answers = Starts(), []
     with cluster(arguments.touch) as (new_pod, peers):
-        for _ in range(arguments.default_rounds):
+        for number in range(arguments.default_rounds):
             pod = new_pod()
-            for row in (FRESH, RESTARTED):
+            for row in (FRESH,) if number else (FRESH, RESTARTED):
                 with pod.serve(model, WITHOUT_PLUGINS):
                     starts.measure(row, pod)
         with (first := new_pod()).serve(model, peers, **RFORK):
@@ -92,11 +101,28 @@ def time_starts(model, arguments):
                 with pod.serve(model, peers, **RFORK):
                     starts.measure(WARM, pod)
             answers.append(log_probabilities(first))
+            wakes = waking.Wakes(new_pod(), model, peers, arguments.rounds)
+        if arguments.in_parameters:
+            # These weights need a seed of their own, and another graph.
+            in_parameters = peers | waking.AS_ON_A_GPU
+            with (seed := new_pod()).serve(model, in_parameters, **waking.OPTIONS):
+                seed.first_token()
+                as_on_a_gpu = waking.Wakes(new_pod(), model, in_parameters, arguments.wakes)
+    starts.add_wakes(WOKEN, wakes)
+    if arguments.in_parameters:
+        starts.add_wakes(WOKEN_IN_PLACE, as_on_a_gpu)
     print()
     rows = list(starts.seconds)
     print_table(
         [arguments.model, "to the first token, s: median (range)", "times the forked replica's"],
-        [[r, spread(starts.seconds[r], 1), f"{starts.median(r) / starts.median(FORKED):.2f}"] for r in rows],
+        [
+            [
+                r,
+                spread(starts.seconds[r], 2 if r in starts.wakes else 1),
+                f"{starts.median(r) / starts.median(FORKED):.2f}",
+            ]
+            for r in rows
+        ],
     )
     names = list(dict.fromkeys(name for row in (FIRST, FORKED) for name in starts.stages(row)))
     print_table(
@@ -109,9 +135,14 @@ def time_starts(model, arguments):
     if FRESH in rows:
         sooner = starts.median(FRESH) / starts.median(FORKED)
         print(f"{sooner:.2f} times as soon as on a fresh pod: {verdict(sooner >= SOONER_THAN_FRESH)}")
+        for row in starts.wakes:
+            sooner = starts.median(FRESH) / starts.median(row)
+            print(f"{row}: {sooner:.0f} times as soon: {verdict(sooner >= WAKES_SOONER)}")
         plot_first_token({row: starts.stages(row) for row in rows}, arguments.model, arguments.plot)
     later = starts.median(FORKED) / min(starts.median(row) for row in (RESTARTED, WARM) if row in rows)
     print(f"{later:.2f} times the faster restart: {verdict(later <= WITHIN_A_RESTART)}")
+    if arguments.in_parameters:
+        as_on_a_gpu.compare_with_bare_transfers()
     forked = starts.reports[FORKED]
     return {
         "a forked replica takes weights and caches from its peer": all(
@@ -120,6 +151,9 @@ def time_starts(model, arguments):
         "it compiles no graph, where the first does": starts.reports[FIRST][0].timeline.graphs_compiled > 0
         and not any(report.timeline.graphs_compiled for report in forked),
         "its log-probabilities equal the first replica's": answers[0] == answers[1],
+        "a woken replica reads no storage, and answers as before": all(
+            w.is_right for w in starts.wakes.values()
+        ),
     }
 
 
@@ -166,9 +200,15 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a hub id or a folder")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3, help="of a forked replica and its restart")
-    parser.add_argument("--default-rounds", type=int, default=1, help="of the default loader and its restart")
+    parser.add_argument("--default-rounds", type=int, default=3, help="of the default loader")
     parser.add_argument(
-        "--touch", action=argparse.BooleanOptionalAction, default=True, help="memory before each timed start"
+        "--wakes", type=int, default=7, help="of the replica whose weights stay in parameters"
+    )
+    parser.add_argument(
+        "--in-parameters", action=argparse.BooleanOptionalAction, default=True, help="time that replica too"
+    )
+    parser.add_argument(
+        "--touch", action=argparse.BooleanOptionalAction, default=False, help="memory before each timed start"
     )
     parser.add_argument("--plot", type=Path, default=ROOT / "docs/images/first-token.svg")
     arguments = parser.parse_args()

@@ -32,14 +32,18 @@ def _save(figure, path):
 
 def plot_first_token(starts, model, path):
     """Each start maps its stages to their seconds."""
-    figure, axes = _pyplot().subplots(figsize=(9, 3.2), layout="constrained")
+    figure, axes = _pyplot().subplots(figsize=(9, 3.8), layout="constrained")
     ends = [0] * len(starts)
     for stage, colour in _STAGE_COLOURS.items():
         seconds = [stages.get(stage, 0) for stages in starts.values()]
         bars = axes.barh(list(starts), seconds, left=ends, color=colour, label=stage.replace("_", "-"))
         ends = [end + more for end, more in zip(ends, seconds, strict=True)]
-    axes.bar_label(bars, [f"{end:.0f} s" for end in ends], padding=4)
-    axes.set(title=model, xlabel="seconds from `vllm serve` to the first token", xlim=(0, max(ends) * 1.1))
+    axes.bar_label(bars, [f"{end:.{int(end < 10)}f} s" for end in ends], padding=4)
+    axes.set(
+        title=model,
+        xlabel="seconds from `vllm serve` or `wake_up` to the first token",
+        xlim=(0, max(ends) * 1.1),
+    )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=5, frameon=False)

@@ -106,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
         signed = f"/xet-bridge/{commit}/{sha256}/{quote(name)}"
         policy = {"Expires": str(time.time() + hub.url_seconds), "Range": self.headers.get("Range", "any")}
         query = urlencode(policy | {"Signature": _signature(signed, *policy.values(), hub.key_number)})
-        headers |= {"X-Linked-ETag": f'"{sha256}"', "X-Linked-Size": len(body)}
+        headers |= {"X-Linked-ETag": f'"{sha256}"', "X-Linked-Size": len(body)} | hub.in_xet.get(name, {})
         return self._answer(302, b"Found", headers | {"Location": f"{hub.cdn.url}{signed}?{query}"})
 
     def _serve_signed(self, path):
@@ -140,7 +140,7 @@ class _Handler(BaseHTTPRequestHandler):
             if start > 8:  # Past the header.
                 hub.lets_weights_through.wait(60)
             headers["Content-Range"] = f"bytes {start}-{end}/{len(body)}"
-            return self._answer(206, body[start : end + 1], headers)
+            return self._answer(206, memoryview(body)[start : end + 1], headers)
         if self.command == "GET" and name.endswith(".safetensors"):
             hub.downloads.append(name)
             hub.lets_weights_through.wait(60)
@@ -222,6 +222,8 @@ class Hub(_Server):
         """If set, every repository is gated: anyone may list its files, but not read them."""
         self.url_seconds, self.key_number = 3600, 0
         """How long a signed URL lasts. Another key number ends all that were given out."""
+        self.in_xet = {}
+        """By a file's name, the headers that send `hf_xet` to `testbed.xet` for it."""
         self.page_size = 3
         self.redirects = self.serves_ranges = self.gives_sizes = True
         """Some mirrors do not."""

@@ -13,6 +13,8 @@ def narrate(report: Report, origin: str) -> None:
     """Print what happened in one load. `origin` says where its report came from."""
     say(f"{report.model} rank {report.rank} on {report.host or 'an unknown host'}: {_outcome(report)}")
     _entry("report", f"{origin}, of a load begun at {format_time(report.started_at)}")
+    if report.occasion != "start":
+        _entry("occasion", {"wake": "waking from a sleep", "reload": "`reload_weights`"}[report.occasion])
     if report.model_version:
         _entry("version", report.model_version)
     if report.reason is not None:

@@ -87,10 +87,13 @@ class Restorer:
             self._together("restoring the tensors that were kept", discarded.put_back_copies)
             if self.failure or not all(self._reloader.ranks.gather("intact", discarded.is_intact())):
                 if load_version or not (self._target and self._node):
-                    self._together("reloading", load_version or self._reloader.load)
+                    self._together("reloading", partial(self._reload, load_version or self._reloader.load))
                     self._together("checking the weights", discarded.check_restored)
                 else:
                     loaded = self._load_own("wake", self._target, self._node, discarded.check_restored)
+            if self.failure and loaded:  # The reload that failed may have left the model with other tensors.
+                with loaded.ending_on_error():
+                    self._together("checking the weights", discarded.check_restored)
         except ForkError as error:
             detail = f"the weights that the sleep discarded could not be restored: {error.detail}"
             self._discarded, self.failure = discarded, error.reworded(detail).with_remedy(_RELOAD_BY_HAND)
@@ -179,7 +182,7 @@ class Restorer:
 
         def read_storage() -> None:
             self._together("identifying the checkpoint", check_files)
-            self._together("reading storage", reloader.load)
+            self._together("reading storage", partial(self._reload, reloader.load))
 
         sink = ReloadSink(
             target.identity,
@@ -187,12 +190,17 @@ class Restorer:
             target.kept,
             reloader.ranks,
             self._refill,
-            reloader.load,
+            lambda tensors: self._reload(partial(reloader.load, tensors)),
             read_storage,
             check,
         )
         journal = Journal(target.kept.journal.model, target.kept.journal.rank, occasion)
         return load(sink, sink.sources(), node, journal, reloader.ranks)
+
+    def _reload(self, step: Callable[[], None]) -> None:
+        if self._discarded:
+            self._discarded.prepare_reload()
+        step()
 
     def _refill_from_snapshot(self) -> Refill:
         """Seeds supply only what they offer, so all else must be as the load left it."""

@@ -298,7 +298,9 @@ class Settings(BaseModel):
 
 
 _OWN_KEYS = {key: key for key in Settings.model_fields}
-_OTHER_VARIABLES = "token cache_key planner_store max_memory max_file_memory poll_interval drain_timeout"
+_OTHER_VARIABLES = (
+    "token cache_key planner_store max_memory max_file_memory cache_dir poll_interval drain_timeout"
+)
 _INJECTED_BY_KUBERNETES = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d")
 _warned: set[str] = set()
 

@@ -1,10 +1,11 @@
 """vLLM's reload of a worker's model, as rfork uses it to wake a replica or to feed it from a checkpoint seed."""
 
 import copy
+import itertools
 from functools import cached_property
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 
 from rfork.engine.interface import Configuration, OpenTensors, Reloader, StorageLoader
@@ -52,11 +53,14 @@ class VllmReloader(Reloader):
         loader = storage_loader(config.load_config, self._settings, config.model_config)
         if open_tensors:
             loader = FedLoader(loader, config, open_tensors)
-        graph_inputs = GraphInputs(model, walk_model(model), lambda tensor: tensor.is_cuda)
+        # A source that fails at once must not leave the model halfway through a reload.
+        tensors = iter(loader.get_all_weights(config.model_config, model))
+        first = list(itertools.islice(tensors, 1))
+        graph_inputs = GraphInputs(model, walk_model(model), self._is_captured)
         try:
             self._mended.load(
-                loader.get_all_weights(config.model_config, model),
-                lambda tensors: type(worker).reload_weights(worker, weights_iterator=tensors),
+                itertools.chain(first, tensors),
+                lambda ordered: type(worker).reload_weights(worker, weights_iterator=ordered),
             )
         finally:
             graph_inputs.keep_valid()
@@ -65,6 +69,9 @@ class VllmReloader(Reloader):
 
     def run_own_reload(self, path: str | None) -> None:
         type(self._worker).reload_weights(self._worker, weights_path=path)
+
+    def _is_captured(self, tensor: Tensor) -> bool:
+        return tensor.is_cuda
 
     @cached_property
     def _mended(self) -> MendedReload:

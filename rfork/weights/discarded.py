@@ -17,6 +17,9 @@ from rfork.weights.refill import bytes_of
 
 # Weights that no seed offers, such as scales that were rounded, are kept if they are at most this part of all.
 _KEPT_FRACTION = 1 / 16
+# A reload leaves out what the checkpoint lacks, such as default scales, so tensors this small are kept too.
+_SMALL_BYTES = 4096
+_SAMPLES = 8
 
 
 def tensor_paths(model: nn.Module) -> set[str]:
@@ -70,7 +73,8 @@ class DiscardedModels:
             for path, tensor in walk_model(model).tensors.items()
             if path in own and not why_unmovable(tensor)
         ]
-        extents = [*(self._weights[index] for index in kept), *_outside(others, self._weights)]
+        extents = [e for index, e in enumerate(self._weights) if index in kept or e.nbytes <= _SMALL_BYTES]
+        extents += _outside(others, self._weights)
         self._copies = [(extent, extent.as_bytes().to("cpu", copy=True)) for extent in extents]
 
     def put_back_copies(self) -> None:
@@ -79,15 +83,22 @@ class DiscardedModels:
             extent.as_bytes().copy_(copy)
         finish_device_work(extent for extent, _ in self._copies)
 
+    def prepare_reload(self) -> None:
+        """Zero the weights, since a reload does not write the padding that a constructor has zeroed."""
+        for extent in self._weights:
+            extent.as_bytes().zero_()
+        self.put_back_copies()
+
     def is_intact(self) -> bool:
         """Return whether the weights still have their bytes, as where the engine only pretends to sleep."""
         manifest, chunks = self.manifest, self.manifest.chunks
+        largest = np.argsort([extent.nbytes for extent in self._weights])[-_SAMPLES:]
         return not self._is_opaque and all(
             np.array_equal(
                 digest_in_parallel(self._weights, chunks, ids, manifest.algorithm),
                 manifest.digests.values[ids],
             )
-            for ids in (chunks.first[:-1][:8], np.arange(len(chunks)))  # The first few usually settle it.
+            for ids in (chunks.first[largest], np.arange(len(chunks)))  # The samples usually settle it.
         )
 
     def present_state(self) -> TensorManifest:

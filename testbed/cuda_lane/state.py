@@ -27,6 +27,8 @@ _NOT_THE_MODEL = (
 _TORCH_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 # It differs between any two loads.
 _STOPWATCH = "online_quantization_time"
+# What a reload notes for itself, or rebuilds alike.
+BOOKKEEPING = ("weight_loader", "loaded_shard_ids", "do_torchao_reload", "name_or_path", "<memory>")
 
 
 def state_of(model):

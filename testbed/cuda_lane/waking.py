@@ -25,6 +25,7 @@ def sleep_and_wake(engine):
     from rfork.vllm import agents
     from rfork.vllm.reloader import VllmReloader
 
+    VllmReloader._is_captured = lambda *_: True  # The lane's memory counts as a GPU's.
     model = engine.get_model()
     worker = _Worker(vllm_config=engine.vllm_config, get_model=engine.get_model)
     worker.get_draft_model = worker.synchronize_device = lambda: None
@@ -36,4 +37,4 @@ def sleep_and_wake(engine):
         for tensor in _tensors(model).values():
             tensor.untyped_storage().fill_(0x55)
     agent.after_waking(None)
-    return [path for path, tensor in _tensors(model).items() if tensor.data_ptr() != before.get(path)]
+    return [path for path, tensor in _tensors(model).items() if before.get(path) not in (None, tensor.data_ptr())]

@@ -48,6 +48,12 @@ class Server(VllmProcess):
         """A plain request, for one token."""
         return self.request(timeout, prompt=PROMPTS[0], max_tokens=1).json()["choices"][0]["text"]
 
+    def post(self, route, timeout=300, **body):
+        """A call of one of the routes that VLLM_SERVER_DEV_MODE adds, such as `/sleep?level=2`."""
+        response = self._client.post(route, json=body or None, timeout=timeout)
+        if response.is_error:
+            raise self._error(f"answered {response.status_code}: {response.text}")
+
     def close(self):
         self._client.close()
         super().close()

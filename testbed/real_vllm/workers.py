@@ -138,9 +138,3 @@ def wipe(worker):
 
 def addresses(worker):
     return {name: parameter.data_ptr() for name, parameter in worker.get_model().named_parameters()}
-
-
-class Wiping:
-    """A worker extension that lets a client of `vllm serve` call `wipe`."""
-
-    wipe = wipe

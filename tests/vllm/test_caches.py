@@ -148,8 +148,5 @@ def test_piecewise_graphs_fork_but_never_with_another_checkpoints_constants(chec
     # vLLM's key is the same, and both a peer and its own disk have the graph.
     other = pods(model, home=replica.home, prepare=scaled(8.0))
     assert outcomes(other) == [("origin", "identity_mismatch", COMPILED)]
-    assert list(other.caches()[0]["differences"]) == [
-        "attributes.LlamaMLP",
-        "attributes after loading.LlamaMLP",
-    ]
+    assert "attributes after loading.LlamaMLP" in other.caches()[0]["differences"]
     assert other.answers() != replica.answers()

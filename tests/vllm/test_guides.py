@@ -13,6 +13,7 @@ CASES = [
     pytest.param("one-host", wheel_of, True, id="one-host, from a wheel"),
     pytest.param("warm-cluster", git_url_of, True, id="warm-cluster, from a git URL"),
     pytest.param("rollout", None, False, id="rollout"),
+    pytest.param("sleeping-pool", None, False, id="sleeping-pool"),
     pytest.param("gpu-cluster", None, False, id="gpu-cluster", marks=MARKS),
 ]
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from testbed.cuda_lane.cases import CASES
 from testbed.cuda_lane.instances import CudaInstance
 from testbed.cuda_lane.layouts import layout_of
-from testbed.cuda_lane.state import differences, state_of
+from testbed.cuda_lane.state import BOOKKEEPING, differences, state_of
 from testbed.cuda_lane.waking import sleep_and_wake
 from testbed.real_vllm.forks import Forks
 from testbed.real_vllm.official_wheel import NEWEST, OLDEST, WHEELS
@@ -76,10 +76,12 @@ def reload(engine, folder):
             return f"{error!r:.100}"
 
 
-def listed(role, expected, found):
+def listed(role, expected, found, ignored=()):
     """A line for each name that differs, with the first path to it."""
     by_name = collections.defaultdict(list)
     for path, right, wrong in differences(expected, found):
+        if any(word in path for word in ignored):
+            continue
         name = ".".join(path.split(".")[-2 if path.endswith(">") else -1 :])
         by_name[name].append(f"{role}: {path} is {wrong:.80}, not {right:.80}")
     lines = [first + (f" (and {len(rest)} like it)" if rest else "") for first, *rest in by_name.values()]
@@ -134,15 +136,19 @@ def test_a_fork_equals_the_default_load_in_the_other_reload_mode(version, name, 
     assert_forks(version, name, start, tmp_path, reloads=True)
 
 
-def faults_of_waking(replica, like_replica, layout):
-    """In the processed layout it wakes from its seed. In any other, it may have to read storage."""
-    moved = replica.call(sleep_and_wake)
-    (report,) = replica.reports("wake")
-    if layout == "processed" and (report["source"], report["not_seeding"]) != ("peer", None):
-        yield f"the replica woke with source={report['source']}: {report['detail']} {report['not_seeding']}"
+def faults_of_waking(sleeper, like_sleeper, layout):
+    """In the processed layout it wakes from its peer. In any other, it may have to reload from storage."""
+    moved = sleeper.call(sleep_and_wake)
+    (report,) = sleeper.reports("wake")
+    if layout == "processed" and report["source"] != "peer":
+        yield f"it woke from storage: {report['detail']}"
+    if layout and report["not_seeding"]:
+        yield f"once woken, it does not seed: {report['not_seeding']['detail']}"
     if moved:
         yield f"waking has moved {moved[:3]}"
-    yield from listed("woken replica", state(like_replica), state(replica))
+    # Where a direct reload would fail, rfork drops vLLM's notes for it.
+    ignored = (*BOOKKEEPING, "_ckpt", "_direct_reload") if report["source"] == "storage" else ()
+    yield from listed("woken seed", state(like_sleeper), state(sleeper), ignored)
 
 
 def assert_forks(version, name, start, tmp_path, *, reloads):
@@ -159,9 +165,7 @@ def assert_forks(version, name, start, tmp_path, *, reloads):
         *listed("seed", state(like_seed), state(seed)),
         *listed("replica", state(like_replica), state(replica)),
     ]
-    faults += faults_of_waking(
-        replica, like_replica, report["layout"] if report["source"] == "peer" else None
-    )
+    faults += faults_of_waking(seed, like_seed, report["layout"] if report["source"] == "peer" else None)
     if reloads:
         other = CASES[name].write(tmp_path / "other", seed=1)
         # vLLM itself cannot reload every case.

@@ -10,7 +10,7 @@ from rfork.updates.version import capture
 from rfork.weights.manifest import DTYPE_NAMES
 from testbed.cuda_lane.cases import CASES
 from testbed.cuda_lane.instances import CudaInstance
-from testbed.cuda_lane.state import differences, state_of
+from testbed.cuda_lane.state import BOOKKEEPING, differences, state_of
 from testbed.real_vllm.official_wheel import NEWEST, OLDEST
 from testbed.real_vllm.workers import model_for_updates
 
@@ -21,8 +21,6 @@ REFUSED = {
     ("0.32", "fp8_kv_scales"): "_k_scale_float would change",
     (NEWEST, "fp8_kv_scales"): "_k_scale_float would change",
 }
-# What a reload notes for itself, or rebuilds alike.
-BOOKKEEPING = ("weight_loader", "loaded_shard_ids", "do_torchao_reload", "name_or_path", "<memory>")
 # vLLM's direct reload would fail halfway, so rfork drops its notes and reloads layerwise.
 NOT_DIRECTLY = {(NEWEST, "gptq"): ("_ckpt",)}
 
