@@ -32,17 +32,11 @@ def from_the_hub(folder, rounds):
         hub.in_xet = {path.name: xet.add(path) for path in folder.glob("*.safetensors")}
         for uses_rfork in (False, True) * rounds:
             with tempfile.TemporaryDirectory() as home:
-                xet.sent, options = 0, at_the_hub(hub.env(Path(home)) | {"HF_XET_CACHE": f"{home}/xet"})
-                seconds = load_alone(MODEL, uses_rfork, [options["prepare"], _with_xet], env=options["env"])
+                xet.sent, options = 0, at_the_hub(hub.env(Path(home)), xet=True)
+                seconds = load_alone(MODEL, uses_rfork, [options["prepare"]], env=options["env"])
                 if not uses_rfork and xet.sent < size_of(folder):
                     raise AssertionError("vLLM did not download through hf_xet")
                 yield seconds
-
-
-def _with_xet():
-    from huggingface_hub import constants
-
-    constants.HF_HUB_DISABLE_XET = False
 
 
 def main():

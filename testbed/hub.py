@@ -270,6 +270,7 @@ class Hub(_Server):
             "HF_ENDPOINT": self.url,
             "HF_HOME": str(home),
             "HF_HUB_CACHE": str(home / "hub"),
+            "HF_XET_CACHE": str(home / "xet"),
             "HF_HUB_OFFLINE": str(int(offline)),
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
@@ -291,14 +292,14 @@ def hub_constants(env):
     }
 
 
-def at_the_hub(env):
+def at_the_hub(env, xet=False):
     """The options of an `Instance`, which has imported huggingface_hub before it gets `Hub.env`."""
 
     def prepare():
         from huggingface_hub import constants, hf_api
         from transformers import dynamic_module_utils
 
-        vars(constants).update(hub_constants(env))
+        vars(constants).update(hub_constants(env), HF_HUB_DISABLE_XET=not xet)
         hf_api.api.endpoint = constants.ENDPOINT
         dynamic_module_utils.HF_MODULES_CACHE = f"{env['HF_HOME']}/modules"
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from rfork.checkpoint.content import Content, Selection, checkpoint_identity
 from rfork.checkpoint.files import Files
+from rfork.checkpoint.hub.file import HubFile
 from rfork.checkpoint.locations import Location
 from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.selection import alike_formats
@@ -106,17 +107,20 @@ class Inputs:
             return False
         return bool(files) and all(name.endswith(".safetensors") for name in files)
 
-    def gains_by_sharing(self) -> bool:
+    def gains_by_sharing(self, is_alone: Callable[[], bool]) -> bool:
         """Return whether sharing the reading pays.
 
-        It does not if storage is fast, or the user has chosen how to read it.
+        It does not if storage is fast, if the user has chosen how to read it, or if this instance `is_alone` and the
+        engine has a faster way.
         """
         if self._settings.shared_reading == "always":
             return True
         if self._storage.is_tuned_by_user() or self.content is None:
             return False
         try:
-            return is_slow(self.content.open().values())
+            files = self.content.open().values()
+            remote = next((file for file in files if isinstance(file, HubFile)), None)
+            return is_slow(files) and not (remote and remote.comes_through_xet() and is_alone())
         except CheckpointError:
             return False
 

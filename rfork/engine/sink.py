@@ -125,7 +125,7 @@ class ModelSink(Sink[TensorManifest]):
         """Read storage in a way that other replicas can join, where that pays."""
         gather, inputs = load.ranks.gather, self._built.inputs
         can_share = not self._fed and all(gather("can share", inputs.can_share_reading()))
-        if not (can_share and any(gather("share", inputs.gains_by_sharing()))):
+        if not (can_share and any(gather("share", inputs.gains_by_sharing(load.node.sees_no_other_load)))):
             raise SourceFailed
         try:
             self._feed(load.search.finder, None)

@@ -61,6 +61,15 @@ class SwarmNode:
             self.seeder.drain(drain_seconds)
         self._undo.close()
 
+    def sees_no_other_load(self) -> bool:
+        """Return whether no other instance is loading, as far as discovery shows. One that is silent may be."""
+        survey, siblings = (
+            self.peers.survey_everyone(rank=0).wait(),
+            self.seeder.siblings if self.seeder else [],
+        )
+        others = (status for status in survey.statuses.values() if status.url not in siblings)
+        return not (survey.failures or any(status.loads for status in others))
+
     def share_report(self, load_id: str, report: Report) -> None:
         """Leave a load's report with the planner, if there is one."""
         for method in self.peers.discovery.values():

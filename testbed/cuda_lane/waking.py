@@ -37,4 +37,6 @@ def sleep_and_wake(engine):
         for tensor in _tensors(model).values():
             tensor.untyped_storage().fill_(0x55)
     agent.after_waking(None)
-    return [path for path, tensor in _tensors(model).items() if before.get(path) not in (None, tensor.data_ptr())]
+    return [
+        path for path, tensor in _tensors(model).items() if before.get(path) not in (None, tensor.data_ptr())
+    ]

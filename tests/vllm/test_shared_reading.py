@@ -7,11 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from testbed.processes import eventually
+from testbed.hub import MODEL, at_the_hub, running_hub
+from testbed.processes import eventually, free_port
 from testbed.real_vllm import checkpoints, options, workers
 from testbed.real_vllm.forks import assert_forked, assert_read_storage
 from testbed.stores import running_store
 from testbed.warm_seed.processes import running_seed
+from testbed.xet import running_xet
 
 
 def size_of(folder):
@@ -136,3 +138,17 @@ def test_mistrals_format_is_taken_from_a_seed_of_a_folder_with_both_forms(
         replica = forks(folder, {"storage_format": "mistral"})
         assert_forked(replica, "checkpoint")
     assert replica.answers() == expected.answers(folder, load_format="mistral")
+
+
+def test_a_lone_replica_downloads_with_xet_and_one_with_a_peer_in_sight_reads_ranges(
+    checkpoint, forks, expected, tmp_path
+):
+    folder = checkpoint("llama")
+    with running_hub(folder) as hub, running_xet() as xet:
+        hub.in_xet = {"model.safetensors": xet.add(folder / "model.safetensors")}
+        for home, settings in [("alone", {}), ("beside", {"seeds": f"127.0.0.1:{free_port()}"})]:
+            xet.sent = 0
+            with forks(MODEL, settings, **at_the_hub(hub.env(tmp_path / home), xet=True)) as replica:
+                assert replica.answers() == expected.answers(folder)
+                assert replica.reports()[0]["not_seeding"] is None
+            assert (xet.sent > size_of(folder)) == (home == "alone")

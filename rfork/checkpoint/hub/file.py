@@ -127,10 +127,19 @@ class HubFile(StoredFile):
         self._resolving = threading.Lock()
         self._location: str | None = None
         """Where the Hub last sent us."""
+        self._is_in_xet = False
         self._etags: dict[str, str] = {}
         """The first that each method was given."""
         self._downloading = threading.Lock()
         self._downloaded: DiskFile | None = None
+
+    def comes_through_xet(self) -> bool:
+        """Return whether huggingface_hub would download it with `hf_xet`, which is faster than ranges are."""
+        from huggingface_hub.utils._runtime import is_xet_available
+
+        with suppress(Exception):  # Ranges outlast an outage, and say what is wrong.
+            return bool(is_xet_available() and self._resolve(self._timeout) and self._is_in_xet)
+        return False
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
         while buffer and self._downloaded is None:
@@ -201,6 +210,7 @@ class HubFile(StoredFile):
                 # By default the library asks for Xet's description of the file, in place of a URL.
                 found = get_hf_file_metadata(self._url, self._token, timeout, headers={"Accept": "*/*"})
                 self._check_etag("HEAD", found.etag)
+                self._is_in_xet = found.xet_file_data is not None
                 self._location = location = urljoin(self._url, found.location)
             return location
         finally:
