@@ -5,9 +5,11 @@ import time
 
 from benchmarks.transfer import Seed
 from benchmarks.weights import MIB, print_table, processes, spread, verdict
+from testbed import ROOT
 
 OPTIONS = {"load_format": "rfork", "worker_extension_cls": "testbed.real_vllm.wiping.Extension"}
-AS_ON_A_GPU = {"TESTBED_AS_ON_A_GPU": "1"}
+_DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": ROOT}
+AS_ON_A_GPU = {"TESTBED_AS_ON_A_GPU": "1", "PYTHONPATH": ROOT}
 WITHIN_THE_TRANSFER = 1.5
 
 
@@ -22,7 +24,7 @@ class Wakes:
 
     def __init__(self, pod, model, env, rounds):
         self.waking, self.seconds, self.requests = [], [], []
-        with pod.serve(model, env | {"VLLM_SERVER_DEV_MODE": "1"}, **OPTIONS) as server:
+        with pod.serve(model, env | _DEV_MODE, **OPTIONS) as server:
             pod.first_token()
             before, answers = server.complete(timeout=300), []
             for _ in range(rounds):
