@@ -183,15 +183,14 @@ class WorkerAgent:
 
     def before_sleep(self, level: int, tags: Collection[str] = _SLEEP_TAGS) -> None:
         """Do as `sleep` does, for an engine that announces a sleep."""
-        was_mapped, self._asleep = _WEIGHTS_TAG not in self._asleep, self._asleep | set(tags)
-        if _WEIGHTS_TAG not in tags:
-            return
-        self.withdraw()
-        if level == _DISCARDING_LEVEL:
-            if self._restorer and was_mapped:
-                self._restorer.before_discarding(has_version=self.updates.load_version is not None)
-            if not (self._restorer and self._restorer.owes_weights):
-                self.updates.weights_blanked()
+        if _WEIGHTS_TAG in tags:
+            self.withdraw()
+            if level == _DISCARDING_LEVEL:
+                if self._restorer and _WEIGHTS_TAG not in self._asleep:
+                    self._restorer.before_discarding(has_version=self.updates.load_version is not None)
+                if not (self._restorer and self._restorer.owes_weights):
+                    self.updates.weights_blanked()
+        self._asleep |= set(tags)
 
     @contextmanager
     def discard(self, tags: Collection[str] | None = None, *_: object, **__: object) -> Iterator[None]:

@@ -50,19 +50,20 @@ class CheckpointFeed:
 
     def load_together(self, load_weights: Callable[[OpenTensors], None], ranks: Ranks) -> None:
         """Call `load_weights`. It raises FeedRefused on every rank, or on none."""
-        refusal = None
+        refusal, is_final = None, False
         try:
             with self._streams:
                 load_weights(self._open)
         except ForkError as error:
-            # Without files there is nothing to go on with, and the engine's own error would hide the cause.
-            if not self._has_storage:
-                raise
-            refusal = error.detached()
+            refusal, is_final = error.detached(), not self._has_storage
         except Exception as error:  # noqa: BLE001 - if the model is at fault, the engine's own loader raises it again
             detail = f"rank {ranks.rank} could not load the tensors: {error!r}"
             refusal = ForkError(Reason.TENSOR_MISMATCH, detail).with_remedy(_CHECK_THE_CHECKPOINT)
-        if first := next(filter(None, ranks.gather("fed", refusal)), None):
+        outcomes = ranks.gather("fed", (refusal, is_final))
+        # Without files there is nothing to go on with, and the engine's own error would hide the cause.
+        if final := next((error for error, is_final in outcomes if is_final), None):
+            raise final
+        if first := next((error for error, _ in outcomes if error), None):
             refused = FeedRefused(first.reason, first.detail)
             refused.remedy = first.remedy
             raise refused

@@ -42,7 +42,7 @@ class Restorer:
         self.is_changed = False
         """Whether the model has been given other weights than its checkpoint's."""
         self.failure: ForkError | None = None
-        """Why weights that were discarded are not back. The model must not run while this is set."""
+        """Why the weights are not back, after a sleep or a reload. The model must not run while this is set."""
         self._reloader, self._target, self._node = reloader, target, node
         models = reloader.models()
         self._paths = list(map(tensor_paths, models))
@@ -62,7 +62,7 @@ class Restorer:
 
     def before_discarding(self, *, has_version: bool) -> None:
         """Note the weights, unless they are somebody else's to restore. `has_version` says that an update gave them."""
-        if self.owes_weights or self._reloader.expects_new_weights():
+        if self.owes_weights or self.failure or self._reloader.expects_new_weights():
             return
         snapshot = self._snapshot
         # A worker extension can write to the model without any event.
@@ -82,18 +82,9 @@ class Restorer:
         """
         if (discarded := self._discarded) is None:
             return None
-        loaded = None
         try:
-            self._together("restoring the tensors that were kept", discarded.put_back_copies)
-            if self.failure or not all(self._reloader.ranks.gather("intact", discarded.is_intact())):
-                if load_version or not (self._target and self._node):
-                    self._together("reloading", partial(self._reload, load_version or self._reloader.load))
-                    self._together("checking the weights", discarded.check_restored)
-                else:
-                    loaded = self._load_own("wake", self._target, self._node, discarded.check_restored)
-            if self.failure and loaded:  # The reload that failed may have left the model with other tensors.
-                with loaded.ending_on_error():
-                    self._together("checking the weights", discarded.check_restored)
+            with inspecting("waking", Reason.STORAGE_FAILED):
+                loaded = self._fill(discarded, load_version)
         except ForkError as error:
             detail = f"the weights that the sleep discarded could not be restored: {error.detail}"
             self._discarded, self.failure = discarded, error.reworded(detail).with_remedy(_RELOAD_BY_HAND)
@@ -140,9 +131,16 @@ class Restorer:
             return None
         self._refill = attempt("inspecting the model", self._refill_from_snapshot)
         try:
-            return self._load_own("reload", self._target, self._node, lambda: None)
+            loaded = self._load_own("reload", self._target, self._node, lambda: None)
+        except ForkError as error:
+            # A source that has failed may have written to the model, and its bytes must not be served.
+            if not all(self._reloader.ranks.gather("intact", self._snapshot and self._snapshot.is_intact())):
+                self.failure = error.reworded(f"a reload has left the weights incomplete: {error.detail}")
+            raise
         finally:
             self._refill = _NO_DIGESTS
+        self.failure = None
+        return loaded
 
     def reload_other(self, path: str | None) -> None:
         """Load the checkpoint that is at `path`, or now in the model's own place, from a seed of it or from storage."""
@@ -170,6 +168,21 @@ class Restorer:
     def _snapshot(self) -> Snapshot | None:
         snapshot = self._target.kept.snapshot if self._target else None
         return snapshot if isinstance(snapshot, Snapshot) else None
+
+    def _fill(self, discarded: DiscardedModels, load_version: Callable[[], None] | None) -> Load | None:
+        is_retry = self.failure is not None
+        self._together("restoring the tensors that were kept", discarded.put_back_copies)
+        if not is_retry and all(self._reloader.ranks.gather("intact", discarded.is_intact())):
+            return None
+        if load_version or not (self._target and self._node):
+            self._together("reloading", partial(self._reload, load_version or self._reloader.load))
+            self._together("checking the weights", discarded.check_restored)
+            return None
+        loaded = self._load_own("wake", self._target, self._node, discarded.check_restored)
+        if is_retry:  # The reload that failed may have left the model with other tensors.
+            with loaded.ending_on_error():
+                self._together("checking the weights", discarded.check_restored)
+        return loaded
 
     def _load_own(
         self, occasion: Occasion, target: LoadedModel, node: SwarmNode, check: Callable[[], None]

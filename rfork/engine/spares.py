@@ -44,6 +44,8 @@ class Rules:
     """Whether a spare can follow a change to this variable. Any other may have been read on import."""
     follow: Callable[[Collection[str]], None]
     """Is called in a spare that has been given its job, with the variables that have changed."""
+    starts_others: Callable[[str], bool]
+    """Whether a process of this name has a use for spares of its own."""
 
 
 @dataclass
@@ -172,6 +174,8 @@ def _live_as_spare(channel: socket.socket, rules: Rules, while_idle: Callable[[]
         before = dict(os.environ)
         while_idle()
         if process := _take_job(channel, rules, before):
+            if not rules.starts_others(process.name):
+                dismiss_spares()
             status = process._bootstrap(channel.fileno())  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
     except KeyboardInterrupt:

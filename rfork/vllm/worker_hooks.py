@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rfork.engine.agent import CompileCaches, WorkerAgent
+from rfork.engine.spares import dismiss_spares
 from rfork.errors import SettingsError
 from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT, agents, patching, updates, versions
@@ -30,6 +31,7 @@ def init_device(original: Callable[..., Any], wrapper: "WorkerWrapperBase", *arg
     is_chosen = config.load_config.load_format == LOAD_FORMAT
     agent = WorkerAgent(agents.unguarded_methods(type(worker)) if is_chosen else None, SHUTDOWN_DRAIN_SECONDS)
     if is_chosen:
+        dismiss_spares()  # An engine that runs the model itself starts no workers.
         follow_environment()
         agents.register(agent, config)
         agent.timeline = VllmTimeline()

@@ -46,7 +46,7 @@ def test_compiled_forks_equal_a_compiled_default_load(checkpoint, _launch, expec
     for layout, prepare in {"processed": as_on_a_gpu, "loaded": workers.without_onednn}.items():
         with forks.seed(model, prepare=prepare) as seed, forks(model, prepare=prepare) as replica:
             assert_forked(replica, layout)
-            assert replica.answers() == seed.answers() == answers
+            assert seed.answers() == replica.answers() == answers
             assert replica.rpc(precompiled_headers) == [(0, True)]
             # The trial replica of the seed's rehearsal is gone.
             assert seed.rpc(compiled_models_and_living_layers) == alone

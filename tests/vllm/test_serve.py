@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from rfork.report import Report
 from testbed.cli import lines_with, run, scrape, value
 from testbed.planner.processes import running_planner
 from testbed.real_vllm.checkpoints import without_weights
+from testbed.real_vllm.processes import environment
+from testbed.real_vllm.servers import Server
 
 TOKEN = "a-secret-that-no-log-may-show"
 CLOCK_TICK = 0.02
@@ -93,15 +96,49 @@ def test_vllm_serve_falls_back_then_forks_and_stops_on_sigterm(checkpoint, start
     [
         ({"data_parallel_size": 2, "api_server_count": 1}, {}, 5),
         ({"distributed_executor_backend": "uni"}, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, 1),
-        ({}, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, 0),
     ],
-    ids=["data-parallel", "engine-runs-the-model", "spawn-is-asked-for"],
+    ids=["data-parallel", "engine-runs-the-model"],
 )
-def test_each_executor_imports_vllm_once(options, env, forked, checkpoint, start_server, tmp_path):
-    server = start_server(
-        checkpoint("llama"), env=env | {"RFORK_REPORT_DIR": tmp_path}, load_format="rfork", **options
-    )
+def test_each_executor_imports_vllm_once(options, env, forked, checkpoint, start_server):
+    server = start_server(checkpoint("llama"), env=env, load_format="rfork", **options)
     assert server.complete()
-    assert len([name for name in forks_of(server.pid) if name.startswith("VLLM::")]) == forked
-    report = Report.model_validate_json(next(tmp_path.glob("*.json")).read_bytes())
-    assert ("imports" in [saving.name for saving in report.timeline.savings]) == (not forked)
+    assert [name[:6] for name in forks_of(server.pid)] == ["VLLM::"] * forked
+
+
+class Launched(Server):
+    """As llm-d's launcher starts a server: it imports vLLM once, and forks each from itself."""
+
+    LAUNCHER = """
+import multiprocessing, os, sys
+from vllm.entrypoints.cli.main import main
+import vllm.entrypoints.cli.serve, vllm.v1.executor.multiproc_executor as executor
+
+executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+multiprocessing.get_context("fork").Process(target=main).start()
+"""
+
+    def _launch(self, arguments):
+        self.spawn(
+            [sys.executable, "-c", self.LAUNCHER, *arguments], cwd=self.scratch, env=environment(self._env)
+        )
+
+
+@pytest.mark.timeout(600)
+def test_a_worker_has_the_same_caches_however_it_was_started(checkpoint, _launch, tmp_path):
+    def start(kind, name, **env):
+        # vLLM then works out its whole key, and compiles nothing.
+        env |= {"TORCH_COMPILE_DISABLE": 0, "VLLM_CPU_CI_ENV": 1, "VLLM_USE_MEGA_AOT_ARTIFACT": 1}
+        env |= {"RFORK_REPORT_DIR": tmp_path / name}
+        server = _launch(
+            kind, checkpoint("llama"), env=env, load_format="rfork", enforce_eager=False
+        ).wait_ready()
+        return server, Report.model_validate_json(next((tmp_path / name).iterdir()).read_bytes())
+
+    spawned, report = start(Server, "spawned", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    assert forks_of(spawned.pid) == []
+    assert "imports" in [saving.name for saving in report.timeline.savings]
+    for kind in (Server, Launched):
+        _, report = start(kind, kind.__name__)
+        assert (report.source, report.caches["compiled"].source) == ("peer", "peer"), report.caches
+        assert kind is Launched or "imports" not in [saving.name for saving in report.timeline.savings]

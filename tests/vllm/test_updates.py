@@ -236,3 +236,20 @@ def test_the_example_trains_two_servers(checkpoint, serve, start_server):
     gaps = re.findall(r"gap to the servers (\S+); updated, updated", done.stdout)
     assert len(gaps) == 3 and max(map(float, gaps)) < 1e-3, done.stdout + done.stderr
     assert servers[0].complete() == servers[1].complete()
+
+
+def test_a_replica_wakes_with_the_version_that_it_ran(checkpoint, serve):
+    old, new = checkpoint("llama"), checkpoint("llama", seed=1)
+    server = serve(
+        old, {"VLLM_SERVER_DEV_MODE": 1}, worker_extension_cls="testbed.real_vllm.wiping.Extension"
+    )
+    for version in (old, new):
+        if version is new:
+            update(new)
+        before = server.request(prompt=[1, 17, 230], max_tokens=4, logprobs=1)
+        server.post("/sleep?level=2")
+        server.post("/collective_rpc", method="wipe")
+        server.post("/wake_up")
+        after = server.request(prompt=[1, 17, 230], max_tokens=4, logprobs=1)
+        assert after.json()["choices"] == before.json()["choices"]
+        assert after.headers["X-Weights-Version"] == str(version)

@@ -201,3 +201,14 @@ def test_a_reload_takes_its_own_weights_from_a_peer_and_others_from_their_seed(
     assert replica.answers() == expected.answers(other, prepare=as_on_a_gpu)
     assert sources(replica, "reload") == [("peer", "processed"), ("peer", "checkpoint")]
     assert replica.rpc(lambda worker: worker.model_config.model) == [str(other)]
+
+
+def test_bytes_that_a_failed_reload_has_written_are_never_served(model, forks):
+    seed, replica = forks.seed(model, prepare=as_on_a_gpu), forks(model, prepare=as_on_a_gpu)
+    replica.wait_ready()
+    seed.rpc(workers.overwrite_what_is_offered)
+    remove_weights(model)
+    with pytest.raises(VllmError, match="storage_failed"):
+        replica.rpc("reload_weights")
+    with pytest.raises(VllmError, match="left the weights incomplete"):
+        replica.answers()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from rfork.engine.spares import dismiss_spares
 from rfork.engine.timeline import process_started_at
 from rfork.util.log import logger
 from rfork.vllm import hooks
@@ -39,10 +40,11 @@ def configure(create_engine_config: Callable[..., Any], engine_args: Any, *args:
 
 
 def launch(start_engines: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Note a new stage around the start of the engines' processes."""
+    """Note a new stage around the start of the engines' processes, after which a spare is of no more use."""
     if _VARIABLE in os.environ:
         os.environ[_VARIABLE] = json.dumps([*stages_so_far(), ("imports", time.time())])
     start_engines(*args, **kwargs)
+    dismiss_spares()
 
 
 async def serve(serve_http: Callable[..., Awaitable[Any]], app: Any, *args: Any, **kwargs: Any) -> Any:

@@ -92,7 +92,9 @@ def _follow(changed: Collection[str]) -> None:
         torch.set_num_threads(int(threads))
 
 
-RULES = Rules(lambda name: bool(_MAY_CHANGE.fullmatch(name)), _follow)
+RULES = Rules(
+    lambda name: bool(_MAY_CHANGE.fullmatch(name)), _follow, lambda name: name.startswith("EngineCore")
+)
 
 
 def follow_environment() -> None:

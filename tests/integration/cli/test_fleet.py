@@ -26,8 +26,8 @@ pytestmark = pytest.mark.full
 
 STUCK_POD = """
 import socket, sys, time, torch, rfork
-from rfork.loading import progress_log
-progress_log.FIRST_NEWS_SECONDS, socket.gethostname = 0.1, lambda: "pod-stuck"
+from rfork.loading import load
+load.FIRST_NEWS_SECONDS, socket.gethostname = 0.1, lambda: "pod-stuck"
 rfork.load(torch.nn.Linear(4, 4), "big", lambda _: (print("reading", flush=True), time.sleep(300)), planner=sys.argv[1])
 """
 
