@@ -23,7 +23,7 @@ from rfork.swarm.node import SwarmNode
 from rfork.swarm.offering.seeder import Seeder
 from rfork.util.log import logger
 from rfork.util.ranks import Ranks
-from rfork.weights.inspecting import attempt
+from rfork.weights.inspecting import together
 from rfork.weights.snapshot import CHANGED, Snapshot
 
 if TYPE_CHECKING:
@@ -139,13 +139,12 @@ class WorkerAgent:
         """From now on, wake and reload the models through this reloader. Call it when they have just been loaded."""
         self._restorer = None
         if reloader:
-            made = attempt(
-                "preparing to wake", lambda: Restorer(reloader, self.find(reloader.models()[0]), self.node)
+            made = together(
+                reloader.ranks,
+                "preparing to wake",
+                lambda: Restorer(reloader, self.find(reloader.models()[0]), self.node),
             )
-            if all(reloader.ranks.gather("can wake", isinstance(made, Restorer))) and isinstance(
-                made, Restorer
-            ):
-                self._restorer = made
+            self._restorer = made if isinstance(made, Restorer) else None
 
     @contextmanager
     def profile(self, *_: object, **__: object) -> Iterator[None]:
@@ -389,7 +388,7 @@ class WorkerAgent:
         if restored:
             others.pop(0).journal = restored.journal
             restored.publish()
-        # That reads every weight, and reading unmapped device memory would kill the worker.
+        # Checking the digests reads every weight, and reading unmapped device memory would kill the worker.
         if _WEIGHTS_TAG in self._asleep or self._is_frozen or not self._is_withdrawn:
             return
         if self._restorer and self._restorer.failure:

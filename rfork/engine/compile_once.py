@@ -88,7 +88,7 @@ class CompileOnce:
                 self.failure = error.detached()
 
     def offer(self, caches: Callable[[], list[Cache]], labels: dict[str, str], *, compiled: bool) -> None:
-        """Offer the caches, and later what they gain. Packing them serves only others, so it does not hold up."""
+        """Offer the caches, and later what they gain. They are packed in the background, so no request waits."""
         self._caches, self._labels = caches, labels
         growth = Growth(caches, self.files.manifest if self.files and self.has_exact_set else None)
         threads.start("caches", self._keep_offering, growth, compiled)
@@ -171,7 +171,7 @@ class CompileOnce:
                 self._offer_afresh()
 
     def _await_siblings(self) -> None:
-        """A replica needs the sets of all ranks, and by now they take no more steps together."""
+        """Wait until every rank offers its set, since a replica needs them all. This thread cannot use `gather`."""
         seeder, kind = self._node.seeder, self._identity.traits["files"]
         waiting = {url for url in seeder.siblings if url and url != seeder.url} if seeder else set()
         deadline = time.monotonic() + self._node.settings.stall_timeout

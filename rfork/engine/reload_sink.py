@@ -17,7 +17,7 @@ from rfork.payload import Payload, Segments
 from rfork.protocol.identity import Identity
 from rfork.swarm.finder import Finder
 from rfork.util.ranks import Ranks
-from rfork.weights.inspecting import together
+from rfork.weights.inspecting import together_or_raise
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.refill import Refill
 from rfork.weights.snapshot import Snapshot
@@ -62,7 +62,7 @@ class ReloadSink(Sink[TensorManifest]):
             payload.retained_bytes = self.kept.snapshot.retained_bytes
 
     def commit(self, search: Search[TensorManifest]) -> None:
-        self._together("filling equal tensors", cast(Refill, self.refill).finish)
+        together_or_raise(self.ranks, "filling equal tensors", cast(Refill, self.refill).finish)
         if search.payload and not search.payload.is_whole:
             search.release()
 
@@ -76,16 +76,12 @@ class ReloadSink(Sink[TensorManifest]):
                 feed.load_together(self.feed, self.ranks)
         except FeedRefused as refusal:
             raise SourceFailed(refusal) from None
-        self._together("checking the weights", self.check)
+        together_or_raise(self.ranks, "checking the weights", self.check)
 
     def _from_storage(self, load: Load) -> None:
         self.read_storage()
         load.journal.took_from_storage(self.inputs.content.nbytes if self.inputs.content else 0)
-        self._together("checking the weights", self.check)
-
-    def _together(self, what: str, step: Callable[[], None]) -> None:
-        if isinstance(failure := together(self.ranks, what, step), ForkError):
-            raise failure
+        together_or_raise(self.ranks, "checking the weights", self.check)
 
 
 OTHER_WEIGHTS = ForkError(Reason.NO_SEED, "no checkpoint seed offers these weights")

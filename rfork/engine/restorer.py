@@ -18,7 +18,7 @@ from rfork.report.journal import Journal
 from rfork.swarm.node import SwarmNode
 from rfork.weights import attributes
 from rfork.weights.discarded import DiscardedModels, tensor_paths, weights_of
-from rfork.weights.inspecting import attempt, inspecting, together
+from rfork.weights.inspecting import attempt, inspecting, together_or_raise
 from rfork.weights.layouts.state import memory_of, values_of, walk_model, weight_names
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.refill import Refill, bytes_of
@@ -259,9 +259,4 @@ class Restorer:
         return False
 
     def _together(self, what: str, step: Callable[[], None]) -> None:
-        def named() -> None:
-            with inspecting(what, Reason.STORAGE_FAILED):
-                step()
-
-        if isinstance(failure := together(self._reloader.ranks, what, named), ForkError):
-            raise failure
+        together_or_raise(self._reloader.ranks, what, step, Reason.STORAGE_FAILED)

@@ -11,7 +11,7 @@ from rfork.protocol.identity import Identity
 from rfork.weights.digests import digest_in_parallel
 from rfork.weights.extent import Extent, finish_device_work
 from rfork.weights.inventory import Inventory, why_unmovable
-from rfork.weights.layouts.state import walk_model, weight_names
+from rfork.weights.layouts.state import inventory_of, walk_model, weight_names
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.refill import bytes_of
 
@@ -30,7 +30,7 @@ def tensor_paths(model: nn.Module) -> set[str]:
 def weights_of(model: nn.Module) -> Inventory:
     """Return the memory of a model's weights. It raises ForkError if one of them is no plain tensor."""
     contents = walk_model(model)
-    return Inventory({name: contents.tensors[name] for name in weight_names(contents)}, contents.kinds)
+    return inventory_of(contents, weight_names(contents))
 
 
 class DiscardedModels:
@@ -50,7 +50,7 @@ class DiscardedModels:
             offered: What seeds of the target offer, if that is known.
         """
         self._target, self._offered = models[0], offered
-        inventory, self._is_opaque = self._plain_weights()
+        inventory, self._weight_without_digest = self._plain_weights()
         self.manifest = self._describe(inventory)
         """The digests of the target's weights."""
         self._weights = inventory.extents
@@ -59,8 +59,8 @@ class DiscardedModels:
         is_small = sum(self._weights[i].nbytes for i in missing) <= _KEPT_FRACTION * self.manifest.nbytes
         self.obstacle: ForkError | None = None
         """Why no live seed can restore the weights."""
-        if self._is_opaque or not is_small:
-            name = self._is_opaque or self.manifest.name_of(missing[0])
+        if self._weight_without_digest or not is_small:
+            name = self._weight_without_digest or self.manifest.name_of(missing[0])
             self.obstacle = ForkError(
                 Reason.UNSUPPORTED_MODEL, f"no seed offers {name} as the kernels use it"
             )
@@ -93,7 +93,7 @@ class DiscardedModels:
         """Return whether the weights still have their bytes, as where the engine only pretends to sleep."""
         manifest, chunks = self.manifest, self.manifest.chunks
         largest = np.argsort([extent.nbytes for extent in self._weights])[-_SAMPLES:]
-        return not self._is_opaque and all(
+        return not self._weight_without_digest and all(
             np.array_equal(
                 digest_in_parallel(self._weights, chunks, ids, manifest.algorithm),
                 manifest.digests.values[ids],

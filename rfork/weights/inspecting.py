@@ -46,3 +46,11 @@ def together(ranks: Ranks, what: str, step: Callable[[], _Result]) -> _Result | 
     """Run `attempt` on every rank. If one fails, all do."""
     result = attempt(what, step)
     return ranks.agree_on_failure(what, result if isinstance(result, ForkError) else None) or result
+
+
+def together_or_raise(
+    ranks: Ranks, what: str, step: Callable[[], object], reason: Reason = Reason.UNSUPPORTED_MODEL
+) -> None:
+    """Run a step on every rank. If it fails on one, raise ForkError on all. `reason` is given to any other error."""
+    if isinstance(failure := together(ranks, what, inspecting(what, reason)(step)), ForkError):
+        raise failure
