@@ -13,6 +13,7 @@ from rfork.engine.loaded_model import LoadedModel
 from rfork.engine.ranks import InstanceRanks
 from rfork.engine.restorer import Restorer
 from rfork.engine.timeline import StartTimeline
+from rfork.engine.unrestored import UnrestoredWeights
 from rfork.errors import ForkError
 from rfork.loading.load import Load, offer
 from rfork.protocol.messages import FILES
@@ -104,8 +105,8 @@ class WorkerAgent:
         self.timeline: StartTimeline | None = None
         self.caches = CompileCaches()
         self.updates = LiveUpdates()
-        self.reloader: Reloader | None = None
-        """Without one, waking and reloading are left to the engine."""
+        self.reloader: Reloader | ForkError | None = None
+        """An error says why there is none, and makes a wake fail. With None, waking is left to the engine."""
         self.node: SwarmNode | None = None
         self.models: list[LoadedModel] = []
         """In the order of loading."""
@@ -114,6 +115,7 @@ class WorkerAgent:
         self._drain_seconds = drain_seconds
         self._unpublished: list[Load] = []
         self._restorer: Restorer | None = None
+        self._unrestored: UnrestoredWeights | None = None
         self._asleep: frozenset[str] = frozenset()
         self._is_withdrawn = self._is_frozen = False
 
@@ -135,16 +137,19 @@ class WorkerAgent:
                 self.is_loading = False
             self.restore_with(self.reloader)
 
-    def restore_with(self, reloader: Reloader | None) -> None:
+    def restore_with(self, reloader: Reloader | ForkError | None) -> None:
         """From now on, wake and reload the models through this reloader. Call it when they have just been loaded."""
-        self._restorer = None
-        if reloader:
+        made: Restorer | ForkError | None
+        if isinstance(reloader, Reloader):
             made = together(
                 reloader.ranks,
                 "preparing to wake",
                 lambda: Restorer(reloader, self.find(reloader.models()[0]), self.node),
             )
-            self._restorer = made if isinstance(made, Restorer) else None
+        else:
+            made = reloader
+        self._restorer = made if isinstance(made, Restorer) else None
+        self._unrestored = UnrestoredWeights(made, self._live_models) if isinstance(made, ForkError) else None
 
     @contextmanager
     def profile(self, *_: object, **__: object) -> Iterator[None]:
@@ -187,6 +192,8 @@ class WorkerAgent:
             if level == _DISCARDING_LEVEL:
                 if self._restorer and _WEIGHTS_TAG not in self._asleep:
                     self._restorer.before_discarding(has_version=self.updates.load_version is not None)
+                if self._unrestored:
+                    self._unrestored.discarded()
                 if not (self._restorer and self._restorer.owes_weights):
                     self.updates.weights_blanked()
         self._asleep |= set(tags)
@@ -211,6 +218,8 @@ class WorkerAgent:
         """
         woken, restorer = _SLEEP_TAGS if tags is None else frozenset(tags), self._restorer
         self._asleep -= woken
+        if self._unrestored and _WEIGHTS_TAG not in self._asleep:
+            self._unrestored.after_waking(is_awake=not self._asleep)
         if _WEIGHTS_TAG in woken:
             self._offer_again(restorer.restore(self.updates.load_version) if restorer else None)
         elif restorer and not self._asleep:
@@ -224,8 +233,8 @@ class WorkerAgent:
     @contextmanager
     def run(self, *_: object, **__: object) -> Iterator[None]:
         """Refuse to run a model whose weights could not be restored."""
-        if self._restorer and self._restorer.failure:
-            raise self._restorer.failure.detached()
+        if (guard := self._restorer or self._unrestored) and guard.failure:
+            raise guard.failure.detached()
         yield
 
     @contextmanager
@@ -364,16 +373,23 @@ class WorkerAgent:
         self.withdraw()
         for each in self.models:
             each.kept.forget_copy()
-        if self._restorer:
-            self._restorer.weights_replaced()
+        self._weights_replaced()
 
     def forget_weights(self) -> None:
         """Stop offering the weights for good, and without a warning: a live update offers its version instead."""
         self.withdraw()
         for each in self.models:
             each.kept.snapshot = CHANGED
+        self._weights_replaced()
+
+    def _weights_replaced(self) -> None:
         if self._restorer:
             self._restorer.weights_replaced()
+        if self._unrestored:
+            self._unrestored.failure = None
+
+    def _live_models(self) -> list[nn.Module]:
+        return [model for each in self.models if (model := each.model()) is not None]
 
     def _publish(self) -> None:
         self._is_withdrawn = False

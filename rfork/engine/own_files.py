@@ -33,18 +33,20 @@ class OwnFiles:
     def __init__(self, configuration: Configuration, settings: Settings) -> None:
         self.opens_weight_files = False
         """Whether the model is known to open a file of weights itself, which no peer could feed it."""
+        self.reads_any_file = False
+        """Whether every file in the model's directory counts, because its code may open any."""
         self._configuration = configuration
         self._settings = settings
         self._digests: dict[str, str] = {}
         self._weights: set[str] = set()
         self._packages: set[str] = set()
-        self._was_built = self._reads_any_file = False
+        self._was_built = False
         self._read_by_constructor, self._read_by_load = FileReads(), FileReads()
 
     def small_files(self, location: Location) -> str:
         """Return the field for the files of the model's directory, as they are now. It raises CheckpointError."""
         self._digests = file_digests(
-            location, self._settings, every_file=self._reads_any_file, weights=self._weights
+            location, self._settings, every_file=self.reads_any_file, weights=self._weights
         )
         return config_field(self._digests)
 
@@ -66,10 +68,10 @@ class OwnFiles:
         self.opens_weight_files = self._configuration.reads_own_files(model) or bool(
             self._read_by_constructor.weight_files
         )
-        self._reads_any_file = self.opens_weight_files or bool(self._packages)
+        self.reads_any_file = self.opens_weight_files or bool(self._packages)
         self._packages |= set(map(package_of, self._configuration.plugin_modules()))
         traits = {}
-        if self._reads_any_file:
+        if self.reads_any_file:
             self._weights = set(weights())
             traits[SMALL_FILES] = self.small_files(location)
         if others := self._not_covered(self._read_by_constructor.paths, location, weights):
@@ -79,7 +81,7 @@ class OwnFiles:
     @contextmanager
     def watching_load(self) -> Iterator[None]:
         """Watch a step that a forking replica skips, such as `load_weights`."""
-        is_watched = self._reads_any_file or self._packages or not self._configuration.knows_its_models()
+        is_watched = self.reads_any_file or self._packages or not self._configuration.knows_its_models()
         with self._read_by_load.watching(self._packages) if is_watched else nullcontext():
             yield
 

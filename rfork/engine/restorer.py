@@ -1,12 +1,12 @@
 """Putting a worker's weights back: after a sleep that has discarded them, and when the engine is asked to reload."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import cast
+from typing import Literal, cast
 
 from torch import nn
 
+from rfork.checkpoint.content import Content
 from rfork.engine.inputs import Inputs
 from rfork.engine.interface import Reloader
 from rfork.engine.loaded_model import LoadedModel
@@ -64,15 +64,18 @@ class Restorer:
         """Note the weights, unless they are somebody else's to restore. `has_version` says that an update gave them."""
         if self.owes_weights or self.failure or self._reloader.expects_new_weights():
             return
-        snapshot = self._snapshot
+        snapshot = None if self.is_changed else self._snapshot
         # A worker extension can write to the model without any event.
-        is_changed = self.is_changed or (snapshot is not None and not snapshot.is_intact())
+        settled = attempt("checking the weights", snapshot.settle) if snapshot else []
+        is_changed = self.is_changed or isinstance(settled, ForkError)
         self.is_changed = any(self._reloader.ranks.gather("changed", is_changed))
         if self.is_changed and not has_version:
             return
         offered = self._target.kept.manifest if self._target and not self.is_changed else None
         self._discarded = discarded = DiscardedModels(self._reloader.models(), self._paths, offered)
-        held = dict(zip(bytes_of(snapshot.manifest), snapshot.settle(), strict=True)) if snapshot else {}
+        held = {}
+        if snapshot and not isinstance(settled, ForkError):
+            held = dict(zip(bytes_of(snapshot.manifest), settled, strict=True))
         self._refill = discarded.obstacle or Refill(discarded.manifest, discarded.empty, held)
 
     def restore(self, load_version: Callable[[], None] | None) -> Load | None:
@@ -115,7 +118,9 @@ class Restorer:
     def has_own_checkpoint(self) -> bool:
         """Return whether a reload would give the weights that the model was loaded with."""
         target = self._target
-        is_own = target is not None and not self.is_changed and not self._files_differ(target)
+        is_own = (
+            target is not None and not self.is_changed and self._stored_files(target) in ("same", "absent")
+        )
         return all(
             self._reloader.ranks.gather("own checkpoint", is_own and bool(target and target.inputs.content))
         )
@@ -145,7 +150,9 @@ class Restorer:
     def reload_other(self, path: str | None) -> None:
         """Load the checkpoint that is at `path`, or now in the model's own place, from a seed of it or from storage."""
         reloader, target, node = self._reloader, self._target, self._node
-        inputs = attempt("identifying the checkpoint", partial(self._identify, node, path)) if node else None
+        inputs = (
+            attempt("identifying the checkpoint", partial(self._identified, node, path)) if node else None
+        )
         # Only the engine knows whether its reload covers a draft.
         can_feed = (
             isinstance(inputs, Inputs) and inputs.checkpoint is not None and len(reloader.models()) == 1
@@ -190,7 +197,7 @@ class Restorer:
         reloader = self._reloader
 
         def check_files() -> None:
-            if self._files_differ(target):
+            if self._stored_files(target) == "other":
                 raise ForkError(Reason.STORAGE_CHANGED, "storage now holds other weights")
 
         def read_storage() -> None:
@@ -239,24 +246,42 @@ class Restorer:
         digests = {key: values_of(tensor) for key, tensor in {id(t): t for t in others.values()}.items()}
         return attributes.floats(contents) | {path: digests[id(tensor)] for path, tensor in others.items()}
 
-    def _identify(self, node: SwarmNode, path: str | None) -> Inputs:
+    def _inputs(self, node: SwarmNode, path: str | None) -> Inputs:
         # `weights_version` names only the weights of the start.
         settings = node.settings.model_copy(update={"weights_version": None})
-        inputs = Inputs(*self._reloader.checkpoint(path), settings)
-        inputs.identify(self._reloader.models()[0])
+        return Inputs(*self._reloader.checkpoint(path), settings)
+
+    def _identified(self, node: SwarmNode, path: str | None) -> Inputs:
+        (inputs := self._inputs(node, path)).identify(self._reloader.models()[0])
         return inputs
 
-    def _files_differ(self, target: LoadedModel) -> bool:
-        """Return whether storage holds other weights than those of the start. It may hold none."""
-        if self._node is None or (before := target.inputs.content) is None:
-            return False
-        ours = before.names.joined(target.kept.names.names) if target.kept.names else before.names
-        with suppress(ForkError), inspecting("identifying the checkpoint"):
-            if now := self._identify(self._node, None).content:
-                if not now.matches(ours) and now.might_match(ours):
-                    now.hash()
-                return not now.matches(ours)
-        return False
+    def _stored_files(self, target: LoadedModel) -> Literal["same", "absent", "other", "unknown"]:
+        """Return how the files that storage now holds compare with those of the start."""
+        node, before = self._node, target.inputs
+        if node is None or before.content is None:
+            return "unknown"
+        ours = before.content.names
+        ours = ours.joined(target.kept.names.names) if target.kept.names else ours
+
+        def compare() -> Literal["same", "absent", "other"]:
+            now = self._inputs(node, None)
+            try:
+                now.identify(self._reloader.models()[0])
+            except ForkError:
+                if now.has_no_files:
+                    return "absent"
+                raise
+            content = cast(Content, now.content)
+            if not content.matches(ours) and content.might_match(ours):
+                content.hash()
+            # The model's own code may read other files as it loads.
+            is_same = content.matches(ours) and (
+                not now.own_files.reads_any_file or now.traits == before.traits
+            )
+            return "same" if is_same else "other"
+
+        outcome = attempt("identifying the checkpoint", compare)
+        return "unknown" if isinstance(outcome, ForkError) else outcome
 
     def _together(self, what: str, step: Callable[[], None]) -> None:
         together_or_raise(self._reloader.ranks, what, step, Reason.STORAGE_FAILED)

@@ -65,6 +65,8 @@ def _prepare_to_fork(config: "VllmConfig", worker_class: type, agent: WorkerAgen
 def _prepare_to_wake(config: "VllmConfig", worker: object, agent: WorkerAgent) -> None:
     if obstacle := versions.unsupported(Feature.WAKING, type(worker)):
         logger.warning("rfork: after a level-2 sleep, call `reload_weights` yourself: %s", obstacle.detail)
+        # A trainer sends its weights to a replica that is awake.
+        agent.reloader = None if getattr(config, "weight_transfer_config", None) else obstacle
         return
     from rfork.vllm.reloader import VllmReloader
 

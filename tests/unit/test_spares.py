@@ -26,7 +26,7 @@ def context():
 def worker(lock, queue, answers, lingers):
     with lock:
         queue.put(how())
-    answers.send((os.getpid(), os.environ.get("VLLM_LATE"), resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
+    answers.send((os.getpid(), os.environ.get("NCCL_NO_CACHE"), resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
     time.sleep(lingers)
 
 def engine(lingers, lingering):
@@ -45,7 +45,7 @@ def engine(lingers, lingering):
 def serve(case, change=lambda: None, lingers=0):
     print(case, end=" ", flush=True)
     spares.fork_spares(2, RULES, partial(spares.fork_spares, 1, RULES))
-    os.environ["VLLM_LATE"] = "set"
+    os.environ["NCCL_NO_CACHE"] = "set"
     resource.setrlimit(resource.RLIMIT_NOFILE, (777, limits[1]))
     change()
     process = context().Process(target=engine, name="EngineCore", args=(lingers, lingering := context().Value("i")))
@@ -56,7 +56,7 @@ def serve(case, change=lambda: None, lingers=0):
     if lingers:  # The engine's death was noticed although its worker still runs.
         os.kill(lingering.value, signal.SIGKILL)
     spares.dismiss_spares()
-    os.environ.pop("VLLM_LATE")
+    os.environ.pop("NCCL_NO_CACHE")
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 def kill_the_spares():
@@ -82,6 +82,7 @@ if __name__ == "__main__":
     serve("plain")
     serve("engine_killed", lingers=100)
     serve("read_on_import", lambda: os.environ.update(HF_HUB_OFFLINE="yes"))
+    serve("vllms_own", lambda: os.environ.update(VLLM_USE_BREAKABLE_CUDAGRAPH="1"))
     serve("died", kill_the_spares)
 
     (timer := threading.Timer(60, print)).start()
@@ -131,7 +132,7 @@ def test_a_spare_is_used_only_when_safe_and_ends_with_its_parent(tmp_path):
     orphans = list(map(int, outcomes.pop("killed").split(",")))
     assert outcomes == {
         **dict.fromkeys(("plain", "engine_killed"), "spare+spare"),
-        **dict.fromkeys(("read_on_import", "died"), "spawned+spawned"),
+        **dict.fromkeys(("read_on_import", "vllms_own", "died"), "spawned+spawned"),
         **dict.fromkeys(("thread", "native_thread", "cuda"), "0"),
         "driver_loaded": "1",
     }

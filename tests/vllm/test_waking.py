@@ -212,3 +212,32 @@ def test_bytes_that_a_failed_reload_has_written_are_never_served(model, forks):
         replica.rpc("reload_weights")
     with pytest.raises(VllmError, match="left the weights incomplete"):
         replica.answers()
+
+
+def without_a_method_that_waking_needs():
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    workers.without_onednn()
+    CPUWorker.get_draft_model = lambda worker: None
+
+
+def test_a_vllm_that_rfork_cannot_wake_fails_to_wake_until_it_is_given_weights(model, forks):
+    sleeper = forks(model, prepare=without_a_method_that_waking_needs)
+    answers = sleeper.answers()
+    for bring in [("reload_weights",), (push, model)]:
+        sleep(sleeper)
+        with pytest.raises(VllmError, match=r"could not be restored: .*get_draft_model"):
+            wake(sleeper)
+        sleeper.rpc(*bring)
+        wake(sleeper)
+        assert sleeper.answers() == answers
+
+
+def test_a_reload_does_not_take_the_old_weights_in_place_of_files_that_it_cannot_identify(model, forks):
+    forks.seed(model, prepare=as_on_a_gpu)
+    replica = forks(model, prepare=as_on_a_gpu)
+    replica.wait_ready()
+    (model / "model.safetensors.index.json").write_text('{"weight_map": {"a": "absent.safetensors"}}')
+    with pytest.raises(VllmError, match=r"storage_failed|absent|Cannot find"):
+        replica.rpc("reload_weights")
+    assert ("peer", "processed") not in sources(replica, "reload")

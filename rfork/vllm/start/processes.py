@@ -16,10 +16,15 @@ import torch
 from rfork.engine.spares import Rules, SpareContext, dismiss_spares, fork_spares
 from rfork.vllm import LOAD_FORMAT
 
-# vLLM sets these before it starts a process. They are read on use, or the functions below see to them.
+# vLLM or rfork sets these before it starts a process. They are read on use, or the functions below see to them.
+# Any other may have been read on import, as VLLM_USE_BREAKABLE_CUDAGRAPH is.
 _MAY_CHANGE = re.compile(
-    r"_?(VLLM|RFORK)_\w+|(NCCL|NUMEXPR|OMP|GOMP|KMP|RAY|UCX)_\w+|TORCHINDUCTOR_(CPP_DYNAMIC|COMPILE)_THREADS"
-    r"|LD_PRELOAD|LOCAL_WORLD_SIZE|PROMETHEUS_MULTIPROC_DIR|TOKENIZERS_PARALLELISM"
+    "_RFORK_(STAGES|HUB_MODELS)"
+    "|VLLM_(WORKER_MULTIPROC_METHOD|DISABLE_SHARED_EXPERTS_STREAM|SSM_CONV_STATE_LAYOUT|OMP_NUM_THREADS_SET_BY_VLLM)"
+    "|NCCL_(GRAPH_REGISTER|NO_CACHE|RAS_ENABLE|MAX_CTAS)|UCX_(MEMTYPE_CACHE|RCACHE_MAX_UNRELEASED)"
+    "|OMP_(NUM_THREADS|PLACES|PROC_BIND)|GOMP_CPU_AFFINITY|KMP_(AFFINITY|BLOCKTIME|TPAUSE)|NUMEXPR_MAX_THREADS"
+    "|TORCHINDUCTOR_(CPP_DYNAMIC|COMPILE)_THREADS"
+    "|LD_PRELOAD|LOCAL_WORLD_SIZE|PROMETHEUS_MULTIPROC_DIR|TOKENIZERS_PARALLELISM"
 )
 _BINDING_VARIABLES = ("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES")
 
