@@ -7,7 +7,7 @@ JOBS ?= 3
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 NEWEST_VLLM = $(shell grep -oP '^vllm==\K\d+\.\d+' rfork/vllm/releases.txt | tail -1)
 
-.PHONY: setup setup-official-vllm test test-full test-quick test-newest-torch test-gpu bench-gpu lint demo
+.PHONY: setup setup-official-vllm setup-sglang test test-full test-quick test-newest-torch test-gpu bench-gpu lint demo
 .PHONY: setup-kubernetes test-chart kustomize
 .PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-updates sweep-updates chaos soak
 # Side by side, the benchmarks would measure each other.
@@ -19,13 +19,16 @@ setup:
 setup-official-vllm:
 	@scripts/setup.sh --official-vllm
 
+setup-sglang:
+	@scripts/setup.sh --sglang
+
 setup-kubernetes: setup
 	@scripts/kubernetes-tools.sh
 
 test: setup-official-vllm
 	$(PYTEST) -m "not full"
 
-test-full: setup-official-vllm setup-kubernetes
+test-full: setup-official-vllm setup-sglang setup-kubernetes
 	$(PYTEST) -m full
 
 test-quick: setup

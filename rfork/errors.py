@@ -35,6 +35,7 @@ class Reason(StrEnum):
     NO_IDENTITY = "no_identity"
     UNSUPPORTED_MODEL = "unsupported_model"
     UNSUPPORTED_VLLM = "unsupported_vllm"
+    UNSUPPORTED_SGLANG = "unsupported_sglang"
     NOT_RETAINED = "not_retained"
     WEIGHTS_CHANGED = "weights_changed"
     OUT_OF_MEMORY = "out_of_memory"
@@ -80,8 +81,9 @@ _REMEDIES = {
     ),
     Reason.RANK_FAILED: "See the report of the rank named: an instance's ranks fall back together.",
     Reason.NO_IDENTITY: "Give the replica its weight files, or set the same `weights_version` on both sides.",
-    Reason.UNSUPPORTED_MODEL: "Keep the checkpoint in `rfork-seed MODEL`, which feeds vLLM's own loading code.",
+    Reason.UNSUPPORTED_MODEL: "Keep the checkpoint in `rfork-seed MODEL`, which feeds the engine's own loading code.",
     Reason.UNSUPPORTED_VLLM: "Use a vLLM version that this rfork lists as tested, with vLLM's own worker.",
+    Reason.UNSUPPORTED_SGLANG: "Use an SGLang version that this rfork lists as tested.",
     Reason.NOT_RETAINED: "Give the container more memory, or run `rfork-seed MODEL`.",
     Reason.WEIGHTS_CHANGED: (
         "None needed to go on serving, and a restart would load MODEL again. For a seed of new weights, "

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds .venv for the demo, the tests and the benchmarks: x86-64 Linux, Python 3.11 or newer.
 # With --official-vllm, also unpacks the official vLLM wheels that some tests load models through, and FlashInfer.
+# With --sglang, also unpacks SGLang.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -60,6 +61,12 @@ flashinfer() {
     byte_compile .venv/flashinfer
 }
 
+sglang() {
+    rm -rf .venv/sglang
+    pip_install --no-deps --target .venv/sglang -r requirements/sglang.txt
+    byte_compile .venv/sglang
+}
+
 # step NAME FILE...: runs NAME unless it last succeeded with the same files. By content, because a
 # checkout changes every mtime.
 step() {
@@ -85,4 +92,6 @@ step project pyproject.toml
 if [[ ${1:-} == --official-vllm ]]; then
     step official_vllm rfork/vllm/releases.txt
     step flashinfer requirements/flashinfer.txt
+elif [[ ${1:-} == --sglang ]]; then
+    step sglang requirements/sglang.txt
 fi

@@ -1,7 +1,9 @@
+import functools
 import os
 import signal
 import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -37,3 +39,41 @@ def serve():
             return stack.enter_context(rfork.serve(module or models.weights(), name, **settings))
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("llama", seed=1)`: a folder from that generator. Shared: copy it to change it."""
+
+    from testbed.real_vllm import checkpoints
+
+    @functools.cache
+    def generate(kind, **options):
+        return getattr(checkpoints, kind)(tmp_path_factory.mktemp(kind), **options)
+
+    return generate
+
+
+@pytest.fixture
+def host_tmpdir():
+    """The TMPDIR of all that one test starts, so they find each other and no one else's instances."""
+    # Not under tmp_path, which is too long for a socket's name.
+    with tempfile.TemporaryDirectory(prefix="host-") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def _launch(host_tmpdir):
+    def finish(process):
+        process.close()
+        # pytest shows this only for a test that failed.
+        print(f"--- output of the engine (pid {process.pid}) ---\n{process.output}")
+
+    with ExitStack() as stack:
+
+        def launch(kind, model, *, env=None, **options):
+            process = kind(model, env={"TMPDIR": host_tmpdir} | (env or {}), **options)
+            stack.callback(finish, process)
+            return process
+
+        yield launch

@@ -15,7 +15,7 @@ from rfork.caches.cache import Cache, KernelCache, WeaklyKeyedCache
 from rfork.caches.platform import installed
 
 
-def flashinfer_caches(vllm_cache_root: Path) -> list[Cache]:
+def flashinfer_caches(cache_root: Path) -> list[Cache]:
     """Return FlashInfer's caches in the order to install them: a module must be newer than the headers that it
     includes.
     """
@@ -28,7 +28,7 @@ def flashinfer_caches(vllm_cache_root: Path) -> list[Cache]:
         by_rank = TuningByRank("flashinfer_autotune_flat", store)
     else:
         store = Path(os.environ.get("FLASHINFER_AUTOTUNE_CACHE_DIR") or home / "autotune")
-        by_rank = TuningByRank("flashinfer_autotune", vllm_cache_root / "flashinfer_autotune_cache", "*/*/*")
+        by_rank = TuningByRank("flashinfer_autotune", cache_root / "flashinfer_autotune_cache", "*/*/*")
     return [
         Cubins("flashinfer_cubins", cubins, "**/*"),
         FlashInferModules("flashinfer_jit", home),
@@ -61,14 +61,17 @@ class CuteDslKernels(KernelCache):
         return [meta, *(path for path in files if path.suffix == ".o")] if meta in files else []
 
 
+@dataclass
 class TuningByRank(KernelCache):
     """This cache holds FlashInfer's autotuning results.
 
     The files of a host's ranks are one entry: they were tuned together, to choose the same tactics.
     """
 
+    rank_files: str = "autotune_configs*.json"
+
     def select(self, entry: Path, files: list[Path]) -> list[Path]:
-        return [path for path in files if path.parent == entry and path.match("autotune_configs*.json")]
+        return [path for path in files if path.parent == entry and path.match(self.rank_files)]
 
 
 _BUILD_FILE, _BUILD_LOG = "build.ninja", ".ninja_log"

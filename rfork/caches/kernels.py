@@ -13,22 +13,22 @@ _GROUP = "__grp__"
 _INTERMEDIATE = (".source", ".ttir", ".glir", ".ttgir", ".llir", ".ptx", ".amdgcn", ".sass")
 
 
-def triton_folder(vllm_cache_root: Path) -> Path:
+def triton_folder(cache_root: Path) -> Path:
     """Return where Triton keeps its cache, once `pin_triton_folder` has run."""
     if chosen := os.environ.get("TRITON_CACHE_DIR"):
         return Path(chosen).absolute()
     if home := os.environ.get("TRITON_HOME"):
         return Path(home, ".triton", "cache").absolute()
-    return vllm_cache_root.absolute() / "triton"
+    return cache_root.absolute() / "triton"
 
 
-def pin_triton_folder(vllm_cache_root: Path) -> None:
+def pin_triton_folder(cache_root: Path) -> None:
     """Keep this process's kernels in one directory. Call it before the model is built.
 
     Left alone, vLLM and Inductor move the directory as they compile, so a start that compiles no graph
     would look for its other kernels in the wrong place.
     """
-    os.environ["TRITON_CACHE_DIR"] = str(triton_folder(vllm_cache_root))
+    os.environ["TRITON_CACHE_DIR"] = str(triton_folder(cache_root))
 
 
 class TritonCache(KernelCache):
@@ -59,13 +59,13 @@ def _members(group: bytes) -> list[str]:
         return []
 
 
-def deep_gemm_folder(vllm_cache_root: Path) -> Path:
+def deep_gemm_folder(cache_root: Path) -> Path:
     """Return the directory in which DeepGEMM keeps its kernels.
 
     The variable may list many roots. DeepGEMM writes into the first.
     """
     first = os.environ.get("DG_JIT_CACHE_DIR", "").partition(":")[0]
-    return Path(first or vllm_cache_root / "deep_gemm") / "cache"
+    return Path(first or cache_root / "deep_gemm") / "cache"
 
 
 class DeepGemmCache(KernelCache):
@@ -85,15 +85,15 @@ class StartupPlans(WeaklyKeyedCache):
     Those `settings` are in this cache's name, so a peer with others still shares the rest of its set.
     """
 
-    def __init__(self, vllm_cache_root: Path, settings: object) -> None:
+    def __init__(self, cache_root: Path, settings: object) -> None:
         name = f"startup_plan-{digest_of(settings)[:16]}"
-        super().__init__(name, vllm_cache_root / "startup_plan", "startup_plan_*.json")
+        super().__init__(name, cache_root / "startup_plan", "startup_plan_*.json")
 
 
-def kernel_caches(vllm_cache_root: Path) -> list[Cache]:
+def kernel_caches(cache_root: Path) -> list[Cache]:
     """Return the caches whose own keys decide what is used, so that they may come from a peer with other weights."""
     return [
-        TritonCache("triton", triton_folder(vllm_cache_root)),
-        DeepGemmCache("deep_gemm", deep_gemm_folder(vllm_cache_root)),
-        *flashinfer_caches(vllm_cache_root),
+        TritonCache("triton", triton_folder(cache_root)),
+        DeepGemmCache("deep_gemm", deep_gemm_folder(cache_root)),
+        *flashinfer_caches(cache_root),
     ]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rfork.protocol.identity import digest_of
 
-_LIBRARIES = ("vllm", "triton", "deep-gemm", "flashinfer-python", "apache-tvm-ffi")
+_LIBRARIES = ("vllm", "sglang", "sglang-kernel", "triton", "deep-gemm", "flashinfer-python", "apache-tvm-ffi")
 # What a compiler may emit. The other x86 flags differ with the kernel, the microcode and the hypervisor.
 _X86_INSTRUCTIONS = re.compile(
     "sse|ssse|pni|avx|amx|apx|fma|f16c|xop|tbm|bmi|abm|adx|popcnt|movbe|movdir|cx16|lahf|v?aes|v?pclmul"

@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif any(report.timeline for _, report in found.reports):
         compare([report for _, report in found.reports])
     elif found.reports:
-        found.problems.append("no report has a timeline, which only a start under vLLM has: drop --compare")
+        found.problems.append("no report has a timeline, which only an engine's start has: drop --compare")
     for problem in found.problems:
         complain(problem)
     return 1 if found.problems else 0

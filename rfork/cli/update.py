@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from rfork.cli.census import ACCESS_SETTINGS
 from rfork.cli.terminal import say, table
-from rfork.errors import printable
+from rfork.errors import Reason, printable
 from rfork.protocol.updates import UpdateProgress
 from rfork.settings.flags import add_settings, resolve_settings, typed_settings
 from rfork.updates.fleet import Aim, Fleet
@@ -74,7 +74,8 @@ def report(results: list[UpdateResult], as_json: bool) -> int:
         print(json.dumps({"version": 1, "replicas": list(map(asdict, results))}, indent=1))
     else:
         _show(results)
-    return 0 if all(result.ok for result in results) else 1
+    is_for_nobody = all(result.state == "skipped" for result in results)
+    return 0 if all(result.ok for result in results) and not is_for_nobody else 1
 
 
 def _count(text: str) -> int:
@@ -112,6 +113,8 @@ def _show(results: list[UpdateResult]) -> None:
             say(
                 f"{result.url}: {UpdateProgress(state='failed', reason=result.reason, detail=result.detail).error}"
             )
+        elif result.state == "skipped" and result.reason == Reason.CANNOT_UPDATE:
+            say(f"{result.url}: skipped: {result.detail}")
         elif result.streamed:
             say(f"{result.url}: streamed during the pause: {result.detail}")
 

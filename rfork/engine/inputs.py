@@ -77,7 +77,7 @@ class Inputs:
                 self.has_no_files = content.name is None or content.name.startswith(COMMIT_NAME)
             except StorageUnreachable as error:
                 problem = str(error)
-                content = Content(partial(Selection, alike_formats(settings.storage_format, None)), settings)
+                content = Content(partial(Selection, alike_formats(files.storage_format, None)), settings)
             if content.name is None and settings.weights_version is None:
                 raise CheckpointError(problem)
             location = self.location

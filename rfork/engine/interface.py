@@ -140,6 +140,8 @@ class WeightFiles:
 
     select: Callable[[], Selection]
     """Lists them as they are now. It holds no reference to the model, and may raise StorageUnreachable."""
+    storage_format: str
+    """The family of files that it picks, under the name that `rfork-seed --storage-format` has for it."""
     is_one_checkpoint: bool
     """Whether the loader gives the model exactly the tensors of one checkpoint, so that a peer could instead."""
     is_chosen_by_model: bool

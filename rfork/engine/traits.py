@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
+from importlib.metadata import entry_points
 from typing import Any
 
 from torch import nn
@@ -11,13 +12,14 @@ from torch import nn
 from rfork.protocol.configs import as_json, config_field
 from rfork.protocol.identity import digest_of
 from rfork.weights.attribute_digests import attribute_digests
-from rfork.weights.code_digests import code_digests, source_digest
+from rfork.weights.code_digests import code_digests, package_digest, source_digest
 from rfork.weights.layouts.state import weight_names
-from rfork.weights.model_code import classes_of, outside_code
+from rfork.weights.model_code import classes_of, is_outside, outside_code
 from rfork.weights.walk import Contents
 
 _KERNEL_HOLDERS = re.compile(r"(^|\.)(quant_method|scheme|impl)(\.\w+)?$")
 _SECRET = re.compile("(key|token|secret|password)$", re.IGNORECASE)
+_LONGEST_FIELD = 4096
 _WORD = re.compile(r"[\w.,+-]{0,48}")
 
 
@@ -51,6 +53,41 @@ def structure_digest(contents: Contents) -> str:
     # An image may patch the engine's files and keep its version.
     sources = sorted({source_digest(kind.__module__) for kind in classes_of(model)})
     return digest_of([tensors, classes, choices, sources])
+
+
+def outside_plugins(groups: Iterable[str], allowed: Collection[str] | None) -> dict[str, str]:
+    """Return the module of each plugin that an engine loads, by name. The engine's own and rfork are left out."""
+    return {
+        plugin.name: plugin.module
+        for group in groups
+        for plugin in entry_points(group=group)
+        if is_outside(plugin.module) and (allowed is None or plugin.name in allowed)
+    }
+
+
+def plugins_field(modules: Mapping[str, str]) -> str:
+    """Return plugins as a field of an identity. One can change anything, so every file of its package counts."""
+    return config_field({name: package_digest(module) for name, module in modules.items()})
+
+
+def as_fields(traits: Mapping[str, object]) -> dict[str, str]:
+    """Return values as texts that fit into an identity. Those that differ still do, however late that comes."""
+    texts = {name: str(value) for name, value in traits.items()}
+    return {
+        name: t if len(t) <= _LONGEST_FIELD else f"{t[:200]}... {digest_of(t)}" for name, t in texts.items()
+    }
+
+
+def option_pattern(**by_section: str) -> re.Pattern[str]:
+    """Return a pattern for `section.option`. Each section has patterns with spaces between them.
+
+    The section `engine` is the top level.
+    """
+    groups = (
+        ("" if section == "engine" else rf"{section}\.") + f"({'|'.join(patterns.split())})"
+        for section, patterns in by_section.items()
+    )
+    return re.compile("|".join(groups))
 
 
 def changed_options(

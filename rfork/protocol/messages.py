@@ -130,6 +130,8 @@ class Status(Message):
     host: Annotated[str, Field(max_length=256)] = ""
     loads: Annotated[list[Loading], Field(max_length=MAX_LOADS)] = []
     replica: ReplicaState | None = None
+    no_updates: Annotated[str, Field(max_length=256)] | None = None
+    """Why this process's replica takes no live updates, whatever its settings are."""
 
     def offers_like(self, identity: Identity) -> list[Offer]:
         """Return the offers of files or those of weights, whichever this identity is of."""

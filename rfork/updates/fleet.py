@@ -55,6 +55,8 @@ class Fleet:
     replicas: dict[str, ReplicaState] = field(default_factory=dict)
     failures: dict[str, ForkError] = field(default_factory=dict)
     """Of what may be a replica, and so could stay behind unnoticed."""
+    skipped: dict[str, ForkError] = field(default_factory=dict)
+    """Replicas of an engine that rfork cannot update."""
     statuses: dict[str, Status] = field(default_factory=dict)
 
     @classmethod
@@ -68,7 +70,7 @@ class Fleet:
             settings = settings.model_copy(update={"planner": None})
         fleet = cls(settings, aim.names_seeds and not any(url.startswith("dns://") for url in settings.seeds))
         asked = fleet.look_around()
-        if not (fleet.replicas or fleet.failures):
+        if not (fleet.replicas or fleet.failures or fleet.skipped):
             raise ForkError(
                 Reason.NO_SEED, f"no replica with `updates` was found. Asked: {', '.join(asked)}"
             ).with_remedy("Start the replicas with `updates`, and name them in `seeds` or `planner`.")
@@ -94,7 +96,8 @@ class Fleet:
         updatable = {self.statuses[url].url for url in self.replicas}
         for url in filter(self.statuses.__contains__, named if self.is_exact else ()):
             # Only the workers of an engine have siblings.
-            if (ranks := self.statuses[url].siblings) and updatable.isdisjoint(ranks):
+            status = self.statuses[url]
+            if status.siblings and updatable.isdisjoint(status.siblings) and not status.no_updates:
                 self.failures.setdefault(url, _UPDATES_OFF)
         return list(peers.discovery)
 
@@ -131,7 +134,10 @@ class Fleet:
         for url in sorted(statuses, key=lambda url: url not in self.settings.seeds):
             status = statuses[url]
             self.statuses[url := known.setdefault(status.url, url)] = status
-            if status.replica and status.replica.served_name is None:
+            if status.no_updates:
+                if url in self.settings.seeds or status.siblings[:1] == [status.url]:
+                    self.skipped[url] = ForkError(Reason.CANNOT_UPDATE, status.no_updates)
+            elif status.replica and status.replica.served_name is None:
                 self.failures[url] = _OTHER_RELEASE
             elif status.replica:
                 self.replicas[url] = status.replica

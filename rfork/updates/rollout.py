@@ -32,7 +32,7 @@ class UpdateResult:
     url: str
     state: Literal["updated", "current", "planned", "skipped", "failed"]
     """`current`: it ran these tensors already. `planned`: a dry run found nothing against it. `skipped`: the
-    command was not aimed at it."""
+    command was not aimed at it, or its engine takes no updates."""
     reason: str | None = None
     detail: str = ""
     total_bytes: int = 0
@@ -71,7 +71,7 @@ class Rollout:
         self._aim = aim
         self._watcher = watcher or (lambda _: None)
         self._progress = {source: UpdateProgress().failed(error) for source, error in fleet.failures.items()}
-        self._skipped: dict[str, UpdateProgress] = {}
+        self._skipped = {url: UpdateProgress().failed(why) for url, why in fleet.skipped.items()}
         self._heard_at: dict[str, float] = {}
         self._under_way: list[str] = []
         self._is_read = is_published(order.model)
@@ -115,7 +115,7 @@ class Rollout:
                 self._make_it_the_target(urls)
         finally:
             self._call_off()
-        return [self._result(url) for url in sorted({*self._progress, *fleet.replicas})]
+        return [self._result(url) for url in sorted({*self._progress, *self._skipped, *fleet.replicas})]
 
     def _those_that_could_take_it(self, by_name: dict[str, list[str]]) -> dict[str, list[str]]:
         replicas = self._fleet.replicas

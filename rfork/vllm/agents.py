@@ -4,11 +4,10 @@ vLLM gives a loader nothing but its configuration, so the worker's agent is name
 """
 
 import gc
-import inspect
 import re
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,6 +17,7 @@ from vllm.config import LoadConfig, VllmConfig
 
 from rfork.engine.agent import WorkerAgent
 from rfork.errors import ForkError, Reason
+from rfork.util import signatures
 from rfork.vllm import LOAD_FORMAT, versions
 from rfork.vllm.patches import PATCHES, WORKER, Feature, When
 from rfork.vllm.storage import AGENT_KEY
@@ -88,7 +88,7 @@ def _unguarded_worker() -> ForkError | None:
     """A program that only calls `get_model` may seed. One that has a worker could change the weights unnoticed."""
     if obstacle := versions.unsupported(Feature.SEEDING):
         return _unguarded(obstacle.detail)
-    kinds = [versions.find("vllm.v1.worker.worker_base", "WorkerBase")]
+    kinds = [signatures.find("vllm.v1.worker.worker_base", "WorkerBase")]
     for kind in kinds:
         kinds += kind.__subclasses__()
     # The collector does not list what vLLM has frozen once it was warm, but by then rfork has met the worker.
@@ -112,16 +112,11 @@ def _may_touch_weights(name: str, method: Any) -> bool:
     """Judge a method that rfork does not guard by its name, and by what its code refers to."""
     if not callable(method):
         return False
-    if _CHANGES_WEIGHTS.intersection(names_used_by(method)):
+    if _CHANGES_WEIGHTS.intersection(signatures.names_used_by(method)):
         return True
     if _ONLY_READS.match(name):
         return False
     return bool(_WEIGHTS.search(name) or (_MOVES_SOMETHING.search(name) and not _SOMETHING_ELSE.search(name)))
-
-
-def names_used_by(method: Callable[..., Any]) -> tuple[str, ...]:
-    """Return the attributes and globals that a method's code refers to."""
-    return getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ())
 
 
 def _unguarded(why: str) -> ForkError:

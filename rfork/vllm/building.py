@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from rfork.engine.building import remember, take_apart
 from rfork.engine.interface import Builder
 from rfork.vllm import direct_reload
 from rfork.weights.layouts.installing import release_memory
@@ -71,11 +72,7 @@ class VllmBuilder(Builder):
     def discard(self) -> None:
         """Free the model, so that two are never alive at once and the next may reuse its layer names."""
         self._undo()
-        shared = {module for rope in rotary_embedding._ROPE_DICT.values() for module in rope.modules()}
-        # Taken apart, since a cache in vLLM or a hook of the compiler may still refer to a module.
-        for module in set(self.model.modules()) - shared:
-            for table in (module._parameters, module._buffers, module._modules):
-                table.clear()
+        take_apart(self.model, rotary_embedding._ROPE_DICT.values())
         del self.model
         self._redo = lambda: None
         release_memory()
@@ -111,25 +108,15 @@ class VllmBuilder(Builder):
     def _remember(self, keep: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Callable[[], None]:
         """Construction registers layers globally, and rewrites the configurations, which `keep` may copy."""
         compilation, model_config = self._vllm_config.compilation_config, self._model_config
-        layers, moe_layers = dict(compilation.static_forward_context), list(compilation.static_all_moe_layers)
-        # A second build must draw the random values that the first did.
-        generators = [torch.default_generator, *torch.cuda.default_generators]
-        draws = [generator.get_state() for generator in generators]
-        ropes = dict(rotary_embedding._ROPE_DICT)
+        moe_layers = list(compilation.static_all_moe_layers)
+        restore_tables = remember(compilation.static_forward_context, rotary_embedding._ROPE_DICT)
         quant_config, hf_config, text_config = keep(
             (self._vllm_config.quant_config, model_config.hf_config, model_config.hf_text_config)
         )
 
         def restore() -> None:
-            for table, entries in (
-                (compilation.static_forward_context, layers),
-                (rotary_embedding._ROPE_DICT, ropes),
-            ):
-                table.clear()
-                table.update(entries)
+            restore_tables()
             compilation.static_all_moe_layers[:] = moe_layers
-            for generator, state in zip(generators, draws, strict=True):
-                generator.set_state(state)
             self._vllm_config.quant_config = quant_config
             model_config.hf_config, model_config.hf_text_config = hf_config, text_config
 

@@ -1,10 +1,8 @@
 """What a rank's compiled code depends on: vLLM's own key, and all that this leaves out."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from torch._inductor import config as inductor_config
 from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
@@ -15,9 +13,7 @@ from rfork.caches.cache import Cache
 from rfork.caches.factors import DIGESTS, Factors, factors_of
 from rfork.caches.kernels import StartupPlans, kernel_caches, pin_triton_folder
 from rfork.caches.key import CacheKey
-from rfork.caches.manifest import files_identity
-from rfork.caches.platform import platform_traits
-from rfork.engine.device_traits import device_traits
+from rfork.engine.forked_caches import compiled_identity, inductor_switches
 from rfork.engine.loaded_model import LoadedModel
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import Identity, digest_of
@@ -38,30 +34,19 @@ def cache_identity(config: VllmConfig, key: CacheKey, hosts: list[str]) -> tuple
     host of each rank.
     """
     model, parallel = traits.config_traits(config, config.model_config, "", "auto"), config.parallel_config
-    switches = {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith("TORCHINDUCTOR_") and not name.endswith(("_DIR", "_THREADS"))
-    }
     vllms_key, factors = graph_key.without_location(config) if compiles(config) else (None, {})
     left_out = {
         "options": options.graph_options(config),
-        "variables": switches,
+        "variables": inductor_switches(),
         "plugins": options.plugins(),
         "topology": _topology(config, hosts),
     }
-    identity = files_identity(
-        "compiled",
+    identity = compiled_identity(
         key,
-        digest_of([vllms_key, model, left_out]),
-        {
-            **platform_traits(),
-            **device_traits(),
-            **{name: model[name] for name in _PLATFORM},
-            "torch_build": str(torch.version.git_version),
-            "rank": f"{parallel.rank}/{parallel.data_parallel_index}",
-        },
-        digest_of([config.model_config.get_hidden_size(), *(model[name] for name in _FAMILY)]),
+        [vllms_key, model, left_out],
+        [config.model_config.get_hidden_size(), *(model[name] for name in _FAMILY)],
+        {name: model[name] for name in _PLATFORM}
+        | {"rank": f"{parallel.rank}/{parallel.data_parallel_index}"},
     )
     return identity, factors | factors_of(model) | factors_of(left_out)
 

@@ -1,7 +1,6 @@
 """A worker's compile caches: a peer's are in place before vLLM looks, and its own are offered once it is warm."""
 
 import hashlib
-import socket
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from vllm import envs
 from vllm.compilation import caching, decorators
 from vllm.compilation.counter import compilation_counter
@@ -18,59 +16,45 @@ from vllm.config import VllmConfig
 from rfork.caches.cache import Cache
 from rfork.caches.factors import Factors, as_labels, explain_miss
 from rfork.caches.key import CacheKey
-from rfork.caches.torch_compile import GraphCache, GraphStamp, InductorCache, pin_inductor_folder
-from rfork.engine.agent import CompileCaches, WorkerAgent
+from rfork.caches.torch_compile import GraphCache, GraphStamp, InductorCache
+from rfork.engine.agent import WorkerAgent
 from rfork.engine.compile_once import CompileOnce
+from rfork.engine.forked_caches import ForkedCaches, log_outcome
 from rfork.engine.loaded_model import LoadedModel
-from rfork.errors import ForkError, Reason, printable
+from rfork.errors import ForkError, Reason
+from rfork.protocol.identity import Identity
 from rfork.report import CacheOutcome
 from rfork.swarm.node import SwarmNode
-from rfork.util.log import format_bytes, logger
+from rfork.util.log import logger
 from rfork.util.ranks import Ranks
 from rfork.vllm import cache_identity, patching
 from rfork.vllm.cache_identity import prepare_kernel_caches
 from rfork.vllm.storage import weights_location
-from rfork.weights.inspecting import attempt, together
+from rfork.weights.inspecting import attempt
 
 _COMPILED_FOR, _UNKNOWN = "compiled_for", "unknown"
 
 
-class WorkerCaches(CompileCaches):
+class WorkerCaches(ForkedCaches):
     """This class knows where vLLM keeps its graphs and kernels. Until `start` has succeeded, it does nothing."""
 
     def __init__(self, config: VllmConfig, agent: WorkerAgent) -> None:
+        super().__init__(weights_location(config.model_config))
         self._config = config
         self._agent = agent
-        self._swarm: CompileOnce | None = None
-        self._outcome = CacheOutcome(source="off")
+        self._graphs = GraphCache("graphs", Path(envs.VLLM_CACHE_ROOT).absolute() / "torch_compile_cache")
         self._compiled_for: str | None = None
         self._artifacts: dict[Path, GraphCache] = {}
         self._factors: Factors = {}
         self._was_warm = self._takes_graphs = self._is_offered = self._uses_unstamped_graph = False
 
     def start(self, node: SwarmNode, ranks: Ranks) -> None:
-        """Begin before the weights are loaded, so that both are on their way at once."""
-        if node.settings.caches == "off" or envs.VLLM_DISABLE_COMPILE_CACHE:
-            return
+        if not envs.VLLM_DISABLE_COMPILE_CACHE:
+            super().start(node, ranks)
 
-        hosts = ranks.gather("hosts of the ranks", socket.gethostname())
-
-        def identify() -> CacheKey:
-            key = CacheKey.of(node.settings)
-            self._identity, self._factors = cache_identity.cache_identity(self._config, key, hosts)
-            self._kernels = prepare_kernel_caches(self._config)
-            return key
-
-        if isinstance(key := together(ranks, "identifying the compile caches", identify), ForkError):
-            self._outcome = CacheOutcome(source="off", reason=key.reason.value, detail=key.detail)
-            logger.warning("rfork: compile caches are not forked: %s", printable(key.detail))
-            return
-        root = Path(envs.VLLM_CACHE_ROOT).absolute()
-        self._graphs = GraphCache("graphs", root / "torch_compile_cache")
-        inductor = pin_inductor_folder(Path(default_cache_dir()), str(self._identity.weights_version))
-        self._kernels.insert(0, InductorCache("inductor", inductor))
-        model = weights_location(self._config.model_config)
-        self._swarm = CompileOnce(self._identity, key, node, ranks, list(self._kernels), model)
+    def identify(self, key: CacheKey, hosts: list[str]) -> tuple[Identity, list[Cache]]:
+        identity, self._factors = cache_identity.cache_identity(self._config, key, hosts)
+        return identity, prepare_kernel_caches(self._config)
 
     def after_warm_up(self) -> CacheOutcome:
         if self._swarm and self._compiled_for and not self._is_offered:
@@ -158,7 +142,7 @@ class WorkerCaches(CompileCaches):
         outcome = swarm.outcome()
         if cache_identity.compiles(self._config) or outcome.reason != Reason.NO_SEED:
             self._outcome = _judge(outcome, compiled, self._was_warm)
-            _log(self._outcome, swarm.failure)
+            log_outcome(self._outcome, swarm.failure)
 
     def _vouch_for_graphs(self, compiled_for: str) -> None:
         parallel, piecewise = self._config.parallel_config, self._config.compilation_config.cache_dir
@@ -197,16 +181,3 @@ def _judge(outcome: CacheOutcome, compiled: bool, was_warm: bool) -> CacheOutcom
         why = {"reason": Reason.IDENTITY_MISMATCH.value, "detail": "vLLM did not use the peer's graphs"}
         return outcome.model_copy(update={"source": "origin", **why})
     return outcome
-
-
-def _log(outcome: CacheOutcome, failure: ForkError | None) -> None:
-    if outcome.source == "peer":
-        logger.info(
-            "rfork: caches source=peer (%s from %s)", format_bytes(outcome.bytes), ", ".join(outcome.seeds)
-        )
-    elif outcome.source == "local":
-        logger.info("rfork: caches source=local")
-    elif failure is None or failure.reason in (Reason.NO_SEED, Reason.IDENTITY_MISMATCH):
-        logger.info("rfork: caches source=origin reason=%s (%s)", outcome.reason, printable(outcome.detail))
-    else:
-        logger.warning("rfork: caches source=origin: %s", failure)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from rfork.vllm import versions
+from rfork.util import signatures
 from rfork.vllm.patches import DIRECT_RELOAD
 
 _LOADED_NAMES = "_loaded_params"
@@ -24,7 +24,7 @@ class _Address(int):
 
 def mode() -> str:
     """Return how a model that is loaded now will be reloaded. With LoRA, for example, vLLM chooses `layerwise`."""
-    is_enabled = versions.find(DIRECT_RELOAD, "direct_reload_enabled")
+    is_enabled = signatures.find(DIRECT_RELOAD, "direct_reload_enabled")
     return "direct" if is_enabled and is_enabled() else "layerwise"
 
 
@@ -64,7 +64,7 @@ def mark_addresses(model: nn.Module) -> None:
 def give_up_if_impossible(model: nn.Module) -> None:
     """Make a model reload layerwise if a direct reload would fail, perhaps with half of the weights written."""
     if (
-        (is_direct := versions.find(DIRECT_RELOAD, "reloads_directly"))
+        (is_direct := signatures.find(DIRECT_RELOAD, "reloads_directly"))
         and is_direct(model)
         and _would_fail(model)
     ):
@@ -76,7 +76,7 @@ def give_up_if_impossible(model: nn.Module) -> None:
 def _would_fail(model: nn.Module) -> bool:
     try:
         for name in ("_check_params_kept", "_checkpoint_views"):
-            if check := versions.find(DIRECT_RELOAD, name):
+            if check := signatures.find(DIRECT_RELOAD, name):
                 check(model)
     except RuntimeError:
         return True
@@ -86,4 +86,4 @@ def _would_fail(model: nn.Module) -> bool:
 
 
 def _if_enabled(name: str) -> Any:
-    return versions.find(DIRECT_RELOAD, name) if mode() == "direct" else None
+    return signatures.find(DIRECT_RELOAD, name) if mode() == "direct" else None

@@ -6,28 +6,15 @@ is safe if only a model's constructor reads it, because all that the constructor
 
 import os
 import re
-from importlib.metadata import entry_points
 
 from vllm import envs
 from vllm.config import VllmConfig
 
-from rfork.engine.traits import changed_options, safe_to_show
+from rfork.engine.traits import changed_options, option_pattern, outside_plugins, plugins_field, safe_to_show
 from rfork.protocol.configs import config_field
-from rfork.weights.code_digests import package_digest
-from rfork.weights.model_code import is_outside
-
-
-def _fields(**by_section: str) -> re.Pattern[str]:
-    """Matches `section.field`. Each section has patterns with spaces between them, and `engine` is the top level."""
-    groups = (
-        ("" if section == "engine" else rf"{section}\.") + f"({'|'.join(patterns.split())})"
-        for section, patterns in by_section.items()
-    )
-    return re.compile("|".join(groups))
-
 
 # These reach neither the weights nor a compiled graph, or another field of the identity covers them.
-_NEVER_COUNT = _fields(
+_NEVER_COUNT = option_pattern(
     engine="""instance_id shutdown_timeout optimization_level performance_mode num_hash_lookahead_tokens
         (load|device|offload|quant|scheduler|lora|speculative|aux_output|structured_outputs|reasoning)_config
         (observability|logging|profiler|watchdog|watermark|model_share|weight_transfer)_config
@@ -52,13 +39,13 @@ _NEVER_COUNT = _fields(
         compile_(cache_save_format|ranges_endpoints) (?!cudagraph_copy_inputs)\w*(cudagraph|decoder_replay)\w*""",
 )
 # These reach a graph, but the weights only by way of the constructor.
-_ONLY_GRAPHS = _fields(
+_ONLY_GRAPHS = option_pattern(
     model_config=r"""enable_prompt_embeds disable_cascade_attn multimodal_config\.limit_per_prompt
         multimodal_config\.(\w+_mm_embed\w+|skip_mm_profiling|interleave_mm_strings)""",
     parallel_config=r"disable_custom_all_reduce",
 )
 # Post-processing may consult these, and only in the processed layout does a replica take its result.
-_ONLY_PROCESSED = _fields(compilation_config=".*", kernel_config="ir_op_priority.*")
+_ONLY_PROCESSED = option_pattern(compilation_config=".*", kernel_config="ir_op_priority.*")
 
 # Beside those that vLLM keeps out of its own key for compiled code.
 _HARMLESS_VARIABLES = re.compile(
@@ -97,17 +84,9 @@ def variables() -> str:
 
 def plugin_modules() -> dict[str, str]:
     """Return the module of each plugin that vLLM loads in a worker, by name. vLLM's own and rfork are left out."""
-    return {
-        plugin.name: plugin.module
-        for group in _PLUGIN_GROUPS
-        for plugin in entry_points(group=group)
-        if is_outside(plugin.module) and (envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS)
-    }
+    return outside_plugins(_PLUGIN_GROUPS, envs.VLLM_PLUGINS)
 
 
 def plugins() -> str:
-    """Return vLLM's plugins as a field of an identity.
-
-    A plugin can change anything in vLLM, so every file of its package counts.
-    """
-    return config_field({name: package_digest(module) for name, module in plugin_modules().items()})
+    """Return vLLM's plugins as a field of an identity."""
+    return plugins_field(plugin_modules())

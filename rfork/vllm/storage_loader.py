@@ -1,11 +1,10 @@
 """vLLM's storage loader as rfork uses it: asking which files it would open, and feeding it tensors from elsewhere."""
 
 import copy
-import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,17 +25,13 @@ from vllm.model_executor.model_loader.weight_utils import maybe_download_from_mo
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from rfork.checkpoint.content import Selection
-from rfork.checkpoint.files import Files
-from rfork.checkpoint.hub.record import recall_listing
-from rfork.checkpoint.hub.requests import is_known_down, once, patiently
 from rfork.checkpoint.hub.revisions import Revision
-from rfork.checkpoint.hub.snapshots import HubSnapshot, commit_at, lacks_shards
 from rfork.checkpoint.locations import HubCommit, LocalFolder, Location
-from rfork.checkpoint.object_stores import ObjectFolder, is_object_uri
+from rfork.checkpoint.object_stores import is_object_uri
 from rfork.checkpoint.safetensors_file import CheckpointError
-from rfork.checkpoint.selection import WEIGHT_SUFFIXES, alike_formats, has_weights, is_real
-from rfork.checkpoint.stamps import unreadable_named
+from rfork.checkpoint.selection import WEIGHT_SUFFIXES
 from rfork.engine.interface import OpenTensors, StorageLoader, StorageUnreachable, WeightFiles
+from rfork.engine.weight_listing import Listable, WeightListing, WeightSource, picked_in
 from rfork.errors import ForkError, Reason
 from rfork.protocol.identity import digest_of
 from rfork.settings import Settings
@@ -62,8 +57,7 @@ class VllmStorage(StorageLoader):
         self._storage = storage
         self._model_config = model_config
         self._settings = settings
-        self._commits: dict[tuple[Revision, str | None], HubCommit] = {}
-        """By revision and cache, since a listed file knows which cache it is downloaded to."""
+        self._listing = WeightListing(settings, model_config.hf_token)
         # Not their subclasses, which may read anything.
         self._can_ask = type(storage) in (DefaultModelLoader, RunaiModelStreamerLoader) and (
             settings.storage_format != "npcache"
@@ -88,6 +82,7 @@ class VllmStorage(StorageLoader):
         unknown = digest_of([settings.storage_config, self._loader.load_config.ignore_patterns])
         return WeightFiles(
             partial(self._select_all, sources),
+            storage_format=settings.storage_format,
             is_one_checkpoint=self._can_ask and len(sources) == 1 and settings.storage_format != "dummy",
             is_chosen_by_model=bool(sources[0].allow_patterns_overrides),
             traits={} if self._can_ask else {"storage_config": unknown},
@@ -112,24 +107,22 @@ class VllmStorage(StorageLoader):
             raise CheckpointError(
                 f"what {self._settings.storage_format} reads with this config cannot be told"
             )
-        (files, location), *others = map(self._select, sources)
-        if not files and (not self._can_ask or any(found for found, _ in others)):
-            raise CheckpointError(f"{sources[0].model_or_path} lacks the main weights, and they are not all")
-        for number, (source, (found, _)) in enumerate(zip(sources[1:], others, strict=True), 1):
-            if files and not found:
-                raise CheckpointError(f"{source.model_or_path} lacks the weights for {source.prefix!r}")
-            files |= {f"/{number}/{source.prefix}/{name}": file for name, file in found.items()}
-        storage_format = self._settings.storage_format
-        formats = alike_formats(storage_format, location.names() if location and files else None)
-        usual = (
-            storage_format == "auto"
-            and not (others or sources[0].allow_patterns_overrides)
-            and self._storage.load_config.ignore_patterns == type(self._storage.load_config)().ignore_patterns
+        config = self._storage.load_config
+        is_usual = (
+            self._settings.storage_format == "auto"
+            and not sources[0].allow_patterns_overrides
+            and config.ignore_patterns == type(config)().ignore_patterns
         )
-        commit_name = location.commit_name(files) if location and (files or usual) else None
-        if not (files or commit_name or isinstance(location, LocalFolder)):
-            raise StorageUnreachable(f"no weight files of {sources[0].model_or_path} can be listed")
-        return Selection(formats, files, commit_name)
+        listed = [
+            WeightSource(
+                str(source.model_or_path),
+                source.prefix,
+                partial(self._location, str(source.model_or_path), source.revision, config.download_dir),
+                partial(self._ask, source) if self._can_ask else None,
+            )
+            for source in sources
+        ]
+        return self._listing.select(listed, self._settings.storage_format, is_usual=is_usual)
 
     def _sources(self, model: nn.Module) -> list[Source]:
         """As `get_all_weights` makes them. They hold no reference to the model, which may be discarded."""
@@ -145,44 +138,12 @@ class VllmStorage(StorageLoader):
             secondary = ()
         return [primary, *(replace(source, is_unused_weight=None) for source in secondary)]
 
-    def _select(self, source: Source) -> tuple[Files, Location | None]:
-        where = str(source.model_or_path)
-        if is_object_uri(where):
-            try:
-                objects = ObjectFolder(where, self._settings.stall_timeout)
-            except CheckpointError as error:
-                raise StorageUnreachable(str(error)) from error
-            return objects.describe(objects.weight_files() if self._can_ask else objects.names()), None
-        if _is_on_modelscope(where):
-            raise StorageUnreachable(f"rfork cannot list the weight files of {where} on ModelScope")
-        location = self._location(where, source.revision, self._storage.load_config.download_dir)
-        with unreadable_named(where):
-            if self._can_ask:
-                return location.describe(self._ask(source, location)), location
-            names = [name for name in location.names() if not name.endswith(".md")]
-            # Under other names than any loader's choice has.
-            return {f"/beside/{name}": file for name, file in location.describe(names).items()}, location
-
-    def _ask(self, source: Source, location: LocalFolder | HubCommit) -> list[str]:
-        if isinstance(location, HubSnapshot) and lacks_shards(location.path):
-            return []
-        if isinstance(location, HubCommit) and not location.listing and lacks_shards(location.snapshot):
-            return []
+    def _ask(self, source: Source, location: Listable) -> list[str]:
         with (
             dry_download(location) if isinstance(location, HubCommit) else nullcontext(location.path) as root
         ):
-            try:
-                paths = self._prepare_weights(source)
-            except (RuntimeError, OSError, ValueError, KeyError) as error:
-                folder = Path(root, source.subfolder or "")
-                if folder.is_dir() and has_weights(folder):
-                    raise CheckpointError(
-                        f"vLLM cannot pick the files of {source.model_or_path}: {error}"
-                    ) from error
-                return []
-            if not any(is_real(Path(path)) for path in paths):
-                return []
-            return [os.path.relpath(path, root) for path in paths]
+            prepare = partial(self._prepare_weights, source)
+            return picked_in(root, prepare, source.model_or_path, source.subfolder or "")
 
     def _prepare_weights(self, source: Source) -> list[str]:
         if type(self._storage) is RunaiModelStreamerLoader:
@@ -196,40 +157,13 @@ class VllmStorage(StorageLoader):
         )
         return list(paths)
 
-    def _location(self, where: str, revision: str | None, cache: str | None) -> LocalFolder | HubCommit:
-        if Path(where).is_dir():
-            if cached := commit_at(Path(where)):
-                # With a version, a directory that has no weights takes those of any seed with that label.
-                return HubSnapshot(Path(where), cached, stands_for_weights=not self._settings.weights_version)
-            return LocalFolder(Path(where))
+    def _location(self, where: str, revision: str | None, cache: str | None) -> Listable:
+        if _is_on_modelscope(where):
+            raise StorageUnreachable(f"rfork cannot list the weight files of {where} on ModelScope")
         # For the model itself vLLM has resolved the revision already, and storage would read that very commit.
         is_pinned = getattr(revision, "_repo_id", None) in (None, where)
         name = getattr(revision, "resolved", revision) if is_pinned else revision
-        key = Revision(where, str(name or constants.DEFAULT_REVISION)), cache
-        if key not in self._commits:
-            self._commits[key] = self._commit(*key)
-        return self._commits[key]
-
-    def _commit(self, revision: Revision, cache: str | None) -> HubCommit:
-        """Listed by its record, else by the Hub, else by nobody."""
-        token, timeout = self._model_config.hf_token, self._settings.stall_timeout
-        cached = None
-        if commit := revision.cached():
-            recall_listing(cached := HubCommit(revision.repository, commit, cache, token), timeout)
-            if cached.listing and cached.is_listed_in_full and (revision.is_commit or is_known_down()):
-                return cached
-        ask = partial(HubCommit.ask_hub, revision.repository, revision.name, cache=cache, token=token)
-        with suppress(Exception):  # As for vLLM, the cache must then do.
-            return (
-                once(partial(ask, timeout), timeout)
-                if cached and is_known_down()
-                else patiently(ask, timeout)
-            )
-        if cached is None:
-            raise StorageUnreachable(
-                f"the commit of {revision.repository} is not known: pass it as --revision"
-            )
-        return cached
+        return self._listing.location(where, Revision(where, str(name or constants.DEFAULT_REVISION)), cache)
 
 
 def _is_on_modelscope(where: str) -> bool:

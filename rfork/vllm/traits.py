@@ -7,6 +7,7 @@ from vllm import distributed
 from vllm.config import CompilationMode, ModelConfig, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from rfork.engine.traits import as_fields
 from rfork.errors import ForkError, Reason
 from rfork.protocol.configs import as_json, config_field, without_origin
 from rfork.protocol.identity import digest_of
@@ -23,7 +24,6 @@ _DIFFER_ONLY_IN_FILES = {
     "instanttensor",
     "runai_streamer",
 }
-_LONGEST_TRAIT = 4096
 
 
 def is_draft(vllm_config: VllmConfig, model_config: ModelConfig) -> bool:
@@ -56,7 +56,7 @@ def config_traits(
         raise ForkError(
             Reason.UNSUPPORTED_VLLM, f"vLLM {versions.vllm_version()} differs: {error}"
         ) from error
-    return {name: _bounded(str(value)) for name, value in traits.items()}
+    return as_fields(traits)
 
 
 def surrounding_traits(vllm_config: VllmConfig) -> dict[str, str]:
@@ -82,11 +82,6 @@ def processing_traits(vllm_config: VllmConfig) -> dict[str, str]:
         "compilation_mode": CompilationMode(vllm_config.compilation_config.mode or 0).name,
         "compilation_options": options.processing_options(vllm_config),
     }
-
-
-def _bounded(text: str) -> str:
-    """Texts that differ still do, however late the difference comes."""
-    return text if len(text) <= _LONGEST_TRAIT else f"{text[:200]}... {digest_of(text)}"
 
 
 def _model_traits(model_config: ModelConfig) -> dict[str, object]:

@@ -4,9 +4,10 @@ import importlib
 import inspect
 import re
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rfork.errors import ForkError, Reason
+from rfork.util.signatures import find, follow, takes
 from rfork.vllm.patches import PATCHES, USES, WORKER, Feature, Patch, Row
 
 if TYPE_CHECKING:
@@ -57,51 +58,17 @@ def difference(row: Row, worker_class: type | None = None) -> str | None:
         return None
     name = f"{path} in {worker_class.__name__}" if worker_class and module == WORKER else f"{module}.{path}"
     try:
-        found = _follow(worker_class if module == WORKER else importlib.import_module(module), path)
+        found = follow(worker_class if module == WORKER else importlib.import_module(module), path)
     except Exception as error:  # noqa: BLE001 - importing a module runs its code
         return f"breaks {module} ({error})" if module.startswith("rfork.") else f"lacks {name} ({error})"
     if module.startswith("rfork.") and inspect.isabstract(found):
         return f"expects {path} to have {', '.join(sorted(found.__abstractmethods__))}"
-    if row.takes is not None and not _takes(found, row.takes, is_exact=isinstance(row, Patch)):
+    if row.takes is not None and not takes(found, row.takes, is_exact=isinstance(row, Patch)):
         return f"has changed the parameters of {name}, which were ({row.takes})"
     return None
-
-
-def _takes(function: Any, expected: str, *, is_exact: bool) -> bool:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        return False
-    for name in filter(None, expected.split(", ")):
-        # What another plugin's wrapper hides behind `*args` cannot be checked.
-        if name == "..." or (parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL):
-            return True
-        if (
-            not parameters
-            or parameters[0].kind is inspect.Parameter.KEYWORD_ONLY
-            or parameters.pop(0).name != name
-        ):
-            return False
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return not any(is_exact or p.default is p.empty for p in named)
 
 
 def bind_loader(model: "nn.Module", loader: "BaseModelLoader") -> None:
     """Bind a loader to a model. Since 0.35, vLLM calls the hooks of that loader."""
     if bind := find("vllm.model_executor.model_loader.base_loader", "bind_model_loader"):
         bind(model, loader)
-
-
-def find(module: str, path: str) -> Any:
-    """Return what this vLLM has at a dotted path in a module, or None."""
-    try:
-        return _follow(importlib.import_module(module), path)
-    except (ImportError, AttributeError):
-        return None
-
-
-def _follow(found: Any, path: str) -> Any:
-    for name in path.split("."):
-        # A dataclass field with a default factory is no attribute of its class.
-        found = getattr(found, "__dataclass_fields__", {}).get(name) or getattr(found, name)
-    return found

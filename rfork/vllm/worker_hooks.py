@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rfork.engine.agent import CompileCaches, WorkerAgent
 from rfork.engine.spares import dismiss_spares
 from rfork.errors import SettingsError
+from rfork.util import signatures
 from rfork.util.log import logger
 from rfork.vllm import LOAD_FORMAT, agents, patching, updates, versions
 from rfork.vllm.engine_hooks import SHUTDOWN_DRAIN_SECONDS
@@ -88,7 +89,10 @@ def _apply(patch: Patch, worker: object, agent: WorkerAgent) -> None:
     elif patch.when is When.AROUND_WORKER and not versions.difference(patch, type(worker)):
         context = patching.wrapper_of(patch, agent)
         # With updates, the model may have come through another loader, or from the group's target.
-        if patch.public_hook in agents.names_used_by(getattr(worker, name)) and not agent.updates.is_enabled:
+        if (
+            patch.public_hook in signatures.names_used_by(getattr(worker, name))
+            and not agent.updates.is_enabled
+        ):
             _wrap(worker, "load_model", functools.partial(_wrap_unless_hooked, worker, name, context))
         else:
             _wrap(worker, name, context)
@@ -100,7 +104,7 @@ def _wrap_unless_hooked(
 ) -> Iterator[None]:
     """vLLM finds the loader by the runner's model, and so misses it if the runner has wrapped the model."""
     yield
-    bound_to = versions.find("vllm.model_executor.model_loader.base_loader", "get_bound_model_loader")
+    bound_to = signatures.find("vllm.model_executor.model_loader.base_loader", "get_bound_model_loader")
     model = getattr(getattr(worker, "model_runner", None), "model", None)
     if not (bound_to and isinstance(bound_to(model), RforkModelLoader)):
         _wrap(worker, name, context)

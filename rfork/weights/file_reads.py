@@ -27,6 +27,7 @@ _OTHER_READERS = (
     "rfork.",
     "huggingface_hub.",
     "vllm.model_executor.model_loader.",
+    "sglang.srt.model_loader.",
 )
 _NOT_DATA = ("/proc/", "/sys/", "/dev/null", "/usr/lib/", "/usr/share/zoneinfo/", "/etc/ssl/")
 _LIBRARIES = ("site-packages", "dist-packages")

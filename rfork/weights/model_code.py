@@ -8,10 +8,12 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from torch import nn
 
 # Their versions, or the source files of their classes, are in the identity.
-_ENGINE_PACKAGES = {"vllm", "transformers", "torch", "numpy", "typing_extensions", "rfork"}
+_ENGINE_PACKAGES = {"vllm", "sglang", "transformers", "torch", "numpy", "typing_extensions", "rfork"}
 # Outside its models, vLLM reads compile caches and tuning tables, or what is covered by name: Dense modules,
 # heads made from tokens and encoder scales.
-_ENGINE_MODELS = re.compile(r"vllm\.(model_executor\.)?models\.(?!(adapters|registry)$)")
+_ENGINE_MODELS = re.compile(
+    r"vllm\.(model_executor\.)?models\.(?!(adapters|registry)$)|sglang\.srt\.models\."
+)
 _HELPERS = ("quant_method", "scheme", "impl")
 
 

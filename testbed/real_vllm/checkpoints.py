@@ -164,6 +164,15 @@ def mla(folder, seed=0):
     return write(folder, config, _random(_decoder(layers), seed, torch.bfloat16))
 
 
+def mla_with_yarn(folder, seed=0):
+    """On a CPU, SGLang has no other rotary embedding for DeepSeek."""
+    config = json.loads((mla(folder, seed) / "config.json").read_text())
+    config |= {"moe_layer_freq": 1, "scoring_func": "softmax", "topk_method": "greedy"}
+    config["rope_scaling"] = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def eagle(folder, seed=100):
     """An EAGLE draft for `llama`. It stores no embedding or head, so vLLM swaps in the target's."""
     shapes = {f"layers.0.{name}": shape for name, shape in (_attention() | _mlp()).items()}

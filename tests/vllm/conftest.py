@@ -3,14 +3,12 @@
 import contextlib
 import functools
 import json
-import tempfile
 from pathlib import Path
 
 import pytest
 from huggingface_hub import list_repo_tree, model_info
 from huggingface_hub.errors import HfHubHTTPError
 
-from testbed.real_vllm import checkpoints
 from testbed.real_vllm.forks import Forks
 from testbed.real_vllm.instances import Instance
 from testbed.real_vllm.official_wheel import OfficialInstance
@@ -28,17 +26,6 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    """`checkpoint("llama", seed=1)`: a folder from that generator. Shared: copy it to change it."""
-
-    @functools.cache
-    def generate(kind, **options):
-        return getattr(checkpoints, kind)(tmp_path_factory.mktemp(kind), **options)
-
-    return generate
-
-
-@pytest.fixture(scope="session")
 def public_model():
     """`public_model(name)` gives the name, or skips where the hub cannot serve that model, as a mirror may not."""
 
@@ -50,31 +37,6 @@ def public_model():
         return name
 
     return check
-
-
-@pytest.fixture
-def host_tmpdir():
-    """The TMPDIR of all that one test starts, so they find each other and no one else's instances."""
-    # Not under tmp_path, which is too long for a socket's name.
-    with tempfile.TemporaryDirectory(prefix="host-") as folder:
-        yield Path(folder)
-
-
-@pytest.fixture
-def _launch(host_tmpdir):
-    def finish(process):
-        process.close()
-        # pytest shows this only for a test that failed.
-        print(f"--- output of vLLM (pid {process.pid}) ---\n{process.output}")
-
-    with contextlib.ExitStack() as stack:
-
-        def launch(kind, model, *, env=None, **options):
-            process = kind(model, env={"TMPDIR": host_tmpdir} | (env or {}), **options)
-            stack.callback(finish, process)
-            return process
-
-        yield launch
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_json_object,
         default={},
         metavar="JSON",
-        help="check the settings that vLLM is given; they win over the flags",
+        help="check the settings that the engine is given; they win over the flags",
     )
     parser.add_argument("--no-transfers", action="store_true", help="skip the trial transfers")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Whether vLLM would find the loader, and fork with it. Only an untested vLLM is imported, which takes seconds."""
+"""Whether the engine would find the loader, and fork with it. Only an untested vLLM is imported."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rfork.cli.doctor.finding import Finding, Level, fails_if
 from rfork.errors import printable
+from rfork.sglang.versions import TESTED_VERSION as TESTED_SGLANG
 from rfork.vllm.patches import Feature
 from rfork.vllm.versions import TESTED_RANGE, TESTED_VERSIONS
 
@@ -26,8 +27,12 @@ def _installed_version(distribution: str) -> str | None:
 
 
 def check() -> Iterator[Finding]:
-    """Return the findings about the installed vLLM and rfork's entry point."""
-    vllm = _installed_version("vllm")
+    """Return the findings about the installed engines and rfork's entry points."""
+    vllm, sglang = _installed_version("vllm"), _installed_version("sglang")
+    if sglang:
+        yield from _check_sglang(sglang)
+        if vllm is None:
+            return
     if vllm is None:
         yield Finding(Level.NOTE, "vLLM", f"not installed for {sys.executable}; only the loader needs it")
     elif ".".join(vllm.split(".")[:2]) in TESTED_VERSIONS:
@@ -35,6 +40,25 @@ def check() -> Iterator[Finding]:
     else:
         yield from _check_untested(vllm)
     yield _check_entry_point(fails_if(vllm is not None))
+
+
+def _check_sglang(release: str) -> Iterator[Finding]:
+    if release.partition("+")[0] == TESTED_SGLANG:
+        yield Finding(Level.OK, "SGLang", release)
+    else:
+        text = (
+            f"{release} is untested: a replica checks it when it starts, and reads storage if it has changed"
+        )
+        yield Finding(Level.NOTE, "SGLang", text, f"Use SGLang {TESTED_SGLANG}.")
+    allowed = os.environ.get("SGLANG_PLUGINS")
+    if not entry_points(group="sglang.srt.plugins", name="rfork"):
+        remedy = "Install rfork with pip into SGLang's environment: PYTHONPATH alone is not enough."
+        yield Finding(Level.FAIL, "plugin", "rfork has no entry point in sglang.srt.plugins", remedy)
+    elif allowed and "rfork" not in map(str.strip, allowed.split(",")):
+        text = f"SGLANG_PLUGINS={allowed!r} hides rfork from SGLang"
+        yield Finding(Level.FAIL, "plugin", text, "Unset SGLANG_PLUGINS, or add rfork to it.")
+    else:
+        yield Finding(Level.OK, "plugin", f"rfork {_installed_version('rfork')} is registered with SGLang")
 
 
 def _check_untested(release: str) -> Iterator[Finding]:

@@ -75,6 +75,7 @@ class Seeder:
         self.draining = False
         self.mirror = False
         self.takes_models = False
+        self.no_updates: str | None = None
         self._replica: Callable[[], ReplicaState | None] = lambda: None
         self.drain_secret = uuid.uuid4().hex
         self.ready_when: Callable[[], bool] = lambda: any(p.complete for p in self.offered())
@@ -162,6 +163,7 @@ class Seeder:
             host=socket.gethostname(),
             loads=[journal.progress() for journal in self.loads[:MAX_LOADS]],
             replica=self._replica(),
+            no_updates=self.no_updates,
         )
 
     def set_intent(self, key: str, intent: Intent | None) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rfork.engine.timeline import StartTimeline, process_started_at
 from rfork.report.timeline import Saving
+from rfork.util import signatures
 from rfork.vllm import versions
 from rfork.vllm.patches import USES, Feature
 from rfork.vllm.start.front_end import stages_so_far
@@ -55,5 +56,5 @@ class VllmTimeline(StartTimeline):
 
 def _counts() -> Counter[str]:
     """vLLM's, of all that this process has compiled, loaded and captured."""
-    counter = versions.find("vllm.compilation.counter", "compilation_counter")
+    counter = signatures.find("vllm.compilation.counter", "compilation_counter")
     return Counter(vars(counter) if counter else {})

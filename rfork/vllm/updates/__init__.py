@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from rfork.vllm import LOAD_FORMAT, versions
+from rfork.util import signatures
+from rfork.vllm import LOAD_FORMAT
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -19,7 +20,7 @@ _HALVES = (
 def register_backend() -> None:
     """Name both halves to vLLM, which imports each when it is chosen."""
     for factory_name, module, name in _HALVES:
-        if (factory := versions.find(_FACTORIES, factory_name)) and BACKEND not in factory._registry:
+        if (factory := signatures.find(_FACTORIES, factory_name)) and BACKEND not in factory._registry:
             factory.register_engine(BACKEND, module, name)
 
 

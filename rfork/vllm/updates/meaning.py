@@ -18,7 +18,7 @@ from rfork.protocol.configs import as_json, without_origin
 from rfork.protocol.identity import digest_of
 from rfork.settings import Settings
 from rfork.updates.compatibility import CHAT_TEMPLATE, GENERATION_CONFIG, OPTIONAL, PROCESSOR, TOKENIZER
-from rfork.vllm import versions
+from rfork.util import signatures
 
 _TOKENIZER_FILES = re.compile(
     r"tokenizer[^/]*|(special_tokens_map|added_tokens|tekken|vocab)\.json|(vocab|merges)\.txt|[^/]*\.(model|tiktoken)"
@@ -89,7 +89,7 @@ def of_small_files(
 
 def _dtype_of(config: dict[str, Any], running: ModelConfig) -> object:
     """With `--dtype auto`, it is the checkpoint's. Nothing says whether that was given, so it is assumed if it fits."""
-    resolve = versions.find("vllm.config.model", "_resolve_auto_dtype")
+    resolve = signatures.find("vllm.config.model", "_resolve_auto_dtype")
 
     def automatic(level: dict[str, Any]) -> object:
         name = str(level.get("dtype") or (level.get("text_config") or {}).get("dtype") or "float32")

@@ -1,4 +1,4 @@
-"""A vLLM model's state at one moment, in a form that keeps none of its tensors alive."""
+"""A model's state at one moment, in a form that keeps none of its tensors alive."""
 
 from torch import Tensor, nn
 
@@ -15,6 +15,11 @@ NOT_THE_MODEL = (
     "vllm.transformers_utils",
     "vllm.tokenizers",
     "vllm.multimodal",
+    "sglang.srt.configs",
+    "sglang.srt.distributed",
+    "sglang.srt.platforms",
+    "sglang.srt.runtime_context",
+    "sglang.srt.server_args",
     "transformers",
     "tokenizers",
     "triton",
