@@ -5,11 +5,12 @@ PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 # Most tests wait on other processes, so even two cores run several files at a time.
 JOBS ?= 3
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+VERSION = $(shell grep -oP '^version = "\K[^"]+' pyproject.toml)
 NEWEST_VLLM = $(shell grep -oP '^vllm==\K\d+\.\d+' rfork/vllm/releases.txt | tail -1)
 
 .PHONY: setup setup-official-vllm setup-sglang test test-full test-quick test-newest-torch test-gpu bench-gpu lint demo
-.PHONY: setup-kubernetes test-chart kustomize
-.PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-updates sweep-updates chaos soak
+.PHONY: setup-kubernetes setup-docs test-chart test-newest-vllm kustomize docs version
+.PHONY: bench bench-swarm bench-planner bench-seed bench-shared bench-sglang bench-updates sweep-updates chaos soak
 # Side by side, the benchmarks would measure each other.
 .NOTPARALLEL:
 
@@ -21,6 +22,9 @@ setup-official-vllm:
 
 setup-sglang:
 	@scripts/setup.sh --sglang
+
+setup-docs:
+	@scripts/setup.sh --docs
 
 setup-kubernetes: setup
 	@scripts/kubernetes-tools.sh
@@ -39,6 +43,9 @@ test-newest-torch: setup-official-vllm
 	scripts/newest-torch.sh $(PYTEST) tests/unit/weights tests/integration/kernels/test_inductor.py \
 		tests/vllm/test_releases.py tests/vllm/cuda/test_forks.py -k "not vllm or $(NEWEST_VLLM)"
 
+test-newest-vllm: setup
+	scripts/newest-vllm.sh
+
 test-chart: setup-official-vllm setup-kubernetes
 	$(BIN)/python -m pytest tests/project/kubernetes
 
@@ -51,7 +58,16 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: setup-docs
+	.venv/docs/bin/mkdocs build --strict
+
+version:
+	@echo $(VERSION)
+
+# Writes the files that follow from the chart, and from the version in pyproject.toml.
 kustomize: setup-kubernetes
+	sed -i -E 's/^(version|appVersion): .*/\1: "$(VERSION)"/' charts/rfork/Chart.yaml
+	sed -i -E 's/newTag: .*/newTag: $(VERSION)/' examples/kubernetes/kustomization.yaml
 	PATH="$(CURDIR)/.venv/kubernetes/bin:$$PATH" examples/kubernetes/render.sh
 
 demo: setup
@@ -84,6 +100,9 @@ bench-seed: setup
 bench-shared: setup
 	$(BIN)/python -m benchmarks.shared
 	$(BIN)/python -m benchmarks.storage
+
+bench-sglang: setup-sglang
+	$(BIN)/python -m benchmarks.sglang_load
 
 bench-updates: setup
 	$(BIN)/python -m benchmarks.updates

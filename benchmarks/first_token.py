@@ -21,11 +21,11 @@ from testbed.planner.processes import running_planner
 from testbed.processes import eventually
 from testbed.warm_seed.processes import running_seed
 
-FRESH, RESTARTED = "default loader, fresh pod", "default loader, restart on its own caches"
-FIRST, FORKED = "rfork, first replica", "rfork, forked replica on a fresh pod"
-WARM = "rfork, restart on its own caches"
-WOKEN = "rfork, woken from a level-2 sleep"
-WOKEN_IN_PLACE = "the same, with all weights in parameters"
+FRESH, RESTARTED = "vLLM's default loader, new pod", "vLLM's default loader, restart with warm caches"
+FIRST, FORKED = "rfork, first replica", "rfork, new pod beside a running replica"
+WARM = "rfork, restart with warm caches"
+WOKEN = "rfork, woken with only its embeddings wiped"
+WOKEN_IN_PLACE = "rfork, woken from a level-2 sleep"
 
 SOONER_THAN_FRESH, WITHIN_A_RESTART, WAKES_SOONER = 6, 1.1, 30
 BURST = 3
@@ -77,7 +77,7 @@ class Starts:
             waking = wakes.waking[wakes.seconds.index(seconds)]
             return {"weights": waking, "request": seconds - waking}
         if not self.reports[row]:
-            return {"not divided": seconds}
+            return {"all stages": seconds}
         timeline = self.reports[row][self.seconds[row].index(seconds)].timeline
         return timeline.stages | {"request": max(seconds - timeline.seconds, 0)}
 
@@ -114,7 +114,7 @@ def time_starts(model, arguments):
     print()
     rows = list(starts.seconds)
     print_table(
-        [arguments.model, "to the first token, s: median (range)", "times the forked replica's"],
+        [arguments.model, "to the first token, s: median (range)", "relative to a forked replica"],
         [
             [
                 r,
@@ -138,7 +138,9 @@ def time_starts(model, arguments):
         for row in starts.wakes:
             sooner = starts.median(FRESH) / starts.median(row)
             print(f"{row}: {sooner:.0f} times as soon: {verdict(sooner >= WAKES_SOONER)}")
-        plot_first_token({row: starts.stages(row) for row in rows}, arguments.model, arguments.plot)
+        plot_first_token(
+            {row: starts.stages(row) for row in rows if row != WOKEN}, arguments.model, arguments.plot
+        )
     later = starts.median(FORKED) / min(starts.median(row) for row in (RESTARTED, WARM) if row in rows)
     print(f"{later:.2f} times the faster restart: {verdict(later <= WITHIN_A_RESTART)}")
     if arguments.in_parameters:

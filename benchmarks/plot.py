@@ -1,7 +1,7 @@
 """The manual's plots."""
 
 _STAGE_COLOURS = {
-    "not divided": "#b8b8b8",
+    "all stages": "#b8b8b8",
     "imports": "#4c78a8",
     "config": "#9ecae9",
     "device": "#79706e",
@@ -41,7 +41,7 @@ def plot_first_token(starts, model, path):
     axes.bar_label(bars, [f"{end:.{int(end < 10)}f} s" for end in ends], padding=4)
     axes.set(
         title=model,
-        xlabel="seconds from `vllm serve` or `wake_up` to the first token",
+        xlabel="seconds to the first token, on two CPU cores",
         xlim=(0, max(ends) * 1.1),
     )
     axes.invert_yaxis()

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Puts what the Helm chart's tests run into .venv/kubernetes/bin: helm, helm3, kubectl, kube-apiserver and etcd
-# from conda-forge, and promtool from this system's Debian or Ubuntu release. It needs no root, and starts nothing.
+# Puts what the Helm chart's tests run into .venv/kubernetes/bin: helm, helm3, kubectl, kube-apiserver, etcd
+# and actionlint from conda-forge, and promtool from this system's Debian or Ubuntu release. It needs no root, and starts nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 prefix=$PWD/.venv/kubernetes

@@ -1,7 +1,9 @@
-# One release serves one model. See docs/deploying.md, and examples/ here.
+# One release serves one model. See docs/reference/kubernetes.md, and examples/ here.
 
-# Required: a hub id, an object store's URL, or a folder in `volumes`.
+# A Hub id, an object store's URL, or a directory in `volumes`. Replicas need it, and so does a warm seed's checkpoint.
 model: ""
+# The name that clients ask for. By default it is `model`. Set it, so that clients notice no change of `model`.
+servedName: ""
 # The hub's branch, tag or commit.
 revision: ""
 
@@ -28,8 +30,8 @@ huggingFace:
   existingSecret: ""
   key: HF_TOKEN
 
-# These six are for replicas and warm seeds alike.
-# Keys of docs/settings.md, such as {max_rate: 10Gbit}. The chart sets addresses, ports and secrets itself.
+# These seven are for replicas and warm seeds alike.
+# Keys of docs/reference/settings.md, such as {max_rate: 10Gbit}. The chart sets addresses, ports and secrets itself.
 settings: {}
 # NAME: text, or NAME: {secretKeyRef: {name: ..., key: ...}}.
 env: {}
@@ -37,8 +39,12 @@ envFrom: []
 volumes: []
 volumeMounts: []
 serviceAccountName: ""
+# As a pod's spec takes them. They can mount `volumes`, for example to copy the model's small files there.
+initContainers: []
 
 replicas:
+  # Turn it off where another platform runs the replicas: see docs/reference/platforms.md.
+  enabled: true
   # Ignored with `autoscaling`.
   count: 2
   # Their product is the number of ranks in a replica, each on a GPU.
@@ -77,7 +83,7 @@ warmSeed:
   checkpoint: true
   # Also copy what the replicas offer.
   mirror: false
-  # More for `rfork-seed`, such as [--max-memory=20GiB].
+  # More for `rfork-seed`, such as [--max-memory=20GiB]. With --cache-dir=DIR on a volume, its caches outlast it.
   args: []
   # A whole reference, to use another image than the replicas'.
   image: ""
@@ -94,6 +100,8 @@ warmSeed:
 # Without it, pods find each other through DNS alone, and several may read storage at once.
 planner:
   enabled: true
+  # With `enabled: false`, a planner that runs elsewhere, as HOST:PORT. It needs `existingSecret`, with its token.
+  address: ""
   count: 2
   image: ""
   # A Secret whose key `url` is a redis:// or rediss:// URL, to use in place of the chart's Valkey.
@@ -125,6 +133,8 @@ networkPolicy:
   enabled: true
   # Who may call vLLM, as the `from` of a NetworkPolicy. Empty is everyone.
   apiFrom: []
+  # Further pods that may reach the planner and read from the seeds, such as another platform's or another release's.
+  peersFrom: []
   # Who may scrape metrics.
   monitoringFrom:
     - namespaceSelector:

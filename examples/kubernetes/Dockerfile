@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f examples/kubernetes/Dockerfile -t REGISTRY/rfork:0.1.0 .
+# From the repository's root: docker build -f examples/kubernetes/Dockerfile -t REGISTRY/rfork:$(make -s version) .
 ARG BASE=vllm/vllm-openai:v0.36.0
 FROM ${BASE}
 

@@ -1,4 +1,4 @@
-# See docs/deploying.md. Write secrets.env first, then: kubectl apply -k examples/kubernetes
+# See docs/reference/kubernetes.md. Write secrets.env first, then: kubectl apply -k examples/kubernetes
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: rfork
@@ -16,7 +16,7 @@ components:
 images:
   - name: rfork # Built from the Dockerfile here.
     newName: registry.example.com/rfork
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 secretGenerator:
   - name: rfork

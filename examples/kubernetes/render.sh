@@ -13,7 +13,7 @@ render() {
         --set model=MODEL,image.repository=rfork,replicas.tensorParallel=2,warmSeed.enabled=true \
         --set 'envFrom[0].configMapRef.name=rfork' --set "${3:-planner.enabled=false}" |
         sed -E -e '/^$|^# Source:|^  namespace:|managed-by: Helm/d' \
-            -e 's/"MODEL"/$(MODEL)/; s/"rfork:.*"/rfork/' \
+            -e 's/"MODEL"/$(MODEL)/; s/=MODEL"/=$(MODEL)"/; s/"rfork:.*"/rfork/' \
             -e '/items: \[\{key: cache-key/d' \
             -e 's/"RFORK_CACHE_KEY_FILE".*/RFORK_CACHE_KEY, valueFrom: {secretKeyRef: {name: rfork, key: cache-key, optional: true}}}/' \
             -e 's/^  name: "rfork-replica"/  name: replicas/; s/^  name: "rfork-inference"/  name: inference/' >>"$folder/$2"

@@ -80,6 +80,7 @@ spec:
             - vllm
             - serve
             - $(MODEL)
+            - "--served-model-name=$(MODEL)"
             - --load-format=rfork
             - --tensor-parallel-size=2
             - --pipeline-parallel-size=1

@@ -11,6 +11,8 @@ from testbed.kubernetes.tools import run
 CHART = ROOT / "charts/rfork"
 REQUIRED = {"model": "Qwen/Qwen3-8B", "image": {"repository": "registry.example.com:5000/rfork"}}
 EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(CHART.glob("examples/*.yaml"))}
+SERVICES_ONLY = EXAMPLES.pop("services-only")
+"""It has no replica, so it is none of the variants, and combines with no example."""
 
 
 def merged(*layers):
@@ -46,6 +48,7 @@ _EVERY_OTHER_VALUE = {
     "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
     "volumeMounts": [{"name": "models", "mountPath": "/models"}],
     "serviceAccountName": "reader",
+    "initContainers": [{"name": "fetch", "image": "fetch:1"}],
     "replicas": {
         "dataParallel": 2,
         "nodes": 4,

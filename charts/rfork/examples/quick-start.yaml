@@ -1,4 +1,4 @@
-# What shortens a start beyond rfork's own work: see "What is left of a start" in docs/caches.md.
+# What shortens a start beyond rfork's own work: see "What is left of a start" in docs/reference/caches.md.
 env:
   VLLM_ENABLE_STARTUP_PLAN: "1" # A peer's plan spares the memory profiling.
 replicas:

@@ -60,3 +60,13 @@ matchExpressions:
 {{ omit $metadata "labels" | toYaml }}
 labels: {{- include "rfork.union" (list "label" $metadata.labels .Values.monitoring.labels) | nindent 2 }}
 {{- end }}
+
+{{/* Empty unless the chart runs the replicas. With `--reuse-values`, an earlier release's values lack the key. */}}
+{{- define "rfork.hasReplicas" -}}
+{{- if dig "enabled" true .Values.replicas }}true{{ end }}
+{{- end }}
+
+{{/* Empty unless `replicas.args` gives the served name. */}}
+{{- define "rfork.argsNameTheModel" -}}
+{{- range .Values.replicas.args }}{{ if regexMatch "^--served[-_]model[-_]name" . }}true{{ end }}{{ end }}
+{{- end }}

@@ -21,6 +21,9 @@ spec:
         {{- with $values.revision }}
         - {{ include "rfork.literal" (print "--revision=" .) }}
         {{- end }}
+        {{- if not (include "rfork.argsNameTheModel" $root) }}
+        - {{ include "rfork.literal" (print "--served-model-name=" ($values.servedName | default $values.model)) }}
+        {{- end }}
         - --load-format=rfork
         - --tensor-parallel-size={{ int $replicas.tensorParallel }}
         - --pipeline-parallel-size={{ int $replicas.pipelineParallel }}

@@ -43,6 +43,7 @@ volumeMounts:
 {{- end }}
 {{- /* RFORK_SEEDS stays, so that replicas still fork while the planner is down. */}}
 {{- if $values.planner.enabled }}{{ $_ := set $env "RFORK_PLANNER" (printf "%s-planner:1223" $name) }}{{ end }}
+{{- with $values.planner.address }}{{ $_ := set $env "RFORK_PLANNER" . }}{{ end }}
 {{- with $values.huggingFace }}
   {{- if or .token .existingSecret }}
     {{- $secret := .existingSecret | default (printf "%s-hugging-face" $name) }}
@@ -71,6 +72,9 @@ volumeMounts:
 {{- define "rfork.seedVolumes" -}}
 {{- with .Values.serviceAccountName -}}
 serviceAccountName: {{ quote . }}
+{{ end -}}
+{{- with .Values.initContainers -}}
+initContainers: {{- toYaml . | nindent 2 }}
 {{ end -}}
 volumes:
   - name: rfork-secrets

@@ -1,7 +1,8 @@
 {{- /* What values.schema.json cannot say, or cannot say with a remedy. It renders nothing. */}}
 {{- $replicas := .Values.replicas }}
 
-{{- if not .Values.model }}
+{{- $hasReplicas := include "rfork.hasReplicas" . }}
+{{- if and (not .Values.model) (or $hasReplicas (and .Values.warmSeed.enabled .Values.warmSeed.checkpoint)) }}
   {{- fail "set `model` to a hub id, an object store's URL or a folder" }}
 {{- end }}
 {{- if and .Values.revision (or (hasPrefix "/" .Values.model) (contains "://" .Values.model)) }}
@@ -13,6 +14,18 @@
 {{- /* LeaderWorkerSet adds up to 17 characters to NAME-replica, in a label of at most 63. */}}
 {{- if not (regexMatch "^[a-z]([-a-z0-9]{0,36}[a-z0-9])?$" (include "rfork.name" .)) }}
   {{- fail (printf "%q cannot start a Service's name: set `fullnameOverride` to at most 38 lower-case letters, digits and dashes, starting with a letter" (include "rfork.name" .)) }}
+{{- end }}
+{{- if and .Values.servedName (include "rfork.argsNameTheModel" .) }}
+  {{- fail "set `servedName` or --served-model-name in `replicas.args`, not both" }}
+{{- end }}
+{{- if and .Values.autoscaling.enabled (not $hasReplicas) }}
+  {{- fail "`autoscaling` scales the chart's own replicas: turn it off, or `replicas.enabled` on" }}
+{{- end }}
+{{- if and .Values.planner.address .Values.planner.enabled }}
+  {{- fail "`planner.address` names a planner that runs elsewhere: set `planner.enabled` to false" }}
+{{- end }}
+{{- if and .Values.planner.address (not .Values.existingSecret) }}
+  {{- fail "the planner at `planner.address` would refuse a new token: name the Secret that has its token as `existingSecret`" }}
 {{- end }}
 {{- if and .Values.huggingFace.token .Values.huggingFace.existingSecret }}
   {{- fail "set `huggingFace.token` or `huggingFace.existingSecret`, not both" }}

@@ -75,6 +75,9 @@ spec:
   ingress:
     - from:
         - podSelector: {{- include "rfork.seedSelector" . | nindent 12 }}
+        {{- with .Values.networkPolicy.peersFrom }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
         {{- with .Values.networkPolicy.monitoringFrom }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

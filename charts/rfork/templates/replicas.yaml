@@ -1,3 +1,4 @@
+{{- if include "rfork.hasReplicas" . }}
 {{- $name := include "rfork.name" . }}
 {{- $replicas := .Values.replicas }}
 {{- $multiNode := gt (int $replicas.nodes) 1 }}
@@ -64,3 +65,4 @@ spec:
 {{- /* Evicting any pod restarts its whole group, and the unready leader then uses up the budget. */}}
 {{- include "rfork.disruptionBudget" (dict "root" . "suffix" "-replica" "budget" $replicas.disruptionBudget
   "selector" (include "rfork.replicaSelector" .)) }}
+{{- end }}

@@ -22,6 +22,9 @@ spec:
   ingress:
     - from:
         - podSelector: {{- include "rfork.seedSelector" . | nindent 12 }}
+        {{- with .Values.networkPolicy.peersFrom }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       ports:
         # Rank r takes 7700 + 2r for HTTP, and the next port for stream.
         - {port: 7700, endPort: 7999}

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from rfork import Settings
-from testbed import ROOT
+from testbed import ROOT, VERSION
 from testbed.kubernetes.chart import Manifests
 from testbed.kubernetes.pods import Pod, secrets_of
 from testbed.kubernetes.tools import MARKS, run
@@ -51,7 +51,10 @@ def test_a_replica_gets_the_model_the_image_and_the_secrets(
         assert (settings.security.token, settings.cache_key) == ("a", cache_key)
     assert settings.planner == ("http://rfork-planner:1223" if components else None)
     assert len(manifests.pods) == (4 if components else 1)
-    assert pod.command[2] == "Qwen/Qwen3-8B" and pod.container["image"] == "registry.example.com/rfork:0.1.0"
+    assert (
+        pod.command[2] == "Qwen/Qwen3-8B"
+        and pod.container["image"] == "registry.example.com/rfork:" + VERSION
+    )
     assert pod.container["envFrom"] == [{"configMapRef": {"name": variables["metadata"]["name"]}}]
 
 
