@@ -35,6 +35,7 @@ class Seed:
         self.url = node.seeder.url if node.seeder and serving else None
         """None if `load` was told not to serve, or could not."""
         self.key = key
+        """The `seed_key` of RFork's routes."""
         self.report = report
         """How `load` got the weights. None after `serve`."""
         self._node = node
@@ -82,6 +83,8 @@ def fork(
 ) -> Report:
     """Fill a module in place from the memory of peers, and return the report of that load.
 
+    It waits for a peer that is reading storage, and does not relay.
+
     Args:
         module: The module to fill. It must have the same tensors as the seed's.
         name: Your name for these weights. Peers exchange weights only under the same name.
@@ -91,7 +94,7 @@ def fork(
         **settings: Any of rfork's settings. They take precedence over the `RFORK_*` variables.
 
     Raises:
-        ForkError: No peer supplied the weights. The module's values are then undefined.
+        ForkError: No peer supplied the weights. The module's values are then undefined, but nothing writes to it.
         SettingsError: An argument or a setting is invalid.
     """
     config, identity = _configure(name, settings)
@@ -114,6 +117,8 @@ def load(
     **settings: Any,
 ) -> Seed:
     """Fill a module from peers or else from storage, and offer it until the returned seed is closed.
+
+    It relays while it loads, and takes part in the election of a storage reader.
 
     Args:
         module: The module to fill.

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from testbed import ROOT
 from testbed.processes import free_port
+from testbed.real_sglang import servers as real_sglang
 from testbed.real_vllm.options import DEFAULTS
 from testbed.real_vllm.processes import VllmProcess, environment
 from testbed.real_vllm.servers import flags_of
@@ -53,7 +54,7 @@ def steps_of(page):
 
 
 class Shell(VllmProcess):
-    """A new user's, in an empty folder. `vllm` gets the flags that a small CPU needs, and each port is a free one."""
+    """A new user's, in an empty directory. The engines get the flags for a small CPU, and each port is a free one."""
 
     def __init__(self, steps, *, python=sys.executable, model=None, compiles=True, env=None):
         super().__init__(env)
@@ -62,8 +63,14 @@ class Shell(VllmProcess):
         (home / "charts").symlink_to(ROOT / "charts")
         flags = shlex.join(flags_of(DEFAULTS | {"enforce_eager": not compiles, "host": "127.0.0.1"}))
         vllm = shlex.join([str(python), str(Path(sys.executable).with_name("vllm"))])
-        (home / "bin/vllm").write_text(f'#!/bin/sh\nexec {vllm} "$@" {flags}\n')
-        (home / "bin/vllm").chmod(0o755)
+        sglang_variables = [f"{name}={value}" for name, value in real_sglang.ENVIRONMENT.items()]
+        sglang = shlex.join(["env", *sglang_variables, str(python), str(real_sglang.SGLANG / "bin/sglang")])
+        for name, command in {
+            "vllm": f'{vllm} "$@" {flags}',
+            "sglang": f'{sglang} "$@" {shlex.join(flags_of(real_sglang.DEFAULTS))}',
+        }.items():
+            (home / "bin" / name).write_text(f"#!/bin/sh\nexec {command}\n")
+            (home / "bin" / name).chmod(0o755)
         script = "".join(f'{self._adapted(step.command, model)}\necho "{_END} $?"\n' for step in steps)
         variables = environment(self._env) | {
             "HOME": str(home),

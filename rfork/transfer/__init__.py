@@ -1,4 +1,4 @@
-"""Transfer agents: one interface over Mooncake, NIXL and `stream`. See docs/transfer-agents.md."""
+"""Transfer agents: one interface over Mooncake, NIXL and `stream`. See docs/reference/transfer-agents.md."""
 
 from rfork.payload.regions import RegionExtractor, RegionGroup
 from rfork.transfer.backends import create_agent, is_installed

@@ -34,14 +34,18 @@ class UpdateResult:
     """`current`: it ran these tensors already. `planned`: a dry run found nothing against it. `skipped`: the
     command was not aimed at it, or its engine takes no updates."""
     reason: str | None = None
+    """The reason code, if it failed or was skipped."""
     detail: str = ""
     total_bytes: int = 0
+    """The size of the version."""
     peer_bytes: int = 0
+    """What the replica's first host took from peers."""
     storage_bytes: int = 0
+    """What it read from storage."""
     drain_seconds: float = 0
-    """For which new requests waited while those that were running ended."""
+    """How long new requests waited while those that were running ended."""
     pause_seconds: float = 0
-    """For which nothing was generated."""
+    """How long nothing was generated."""
     streamed: bool = False
     """The version did not fit into host memory, and was read during the pause."""
     served_name: str | None = None

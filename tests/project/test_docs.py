@@ -4,10 +4,11 @@ import re
 
 import pytest
 
+import rfork
 from rfork import Settings
 from testbed import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def anchors(page):
@@ -22,11 +23,20 @@ def test_every_link_leads_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text(), re.MULTILINE)
-    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+def test_the_readme_leads_to_every_guide_and_reference_page():
+    listed = {ROOT / path for path in re.findall(r"\]\((docs/.*?\.md)", (ROOT / "README.md").read_text())}
+    assert {*ROOT.glob("docs/guides/*.md"), *ROOT.glob("docs/reference/*.md")} <= listed
+
+
+def test_the_python_apis_page_is_made_from_every_public_function():
+    shown = re.findall(r"^::: \S+\.(\w+)", (ROOT / "docs/reference/python-api.md").read_text(), re.MULTILINE)
+    assert set(rfork.__all__) - set(shown) == {
+        "Reason",
+        "Report",
+        "Settings",
+    }  # Each of those has its own page.
 
 
 def test_every_setting_is_described():
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/reference/settings.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(Settings.model_fields)

@@ -3,18 +3,16 @@ import re
 from rfork import Reason, Report
 from testbed import ROOT
 
-MANUAL = ROOT / "docs/troubleshooting.md"
 
-
-def first_column(heading):
-    section = MANUAL.read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+def first_column(page, heading):
+    section = (ROOT / "docs/reference" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     return {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}
 
 
 def test_the_manual_has_every_reason_code():
-    assert first_column("Reason codes") == {reason.value for reason in Reason}
+    assert first_column("troubleshooting.md", "Reason codes") == {reason.value for reason in Reason}
 
 
 def test_the_manual_has_every_field_of_a_report():
-    assert first_column("The report") == set(Report.model_fields)
+    assert first_column("report.md", "The report") == set(Report.model_fields)

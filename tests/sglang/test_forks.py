@@ -9,15 +9,7 @@ import pytest
 from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.processes import eventually
 from testbed.real_sglang import int4_kernels
-from testbed.real_sglang.servers import Server
-from testbed.real_vllm.forks import Forks, assert_forked, assert_read_storage
-
-
-def test_two_servers_that_are_started_as_users_do_fork(checkpoint, _launch, expected, tmp_path):
-    forks, model = Forks(lambda *a, **k: _launch(Server, *a, **k), tmp_path), checkpoint("llama")
-    servers = [forks(model), forks(model)]
-    assert sorted(server.reports()[0]["source"] for server in servers) == ["peer", "storage"]
-    assert [server.answers() for server in servers] == [expected(model)] * 2
+from testbed.real_vllm.forks import assert_forked, assert_read_storage
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ CASES = [
     pytest.param("warm-cluster", git_url_of, True, id="warm-cluster, from a git URL"),
     pytest.param("rollout", None, False, id="rollout"),
     pytest.param("sleeping-pool", None, False, id="sleeping-pool"),
+    pytest.param("sglang-replicas", None, False, id="sglang-replicas"),
     pytest.param("gpu-cluster", None, False, id="gpu-cluster", marks=MARKS),
 ]
 

@@ -26,7 +26,7 @@ def _json(body: str | bytes) -> Response:
 
 
 def create_app(seeder: Seeder) -> FastAPI:
-    """Return the routes that docs/protocol.md describes."""
+    """Return the routes that docs/internals/protocol.md describes."""
     app = FastAPI(openapi_url=None)
     app.add_middleware(TokenGuard, security=seeder.settings.security, open_routes=("/healthz", "/readyz"))
     add_ascend_routes(app, seeder.offered, seeder.admissions)

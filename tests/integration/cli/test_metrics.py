@@ -113,7 +113,7 @@ def test_the_dashboard_and_the_manual_name_what_is_exposed(keep):
         in_legend = re.findall(r"{{(\w+)}}", query["legendFormat"])
         assert {*grouped, *matched, *in_legend} <= set().union(*map(exposed.get, names)), query
 
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     assert set(re.findall(r"\brfork_[a-z_]*[a-z]\b", manual)) <= exposed.keys()
     tabled = set(re.findall(r"^\| `(rfork_\w+)`", manual, re.MULTILINE))
     assert tabled == {name for name in exposed if not name.startswith("rfork_planner_")}
