@@ -24,7 +24,6 @@ plugins:
             filters: ["!^_"]
 
 markdown_extensions:
-  - def_list
   - pymdownx.superfences
   - toc: {permalink: true}
 
@@ -34,7 +33,7 @@ validation:
   anchors: warn
 
 nav:
-  - index.md
+  - Home: index.md
   - concepts.md
   - Guides:
       - guides/one-host.md

@@ -39,9 +39,10 @@ def install() -> None:
     HookRegistry.register("sglang.srt.runtime_context.publish", _after_publishing, HookType.AFTER)
 
 
-def _before_resolving(arguments: Any) -> None:
-    if arguments.load_format != LOAD_FORMAT:
-        if arguments.speculative_draft_load_format == LOAD_FORMAT:
+def _before_resolving(arguments: Any, *_: object, **__: object) -> None:
+    draft_chooses_rfork = getattr(arguments, "speculative_draft_load_format", None) == LOAD_FORMAT
+    if getattr(arguments, "load_format", None) != LOAD_FORMAT:
+        if draft_chooses_rfork:
             raise SettingsError(
                 "rfork does not load a draft under SGLang: give `--load-format rfork` instead"
             )
@@ -57,14 +58,14 @@ def _before_resolving(arguments: Any) -> None:
         raise SettingsError(f"bad rfork setting `storage_format`: SGLang has {', '.join(formats)}")
     arguments.load_format = settings.storage_format
     arguments.model_loader_extra_config = json.dumps(settings.storage_config)
-    if arguments.speculative_draft_load_format == LOAD_FORMAT:
+    if draft_chooses_rfork:
         arguments.speculative_draft_load_format = None
-    if arguments.startup_weight_load_mode != "serial":
+    if getattr(arguments, "startup_weight_load_mode", "serial") != "serial":
         logger.warning(
             "rfork: the weights are loaded before graphs are captured, so that others can fork them"
         )
         arguments.startup_weight_load_mode = "serial"
-    if arguments.use_ray:
+    if getattr(arguments, "use_ray", False):
         logger.warning("rfork: SGLang's Ray actors load no plugins, so this replica reads storage")
     if settings.updates:
         logger.warning("rfork: `updates` has no effect under SGLang")
@@ -84,8 +85,10 @@ def _parse(extra_config: object) -> dict[str, Any]:
     return given
 
 
-def _after_publishing(_result: object, arguments: Any, *, role: str, **_: object) -> None:
-    if role == "scheduler" and (choice := getattr(arguments, _ATTRIBUTE, None)):
+def _after_publishing(
+    _result: object, server_args: Any = None, *_: object, role: str = "", **__: object
+) -> None:
+    if role == "scheduler" and (choice := getattr(server_args, _ATTRIBUTE, None)):
         from rfork.sglang.scheduler_hooks import install
 
         install(choice)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.model_loader.utils import get_model_architecture
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_server_args
 from torch import nn
@@ -25,6 +24,7 @@ class SglangConfiguration(Configuration):
     """This class answers from a `ModelConfig`, and from the arguments that the scheduler has published."""
 
     is_draft = False
+    side_file_endings = ()
 
     def __init__(self, model_config: Any) -> None:
         self._model_config = model_config
@@ -34,8 +34,6 @@ class SglangConfiguration(Configuration):
         given = get_server_args().random_seed
         self.seed = _ANY_SEED if given is None else given
         self.runs_remote_code = get_model().trust_remote_code
-        method = model_config.quantization and get_quantization_config(model_config.quantization)
-        self.side_file_endings = tuple(method.get_config_filenames()) if method else ()
 
     def traits(self) -> dict[str, str]:
         return traits.model_traits(self._model_config)

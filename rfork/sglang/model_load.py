@@ -12,6 +12,7 @@ from rfork.engine.model_load import load_model, load_without_forking
 from rfork.engine.ranks import InstanceRanks
 from rfork.errors import ForkError, Reason
 from rfork.settings import Settings
+from rfork.weights.inspecting import inspecting
 
 
 def with_rfork(
@@ -38,10 +39,23 @@ def _load(
 ) -> nn.Module:
     del loader.load_model
     model_config = arguments["model_config"]
-    if obstacle := obstacle or _unforkable(loader, model_config, agent):
+    if obstacle is None:
+        try:
+            with inspecting("reading SGLang's configuration", Reason.UNSUPPORTED_SGLANG):
+                _check_is_forkable(loader, model_config, agent)
+                engine, ranks = _engine_model(loader, settings, agent, **arguments), _ranks()
+        except ForkError as error:
+            obstacle = error.detached()
+    if obstacle:
         journal = agent.new_journal(weights_location(model_config))
         return load_without_forking(obstacle, partial(loader.load_model, **arguments), settings, journal)
+    load_model(engine, settings, agent, ranks)
+    return engine.builder.model
 
+
+def _engine_model(
+    loader: Any, settings: Settings, agent: WorkerAgent, model_config: Any, device_config: Any
+) -> EngineModel:
     # Only now is it known that what these import from SGLang exists.
     from rfork.sglang.building import SglangBuilder
     from rfork.sglang.caches import SchedulerCaches
@@ -49,13 +63,12 @@ def _load(
     from rfork.sglang.storage_loader import SglangStorage
 
     cast(SchedulerCaches, agent.caches).model_config = model_config
-    builder = SglangBuilder(loader, model_config, arguments["device_config"])
+    builder = SglangBuilder(loader, model_config, device_config)
     storage = SglangStorage(loader, model_config, builder.device, settings)
-    load_model(EngineModel(SglangConfiguration(model_config), builder, storage), settings, agent, _ranks())
-    return builder.model
+    return EngineModel(SglangConfiguration(model_config), builder, storage)
 
 
-def _unforkable(loader: Any, model_config: Any, agent: WorkerAgent) -> ForkError | None:
+def _check_is_forkable(loader: Any, model_config: Any, agent: WorkerAgent) -> None:
     from sglang.srt.model_loader import loader as loaders
     from sglang.srt.runtime_context import get_exec
 
@@ -63,9 +76,9 @@ def _unforkable(loader: Any, model_config: Any, agent: WorkerAgent) -> ForkError
         return ForkError(Reason.UNSUPPORTED_MODEL, detail).with_remedy(remedy)
 
     if model_config.is_draft_model or not agent.is_loading:
-        return unsupported("under SGLang, only the target model forks", "None needed for a draft.")
+        raise unsupported("under SGLang, only the target model forks", "None needed for a draft.")
     if get_exec().moe.elastic_ep_backend:
-        return unsupported("the ranks of elastic expert parallelism come and go", "None.")
+        raise unsupported("the ranks of elastic expert parallelism come and go", "None.")
     # For a checkpoint that is quantized already, ModelOpt's loader does what the default one does.
     is_plain = type(loader) in (loaders.DefaultModelLoader, loaders.RunaiModelStreamerLoader) or (
         type(loader) is loaders.ModelOptModelLoader and model_config._is_already_quantized()
@@ -74,8 +87,7 @@ def _unforkable(loader: Any, model_config: Any, agent: WorkerAgent) -> ForkError
         remedy = (
             "To fork this model, load it from a safetensors checkpoint with the default `storage_format`."
         )
-        return unsupported(f"{type(loader).__name__} builds its own model", remedy)
-    return None
+        raise unsupported(f"{type(loader).__name__} builds its own model", remedy)
 
 
 def _ranks() -> InstanceRanks:

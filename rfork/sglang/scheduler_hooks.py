@@ -11,7 +11,6 @@ from fastapi import FastAPI
 
 from rfork.engine.agent import LiveUpdates, WorkerAgent
 from rfork.engine.timeline import StartTimeline, process_started_at
-from rfork.errors import ForkError
 from rfork.settings import Settings
 from rfork.sglang import versions
 from rfork.sglang.choice import Choice
@@ -53,7 +52,7 @@ def install(choice: Choice) -> None:
     if get_loader := signatures.find(versions.LOAD_STEPS, "get_model_loader"):
         wrapper = functools.partial(with_rfork, get_loader, settings, agent, obstacle)
         importlib.import_module(versions.LOAD_STEPS).get_model_loader = wrapper  # type: ignore[attr-defined]
-    if isinstance(obstacle, ForkError):
+    if obstacle:
         logger.warning("rfork: %s", obstacle)
         return
     from rfork.sglang.caches import INDUCTOR_ADAPTOR, SchedulerCaches
@@ -68,6 +67,9 @@ def install(choice: Choice) -> None:
     _wrap(scheduler, "release_host_resources", agent.stop)
     if adaptor := signatures.find(*INDUCTOR_ADAPTOR):
         _wrap(adaptor, "initialize_cache", caches.following_directories)
+    checkpoints = signatures.find(versions.CHECKPOINTS, "SchedulerCheckpointManager")
+    _wrap(checkpoints, "_release", agent.freeze)
+    _wrap(checkpoints, "_resume", agent.thaw)
     updater = signatures.find(versions.UPDATER, "SchedulerWeightUpdaterManager")
     for name, _ in inspect.getmembers(updater, inspect.isfunction):
         if not name.startswith("_") and name not in _LEAVE_THE_WEIGHTS:
@@ -86,7 +88,7 @@ def _guard(agent: WorkerAgent, name: str, updater: Any, *args: Any, **kwargs: An
         agent.withdraw_for_update()
     yield
     # Within a session, a trainer may write to the weights at any moment. A busy scheduler releases nothing.
-    if getattr(updater, "_session", None) is None:
+    if updater._session is None:
         agent.after_waking(_MEMORY_TAGS - updater.offload_tags)
 
 

@@ -1,6 +1,5 @@
 """What rfork relies on in SGLang, and checking the installed release against that. Importing this needs no SGLang."""
 
-import re
 from importlib import metadata
 
 from rfork.errors import ForkError, Reason
@@ -11,6 +10,7 @@ TESTED_VERSION = "1.0.1"
 LOADER = "sglang.srt.model_loader.loader"
 SCHEDULER = "sglang.srt.managers.scheduler"
 UPDATER = "sglang.srt.managers.scheduler_components.weight_updater"
+CHECKPOINTS = "sglang.srt.managers.scheduler_components.checkpoint_manager"
 LOAD_STEPS = "sglang.srt.model_executor.model_runner_components.load_model_utils"
 
 # Each function that rfork calls or wraps, with its first parameters.
@@ -24,6 +24,8 @@ _RELIES_ON = {
     (LOADER, "DefaultModelLoader._prepare_weights"): (
         "self, model_name_or_path, revision, fall_back_to_pt, allow_patterns_overrides, safetensors_index_file"
     ),
+    (CHECKPOINTS, "SchedulerCheckpointManager._release"): "self",
+    (CHECKPOINTS, "SchedulerCheckpointManager._resume"): "self",
     (SCHEDULER, "Scheduler.init_tp_model_worker"): "self",
     (SCHEDULER, "Scheduler.init_all_attention_backends"): "self",
     (SCHEDULER, "Scheduler.init_all_cuda_graphs"): "self",
@@ -32,16 +34,25 @@ _RELIES_ON = {
     (UPDATER, "SchedulerWeightUpdaterManager.release_memory_occupation"): "self, recv_req",
     (UPDATER, "SchedulerWeightUpdaterManager.resume_memory_occupation"): "self, recv_req",
 }
+# What else must exist. A class of rfork's stands for all that its module imports from SGLang.
+_NEEDS = (
+    (UPDATER, "SchedulerWeightUpdaterManager.offload_tags"),
+    (UPDATER, "SchedulerWeightUpdaterManager._session"),
+    ("sglang.srt.layers.rotary_embedding.factory", "_ROPE_DICT"),
+    ("rfork.sglang.building", "SglangBuilder"),
+    ("rfork.sglang.caches", "SchedulerCaches"),
+    ("rfork.sglang.configuration", "SglangConfiguration"),
+    ("rfork.sglang.storage_loader", "SglangStorage"),
+)
 # rfork runs these steps one by one, so it would skip any that a release adds.
 _STEPS_OF_A_LOAD = {"DefaultModelLoader", "load_weights_only", "postprocess_weights"}
 
 # SGLang's models that may open files of weights themselves. A test looks for others in the tested release.
 MODELS_THAT_READ_FILES = frozenset(
     f"sglang.srt.models.{name}"
-    for name in re.findall(
-        r"\w+",
-        """clip deepseek_janus_pro deepseek_nextn deepseek_ocr deepseek_v4 gemma3_causal grok mimo_audio
-        qwen3_5 qwen3_5_text roberta""",
+    for name in (
+        *("clip", "deepseek_janus_pro", "deepseek_nextn", "deepseek_ocr", "deepseek_v4", "gemma3_causal"),
+        *("grok", "mimo_audio", "qwen3_5", "qwen3_5_text", "roberta"),
     )
 )
 
@@ -62,6 +73,9 @@ def unsupported() -> ForkError | None:
         f"lacks {path}({parameters})"
         for (module, path), parameters in _RELIES_ON.items()
         if not signatures.takes(signatures.find(module, path), parameters, is_exact=False)
+    ]
+    differences += [
+        f"lacks what {path} needs" for module, path in _NEEDS if signatures.find(module, path) is None
     ]
     steps = signatures.find(LOADER, "DefaultModelLoader.load_weights_and_postprocess")
     if set(signatures.names_used_by(steps)) != _STEPS_OF_A_LOAD:

@@ -73,7 +73,7 @@ class Server(Process):
         response = self.wait_ready()._client.post(route, json=body, headers={"Authorization": "Bearer admin"})
         if response.is_error:
             raise self._error(f"answered {response.status_code}: {response.text}")
-        return response.json()
+        return response.json() if response.content else None
 
     def answers(self, prompts=PROMPTS, tokens=8):
         """For each prompt, its greedy tokens and the top five log-probabilities at each. Compare with ==."""

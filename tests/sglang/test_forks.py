@@ -9,6 +9,7 @@ import pytest
 from testbed.hub import MODEL, at_the_hub, running_hub
 from testbed.processes import eventually
 from testbed.real_sglang import int4_kernels
+from testbed.real_vllm import checkpoints
 from testbed.real_vllm.forks import assert_forked, assert_read_storage
 
 
@@ -115,6 +116,13 @@ def test_a_copy_that_is_served_otherwise_still_forks(checkpoint, forks, tmp_path
     assert_forked(forks(shutil.copytree(checkpoint("llama"), tmp_path / "copy"), env=service, **options))
 
 
+def test_a_replica_with_no_weight_files_takes_those_of_its_label(checkpoint, forks, expected, tmp_path):
+    model, label = checkpoint("llama"), {"weights_version": "v1"}
+    forks.seed(model, label)
+    assert_forked(replica := forks(checkpoints.without_weights(model, tmp_path / "bare"), label))
+    assert replica.answers() == expected(model)
+
+
 def test_only_the_files_that_sglang_opens_count(checkpoint, forks, expected, tmp_path):
     """Beside a `consolidated.safetensors` without `params.json`, SGLang reads the other file, and vLLM that one."""
     folders = [shutil.copytree(checkpoint("llama", seed=seed), tmp_path / f"m{seed}") for seed in (0, 1)]
@@ -174,11 +182,18 @@ def add_a_step_to_loading():
     DefaultModelLoader.load_weights_and_postprocess = staticmethod(lambda *args: print(steps(*args)))
 
 
+def remove_a_name_that_rfork_imports():
+    from sglang.srt.model_loader import weight_utils
+
+    del weight_utils.maybe_add_mtp_safetensors
+
+
 @pytest.mark.parametrize(
     ("options", "settings", "reason", "detail"),
     [
         ({"prepare": derive_a_tensor_while_loading}, {}, "unsupported_model", "adds or removes doubled"),
         ({"prepare": add_a_step_to_loading}, {}, "unsupported_sglang", "other steps"),
+        ({"prepare": remove_a_name_that_rfork_imports}, {}, "unsupported_sglang", "SglangStorage"),
         ({}, {"storage_format": "dummy"}, "unsupported_model", "DummyModelLoader builds its own model"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import re
 
 from testbed import cli
+from testbed.processes import eventually
 from testbed.real_vllm.forks import assert_forked, assert_read_storage
 
 TOKEN = {"RFORK_TOKEN": "a-token-for-these-tests"}
@@ -42,6 +43,14 @@ def test_nothing_is_offered_while_the_weights_are_released_or_open_to_a_trainer(
     ]:
         seed.post(f"/{route}", **body)
         assert offers(seed) == offered, (route, body)
+
+
+def test_nothing_is_offered_while_the_process_is_prepared_for_a_checkpoint(checkpoint, forks):
+    seed = forks.seed(checkpoint("llama"))
+    seed.post("/checkpoint/prepare")
+    eventually(lambda: offers(seed) == 0)
+    seed.post("/checkpoint/restore")
+    eventually(lambda: offers(seed) == 1)
 
 
 def test_the_commands_work_and_an_update_skips_the_replica(checkpoint, forks, host_tmpdir, tmp_path):
