@@ -33,6 +33,7 @@ DEFAULTS = {
     "disable_overlap_schedule": True,
     "disable_radix_cache": True,
     "skip_server_warmup": True,
+    "sleep_on_idle": True,  # Or each scheduler spins on a core.
     "host": "127.0.0.1",
     "admin_api_key": "admin",
 }

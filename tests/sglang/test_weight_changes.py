@@ -45,8 +45,18 @@ def test_nothing_is_offered_while_the_weights_are_released_or_open_to_a_trainer(
         assert offers(seed) == offered, (route, body)
 
 
+def with_a_memory_saver_that_keeps_the_memory():
+    from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter
+
+    saver = TorchMemorySaverAdapter.create(enable=False)
+    type(saver).enabled = True
+    TorchMemorySaverAdapter.create = lambda enable: saver
+
+
 def test_nothing_is_offered_while_the_process_is_prepared_for_a_checkpoint(checkpoint, forks):
-    seed = forks.seed(checkpoint("llama"))
+    seed = forks.seed(
+        checkpoint("llama"), enable_memory_saver=True, prepare=with_a_memory_saver_that_keeps_the_memory
+    )
     seed.post("/checkpoint/prepare")
     eventually(lambda: offers(seed) == 0)
     seed.post("/checkpoint/restore")
