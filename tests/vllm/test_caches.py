@@ -82,10 +82,10 @@ def test_without_the_key_weights_fork_and_one_line_says_how_to_get_caches(warm, 
 
 
 def on_another_cpu():
-    from rfork.vllm import cache_identity
+    from rfork.engine import forked_caches
 
-    traits = cache_identity.platform_traits
-    cache_identity.platform_traits = lambda: traits() | {"cpu": "another"}
+    traits = forked_caches.platform_traits
+    forked_caches.platform_traits = lambda: traits() | {"cpu": "another"}
 
 
 def with_a_full_disk():

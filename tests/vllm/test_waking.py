@@ -221,11 +221,18 @@ def without_a_method_that_waking_needs():
     CPUWorker.get_draft_model = lambda worker: None
 
 
+def wipe_parameters(worker):
+    """vLLM's GPU worker puts the buffers back itself, so they are not for the caller to bring."""
+    for parameter in worker.get_model().parameters():
+        parameter.untyped_storage().fill_(0x55)
+
+
 def test_a_vllm_that_rfork_cannot_wake_fails_to_wake_until_it_is_given_weights(model, forks):
     sleeper = forks(model, prepare=without_a_method_that_waking_needs)
     answers = sleeper.answers()
     for bring in [("reload_weights",), (push, model)]:
-        sleep(sleeper)
+        sleeper.call(lambda llm: llm.sleep(2))
+        sleeper.rpc(wipe_parameters)
         with pytest.raises(VllmError, match=r"could not be restored: .*get_draft_model"):
             wake(sleeper)
         sleeper.rpc(*bring)
