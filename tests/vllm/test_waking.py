@@ -182,6 +182,7 @@ def test_a_draft_and_an_adapter_survive_a_sleep(checkpoint, forks):
 
 
 def wipe_parameters(worker):
+    """Leave the buffers, which vLLM's GPU worker puts back itself after a sleep."""
     for parameter in worker.get_model().parameters():
         parameter.data.zero_()
 
@@ -219,12 +220,6 @@ def without_a_method_that_waking_needs():
 
     workers.without_onednn()
     CPUWorker.get_draft_model = lambda worker: None
-
-
-def wipe_parameters(worker):
-    """vLLM's GPU worker puts the buffers back itself, so they are not for the caller to bring."""
-    for parameter in worker.get_model().parameters():
-        parameter.untyped_storage().fill_(0x55)
 
 
 def test_a_vllm_that_rfork_cannot_wake_fails_to_wake_until_it_is_given_weights(model, forks):
