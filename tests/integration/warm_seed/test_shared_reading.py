@@ -73,6 +73,7 @@ class Gate:
         return None
 
     def open_once_asked_by(self, count):
+        """A reader asks only when the others leave it turns, which is later than when it has connected to them."""
         eventually(lambda: len({reader for reader, _, _ in self.asked}) >= count, PATIENCE)
         self.opened.set()
 
@@ -138,7 +139,7 @@ def test_cold_readers_each_read_a_part(discovery, pack, store, expected):
     with ExitStack() as stack:
         settings = {"planner": stack.enter_context(running_planner()).url} if discovery == "planner" else {}
         readings = join_up(pack(3), store.uri, ["127.0.0.1", "127.0.0.2", "127.0.0.3"], **settings)
-        store.gate.opened.set()
+        store.gate.open_once_asked_by(3)
         reports = reports_of(readings, expected)
     assert [(r.source, r.reason) for r in reports] == [("storage", "no_seed"), *[("peer", None)] * 2]
     assert all(SIZE / 5 < report.storage_bytes < SIZE / 2 for report in reports)
@@ -198,7 +199,7 @@ def test_the_claims_of_a_reader_whose_storage_hangs_go_to_one_other(pack, store,
 def test_a_range_that_fails_for_one_reader_is_read_by_another(pack, store, expected):
     readings = join_up(pack(2), store.uri)
     store.gate.fault = lambda reader, key, _: 403 if reader == "r0" and "model-0" in key else None
-    store.gate.opened.set()
+    store.gate.open_once_asked_by(2)
     first, second = reports_of(readings, expected)
     assert second.storage_bytes > 33 * MIB > first.storage_bytes > 0
     assert copies_read(store) < 1.1
@@ -281,9 +282,8 @@ def test_seeds_and_a_replica_share_a_download_as_it_comes(pack, seed, store, exp
     eventually(lambda: all(readers_at(daemon.url) == 1 for daemon in daemons), PATIENCE)
     [peer] = pack(1, window=384 * MIB)
     reading = peer.start(readers.read, store.uri)
-    eventually(lambda: all(readers_at(daemon.url) == 2 for daemon in daemons), PATIENCE)
     assert [daemon.get("/readyz").status for daemon in daemons] == [503, 503]
-    store.gate.opened.set()
+    store.gate.open_once_asked_by(3)
     [report] = reports_of([reading], expected)
     reports = [daemon.wait_until_ready().reports()[0] for daemon in daemons]
     assert sorted(r.source for r in (report, *reports)) == ["peer", "peer", "storage"]
@@ -313,7 +313,7 @@ def test_an_engine_reads_another_readers_window(engine, pack, store, expected):
     for peer in peers:
         peer.call(recording.record, engine)
     readings = join_up(peers, store.uri)
-    store.gate.opened.set()
+    store.gate.open_once_asked_by(2)
     assert [report.transport for report in reports_of(readings, expected)] == [engine] * 2
     for recorded in (peer.call(recording.so_far) for peer in peers):
         assert (recorded.starts, len(recorded.regions)) == (1, 1)
