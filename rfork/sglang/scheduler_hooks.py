@@ -3,13 +3,14 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI
 
 from rfork.engine.agent import LiveUpdates, WorkerAgent
+from rfork.engine.method_hooks import run_within
 from rfork.engine.timeline import StartTimeline, process_started_at
 from rfork.settings import Settings
 from rfork.sglang import versions
@@ -18,8 +19,6 @@ from rfork.sglang.model_load import with_rfork
 from rfork.swarm.offering.seeder import Seeder
 from rfork.util import signatures
 from rfork.util.log import logger
-
-_Context = Callable[..., AbstractContextManager[object]]
 
 # SGLang kills a scheduler 15 s after it has asked it to exit.
 _SHUTDOWN_DRAIN_SECONDS = 5
@@ -60,20 +59,20 @@ def install(choice: Choice) -> None:
     agent.timeline = StartTimeline([*choice.stages, ("imports", process_started_at())])
     agent.caches = caches = SchedulerCaches()
     scheduler = signatures.find(versions.SCHEDULER, "Scheduler")
-    _wrap(scheduler, "init_tp_model_worker", agent.load)
-    _wrap(scheduler, "init_all_attention_backends", agent.profile)
-    _wrap(scheduler, "init_all_cuda_graphs", agent.warm_up)
-    _wrap(scheduler, "run_event_loop", functools.partial(_serving, agent))
-    _wrap(scheduler, "release_host_resources", agent.stop)
+    run_within(scheduler, "init_tp_model_worker", agent.load)
+    run_within(scheduler, "init_all_attention_backends", agent.profile)
+    run_within(scheduler, "init_all_cuda_graphs", agent.warm_up)
+    run_within(scheduler, "run_event_loop", functools.partial(_serving, agent))
+    run_within(scheduler, "release_host_resources", agent.stop)
     if adaptor := signatures.find(*INDUCTOR_ADAPTOR):
-        _wrap(adaptor, "initialize_cache", caches.following_directories)
+        run_within(adaptor, "initialize_cache", caches.following_directories)
     checkpoints = signatures.find(versions.CHECKPOINTS, "SchedulerCheckpointManager")
-    _wrap(checkpoints, "_release", agent.freeze)
-    _wrap(checkpoints, "_resume", agent.thaw)
+    run_within(checkpoints, "_release", agent.freeze)
+    run_within(checkpoints, "_resume", agent.thaw)
     updater = signatures.find(versions.UPDATER, "SchedulerWeightUpdaterManager")
     for name, _ in inspect.getmembers(updater, inspect.isfunction):
         if not name.startswith("_") and name not in _LEAVE_THE_WEIGHTS:
-            _wrap(updater, name, functools.partial(_guard, agent, name))
+            run_within(updater, name, functools.partial(_guard, agent, name))
 
 
 @contextmanager
@@ -96,14 +95,3 @@ def _guard(agent: WorkerAgent, name: str, updater: Any, *args: Any, **kwargs: An
 def _serving(agent: WorkerAgent, _scheduler: object) -> Iterator[None]:
     agent.serving()
     yield
-
-
-def _wrap(owner: type, name: str, context: _Context) -> None:
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with context(*args, **kwargs):
-            return method(*args, **kwargs)
-
-    setattr(owner, name, wrapped)

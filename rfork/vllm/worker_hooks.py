@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rfork.engine.agent import CompileCaches, WorkerAgent
+from rfork.engine.method_hooks import MethodContext, run_within
 from rfork.engine.spares import dismiss_spares
 from rfork.errors import SettingsError
 from rfork.util import signatures
@@ -21,9 +22,6 @@ from rfork.vllm.storage import settings_of
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.worker.worker_base import WorkerWrapperBase
-
-_Context = Callable[..., AbstractContextManager[Callable[[], None] | None]]
-"""Runs around a worker's method. It may give a function to call in that one's place."""
 
 
 def init_device(original: Callable[..., Any], wrapper: "WorkerWrapperBase", *args: Any, **kwargs: Any) -> Any:
@@ -93,29 +91,18 @@ def _apply(patch: Patch, worker: object, agent: WorkerAgent) -> None:
             patch.public_hook in signatures.names_used_by(getattr(worker, name))
             and not agent.updates.is_enabled
         ):
-            _wrap(worker, "load_model", functools.partial(_wrap_unless_hooked, worker, name, context))
+            run_within(worker, "load_model", functools.partial(_wrap_unless_hooked, worker, name, context))
         else:
-            _wrap(worker, name, context)
+            run_within(worker, name, context)
 
 
 @contextmanager
 def _wrap_unless_hooked(
-    worker: Any, name: str, context: _Context, *_: object, **__: object
+    worker: Any, name: str, context: MethodContext, *_: object, **__: object
 ) -> Iterator[None]:
     """vLLM finds the loader by the runner's model, and so misses it if the runner has wrapped the model."""
     yield
     bound_to = signatures.find("vllm.model_executor.model_loader.base_loader", "get_bound_model_loader")
     model = getattr(getattr(worker, "model_runner", None), "model", None)
     if not (bound_to and isinstance(bound_to(model), RforkModelLoader)):
-        _wrap(worker, name, context)
-
-
-def _wrap(worker: object, name: str, context: _Context) -> None:
-    method = getattr(worker, name)
-
-    @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with context(*args, **kwargs) as instead:
-            return instead() if instead else method(*args, **kwargs)
-
-    setattr(worker, name, wrapped)
+        run_within(worker, name, context)
