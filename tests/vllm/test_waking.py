@@ -30,6 +30,15 @@ def sources(instance, occasion="wake"):
     return [(report["source"], report["layout"]) for report in instance.reports(occasion)]
 
 
+def fail_to_identify_files(worker):
+    from rfork.engine.inputs import Inputs
+
+    def identify(*_):
+        raise OSError("the volume does not answer")
+
+    Inputs.identify = identify
+
+
 def remove_weights(model):
     (model / "model.safetensors").unlink()
 
@@ -243,3 +252,16 @@ def test_a_reload_does_not_take_the_old_weights_in_place_of_files_that_it_cannot
     with pytest.raises(VllmError, match=r"storage_failed|absent|Cannot find"):
         replica.rpc("reload_weights")
     assert ("peer", "processed") not in sources(replica, "reload")
+
+
+def test_files_that_cannot_be_identified_do_not_wake_a_replica_with_other_weights(model, checkpoint, forks):
+    sleeper = forks.seed(model)
+    answers = sleeper.answers()
+    sleep(sleeper)
+    sleeper.rpc(fail_to_identify_files)
+    replace_weights(model, checkpoint("llama", seed=1))
+    with pytest.raises(VllmError, match="differ from what they were"):
+        wake(sleeper)
+    replace_weights(model, checkpoint("llama"))
+    wake(sleeper)
+    assert sleeper.answers() == answers
