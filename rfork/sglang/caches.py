@@ -52,9 +52,8 @@ class SchedulerCaches(ForkedCaches):
         )
         root = Path(envs.SGLANG_CACHE_DIR.get()).expanduser().absolute()
         pin_triton_folder(root)
-        os.environ["DG_JIT_CACHE_DIR"] = (
-            envs.SGLANG_DG_CACHE_DIR.get()
-        )  # As SGLang does when it imports DeepGEMM.
+        # As SGLang does when it imports DeepGEMM.
+        os.environ["DG_JIT_CACHE_DIR"] = envs.SGLANG_DG_CACHE_DIR.get()
         tuning = root / "flashinfer" / "autotune"
         self._tuning = [
             TuningByRank("sglang_autotune", tuning, "*/sm*/*", rank_files="rank_*.json"),

@@ -1,6 +1,7 @@
 """SGLang's configuration of one model, as rfork asks about it."""
 
 import hashlib
+import os
 import sys
 from pathlib import Path
 from typing import Any, cast
@@ -53,7 +54,8 @@ class SglangConfiguration(Configuration):
 
     def named_files(self) -> list[str]:
         named = get_exec().moe.init_expert_location, get_model().model_checksum
-        paths = [Path(name) for name in named if name and name.endswith((".json", ".pt"))]
+        # Either may also be JSON, which is too long for `Path.is_file`, or a repository.
+        paths = [Path(name) for name in named if name and os.path.isfile(name)]  # noqa: PTH113
         return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
 
     def plugin_modules(self) -> list[str]:

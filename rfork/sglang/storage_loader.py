@@ -33,12 +33,10 @@ class SglangStorage(StorageLoader):
     """This is the loader that SGLang has chosen, for one model."""
 
     def __init__(self, loader: Any, model_config: Any, device: torch.device, settings: Settings) -> None:
-        self._loader, self._model_config, self._device, self._settings = (
-            loader,
-            model_config,
-            device,
-            settings,
-        )
+        self._loader = loader
+        self._model_config = model_config
+        self._device = device
+        self._settings = settings
         self._listing = WeightListing(settings)
         self._format = str(loader.load_config.load_format.value)
         self._can_ask = isinstance(loader, DefaultModelLoader) and self._format != "npcache"
@@ -81,9 +79,8 @@ class SglangStorage(StorageLoader):
             is_gpu = self._device.type == "cuda"
             self._loader.target_device_str = f"cuda:{torch.cuda.current_device()}" if is_gpu else "cpu"
         elif commit := self._cached_commit(config.model_path, config.revision):
-            config.revision = (
-                commit  # Or a push to the branch could come between the listing and the download.
-            )
+            # Or a push to the branch could come between the listing and the download.
+            config.revision = commit
         DefaultModelLoader.load_weights_only(
             model, self._loader._get_all_weights(config, model), self._device
         )

@@ -1,11 +1,6 @@
-"""The fields of an identity under SGLang.
-
-Each option and variable counts unless it is listed here, so what a later release adds is taken to matter. Leaving one
-out is safe if only a model's constructor reads it, because all that the constructor makes is compared as well.
-"""
+"""The fields of an identity under SGLang. Each option and variable counts unless `harmless.py` lists it."""
 
 import os
-import re
 from typing import Any
 
 import torch
@@ -14,43 +9,13 @@ from sglang.srt.environ import envs
 from sglang.srt.plugins import GENERAL_PLUGINS_GROUP, PLATFORM_PLUGINS_GROUP
 from sglang.srt.runtime_context import get_device, get_model, get_parallel, get_server_args
 
-from rfork.engine.traits import as_fields, option_pattern, outside_plugins, safe_to_show
+from rfork.engine.traits import as_fields, outside_plugins, safe_to_show
 from rfork.protocol.configs import config_field, without_origin
+from rfork.sglang import harmless
 from rfork.sglang.versions import sglang_version
 
-# These do not reach the weights, or another field of the identity covers them.
-_NEVER_COUNT = option_pattern(
-    engine=r"(device|lora|memory|observability|schedule|serving|spec|exec\.graph)\..*",
-    disagg=r"(disaggregation|decoupled_spec|encoder)_(?!only)\w+ num_reserved_decode_tokens",
-    exec=r"""features\.(\w*(watermark|return_|memory_saver|cpu_backup|logit_processor)\w*|sampling_\w+)
-        kernel\.((sampling|grammar)_backend|\w*autotune\w*) moe\.(mooncake_ib_device|expert_distribution_\w+)
-        comm\.(pre_warm_nccl|enable_layerwise_nvtx_marker)""",
-    mm=r"\w*(media|_cache|worker_num|processor|transport)\w* trust_mm_content_hashes",
-    model=r"""model_path revision load_format model_loader_extra_config download_dir trust_remote_code context_length
-        json_model_override_args dtype quantization kv_cache_dtype weight_(loader|cache)_\w+ custom_weight_loader
-        remote_instance_\w+ engine_info_bootstrap_port delete_ckpt_after_loading decrypted_\w+
-        checkpoint_engine_wait_weights_before_ready""",
-    parallel=r"""\w+_port dist_\w+ nnodes node_rank (tp|pp|dp)_size pp_(max_micro_batch_size|async_batch_depth)
-        load_balance_method enable_p2p_check""",
-)
-# A Kubernetes Service named `sglang-gemma` sets SGLANG_GEMMA_SERVICE_HOST, SGLANG_GEMMA_PORT_80_TCP and more.
-_HARMLESS_VARIABLES = re.compile(
-    r"_(DIR|PATH|HOME|HOST|IP|PID|ADDR|URL)$|_PORT(_|$)|TIMEOUT|_LOG(GING)?(_|$)|PROFIL|TRACE|BUILD|IMAGE_TAG"
-    r"|^SGLANG_(RUN_ID|DP_RANK|PLUGINS|DISAGGREGATION_\w+|HICACHE_\w+|SET_CPU_AFFINITY|CPU_OMP_THREADS_BIND)$"
-)
-_PARALLEL = (
-    *(
-        "tp_size",
-        "tp_rank",
-        "pp_size",
-        "pp_rank",
-        "attn_tp_size",
-        "attn_tp_rank",
-        "attn_cp_rank",
-        "attn_dcp_rank",
-    ),
-    *("moe_ep_size", "moe_ep_rank", "moe_tp_rank"),
-)
+_SIZES = ("tp_size", "pp_size", "attn_tp_size", "moe_ep_size")
+_RANKS = ("tp_rank", "pp_rank", "attn_tp_rank", "attn_cp_rank", "attn_dcp_rank", "moe_ep_rank", "moe_tp_rank")
 
 
 def model_traits(model_config: Any) -> dict[str, str]:
@@ -66,7 +31,7 @@ def model_traits(model_config: Any) -> dict[str, str]:
             "dtype": model_config.dtype,
             "quantization": model_config.quantization,
             "kv_cache_dtype": get_model().kv_cache_dtype,
-            **{name: getattr(get_parallel(), name) for name in _PARALLEL},
+            **{name: getattr(get_parallel(), name) for name in (*_SIZES, *_RANKS)},
             "sglang_version": sglang_version(),
             "torch_version": torch.__version__,
             "device": f"{kind} {torch.cuda.get_device_capability() if kind == 'cuda' else os.uname().machine}",
@@ -84,7 +49,7 @@ def options(also: str = "") -> str:
         if (value := values[field.name]) not in (field.default, [], {}) and not field.name.startswith("_")
     }
     counted = (
-        name for name in changed if not _NEVER_COUNT.fullmatch(name) or (also and name.startswith(also))
+        name for name in changed if not harmless.OPTIONS.fullmatch(name) or (also and name.startswith(also))
     )
     return config_field({name: safe_to_show(name, changed[name]) for name in counted})
 
@@ -92,7 +57,9 @@ def options(also: str = "") -> str:
 def variables() -> str:
     """Return SGLang's environment variables as a field of an identity."""
     own = (name for name in os.environ if name.startswith(("SGLANG_", "SGL_")))
-    return config_field({n: safe_to_show(n, os.environ[n]) for n in own if not _HARMLESS_VARIABLES.search(n)})
+    return config_field(
+        {n: safe_to_show(n, os.environ[n]) for n in own if not harmless.VARIABLES.fullmatch(n)}
+    )
 
 
 def plugin_modules() -> dict[str, str]:

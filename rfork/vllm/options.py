@@ -48,11 +48,18 @@ _ONLY_GRAPHS = option_pattern(
 _ONLY_PROCESSED = option_pattern(compilation_config=".*", kernel_config="ir_op_priority.*")
 
 # Beside those that vLLM keeps out of its own key for compiled code.
-_HARMLESS_VARIABLES = re.compile(
-    r"_(DIR|PATH|FOLDER|HOME|HOST|HOSTNAME|PORT|IPS)$|TIMEOUT|LOG(GING)?(_|$)|DEBUG|PROFIL|USAGE|BUILD|IMAGE_TAG"
-    r"|^VLLM_(DP|RAY|P2P|MOONCAKE|LORA_RESOLVER)_|^VLLM_CPU_(OMP|NUM)_|COMPILE|_AOT_|^VLLM_ALLOW_"
-    r"|^VLLM_(PLUGINS|PROCESS_NAME_PREFIX|GPU_NIC_PCIE_MAPPING|NIC_SELECTION_VARS)$"
-)
+_HARMLESS_VARIABLES = r"""
+    \w+_SIDE_CHANNEL_(HOST|PORT) \w+_TIMEOUT(_S|_SECONDS)? (CUDART|NCCL)_SO_PATH NCCL_INCLUDE_PATH RUST_FRONTEND_PATH
+    CONFIGURE_LOGGING DISABLE_LOG_LOGO LOG_(BATCHSIZE_INTERVAL|MODEL_INSPECTION) DEBUG_(MFU_METRICS|WORKSPACE)
+    (GC|PATTERN_MATCH)_DEBUG \w+_SCOPES_FOR_PROFILING MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS USAGE_SOURCE IMAGE_TAG
+    ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN BUILD_(COMMIT|PIPELINE|URL) DOCKER_BUILD_CONTEXT USE_PRECOMPILED(_RUST)?
+    SKIP_PRECOMPILED_VERSION_SUFFIX DP_(RANK|RANK_LOCAL|SIZE) (RAY|USE_RAY_COMPILED_DAG|P2P|MOONCAKE|LORA_RESOLVER)_\w+
+    CPU_(OMP_THREADS_BIND|NUM_OF_RESERVED_CPU) COMPILE_(CACHE_SAVE_FORMAT|ON_ONE_RANK) DISABLE_COMPILE_CACHE
+    USE_(AOT_COMPILE|MEGA_AOT_ARTIFACT|STANDALONE_COMPILE) PLUGINS PROCESS_NAME_PREFIX GPU_NIC_PCIE_MAPPING
+    ALLOW_(CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE|INSECURE_SERIALIZATION|LONG_MAX_MODEL_LEN|RUNTIME_LORA_UPDATING)
+    NIC_SELECTION_VARS
+"""
+_IS_HARMLESS = re.compile(f"VLLM_({'|'.join(_HARMLESS_VARIABLES.split())})").fullmatch
 _PLUGIN_GROUPS = ("vllm.general_plugins", "vllm.platform_plugins")
 
 
@@ -78,7 +85,7 @@ def variables() -> str:
     Only names that vLLM declares: a Kubernetes Service named `vllm-gemma` sets VLLM_GEMMA_PORT and more.
     """
     declared = {*envs.compile_factors(), "VLLM_ZENTORCH_WEIGHT_PREPACK"} & os.environ.keys()
-    counted = (name for name in declared if name.startswith("VLLM_") and not _HARMLESS_VARIABLES.search(name))
+    counted = (name for name in declared if name.startswith("VLLM_") and not _IS_HARMLESS(name))
     return config_field({name: safe_to_show(name, os.environ[name]) for name in counted})
 
 
