@@ -15,7 +15,7 @@ from rfork.caches.manifest import MAX_BYTES, MAX_FILES, FileManifest, SetEntry, 
 from rfork.errors import ForkError, Reason
 from rfork.payload import Chunks, Payload
 from rfork.payload.chunks import as_hex, chunk_size_for
-from rfork.payload.manifest import Storage
+from rfork.payload.manifest import Storages
 from rfork.payload.segment import HostBuffer, digest_on_host
 from rfork.protocol.identity import Identity
 from rfork.util.log import format_bytes, logger
@@ -71,7 +71,7 @@ def pack(
     manifest = FileManifest(
         identity=identity,
         chunk_size=chunks.size,
-        storages=[Storage(buffer.nbytes, False, as_hex(np.array(digests, np.uint64)))],
+        storages=Storages.on_host([buffer.nbytes], [as_hex(np.array(digests, np.uint64))]),
         folders={cache.name: str(cache.folder) for cache in caches},
         labels=dict(labels or {}),
         entries=entries,

@@ -75,7 +75,7 @@ class FileManifest(Manifest):
         sizes = [file.size for entry in self.entries for file in entry.files]
         if len(sizes) > MAX_FILES or sum(sizes) > MAX_BYTES:
             raise ValueError(f"more than {MAX_FILES} files or {MAX_BYTES >> 30} GiB")
-        if [storage.nbytes for storage in self.storages] != [sum(sizes) + 1]:
+        if self.storages.nbytes != [sum(sizes) + 1]:
             raise ValueError("the files do not fill the segment")
         if not {entry.cache for entry in self.entries} <= self.folders.keys():
             raise ValueError("an entry's cache has no folder")

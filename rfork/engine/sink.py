@@ -75,12 +75,12 @@ class ModelSink(Sink[TensorManifest]):
             raise ForkError(Reason.RANK_FAILED, "the ranks have forked different layouts")
         layout = built.layouts[manifest.layout]
         self._keep_forked(search, layout)
-        forked = search.payload.ranges if search.payload else []
+        forked = set(search.payload.ranges[:, 0].tolist() if search.payload else ())
         with built.journal.phase("relay"):
             search.release(_RELAY_LINGER_SECONDS)
         with built.journal.phase("process"):
             if isinstance(layout, ProcessedLayout):
-                self._process_forked(layout, search, {address for address, _, _ in forked})
+                self._process_forked(layout, search, forked)
             else:
                 built.builder.fill_and_process(lambda: None)
                 self._kept.after_processing(built.builder.model)

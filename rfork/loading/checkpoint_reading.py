@@ -13,7 +13,7 @@ from rfork.errors import ForkError, Reason, printable
 from rfork.loading.stored_chunks import StoredChunks
 from rfork.payload import Integers, OfferedNames, Segment
 from rfork.payload.chunks import Mask, as_hex
-from rfork.payload.manifest import Storage
+from rfork.payload.manifest import Storages
 from rfork.protocol.identity import Identity
 from rfork.report.progress import Progress
 from rfork.swarm.fetching.shared_reading import SharedReading
@@ -23,7 +23,8 @@ from rfork.util import threads
 from rfork.util.log import logger
 from rfork.util.memory import fault_in, prefer_huge_pages
 from rfork.weights.extent import Extent
-from rfork.weights.manifest import DTYPES, TensorManifest, View
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import DTYPES, View
 
 
 class CheckpointReading:
@@ -108,7 +109,7 @@ class CheckpointReading:
             layout=found.layout,
             algorithm=found.algorithm,
             chunk_size=found.chunk_size,
-            storages=[Storage(storage.nbytes, False, "") for storage in found.storages],
+            storages=Storages.on_host(found.storages.nbytes),
             views=found.views,
             witnesses={"reading": uuid.uuid4().hex},
         )
@@ -161,7 +162,7 @@ def _take(reading: SharedReading, view: View) -> torch.Tensor:
     target = extent.address
     prefer_huge_pages([(target, target + extent.nbytes)])
     for chunk in range(*manifest.chunks.first[view.storage : view.storage + 2]):
-        address, nbytes, _ = window.ranges[chunk]
+        address, nbytes, _ = window.ranges[chunk].tolist()
         fault_in([(target, target + nbytes)])
         reading.wait_for(chunk)
         ctypes.memmove(target, address, nbytes)

@@ -16,11 +16,12 @@ from rfork.checkpoint.stored import StoredTensor, list_tensors
 from rfork.errors import ForkError, Reason
 from rfork.payload import Integers
 from rfork.payload.chunks import chunk_size_for
-from rfork.payload.manifest import Storage
+from rfork.payload.manifest import Storages
 from rfork.protocol.identity import Identity
 from rfork.util import threads
 from rfork.util.memory import host_view
-from rfork.weights.manifest import TensorManifest, View
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import View, Views
 
 # Small tensors that are neighbours in their file, but not in memory, are read at once and then copied apart.
 _MOST_SCATTERED_BYTES = 2 << 20
@@ -56,7 +57,7 @@ class StoredChunks:
             layout="checkpoint",
             algorithm="xxh3",
             chunk_size=chunk_size_for(sum(tensor.nbytes for tensor in tensors)),
-            storages=[Storage(tensor.nbytes, False, "") for tensor in tensors if tensor.nbytes],
+            storages=Storages.on_host(tensor.nbytes for tensor in tensors if tensor.nbytes),
             views=views_of(tensors),
         )
 
@@ -126,7 +127,7 @@ class StoredChunks:
         return tensors.result()
 
 
-def views_of(tensors: Sequence[StoredTensor]) -> list[View]:
+def views_of(tensors: Sequence[StoredTensor]) -> Views:
     """Return the views of a checkpoint's tensors. Each tensor that has any bytes is a storage of its own."""
     views, storages = [], 0
     for tensor in tensors:
@@ -136,7 +137,7 @@ def views_of(tensors: Sequence[StoredTensor]) -> list[View]:
             View(tensor.name, "tensor", tensor.dtype, shape, stride, storages if tensor.nbytes else None, 0)
         )
         storages += tensor.nbytes > 0
-    return views
+    return Views.of(views)
 
 
 def _runs(pieces: list[_Piece]) -> Iterator[list[_Piece]]:

@@ -1,9 +1,11 @@
 """A payload's manifest: its identity, the sizes of its segments, and their digests. It holds no addresses."""
 
 import hashlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +15,7 @@ from rfork.errors import ForkError, Reason, first_problem
 from rfork.payload.chunks import Chunks, Digests, DigestTable
 from rfork.payload.regions import Integers
 from rfork.payload.segment import Segments, digest_on_host
+from rfork.payload.table import Table
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
 from rfork.util.memory import collector_paused
@@ -20,16 +23,48 @@ from rfork.util.parsing import PeerInput, parse_json
 
 Algorithm = Literal["xxh3", "prime_sums"]
 
+_HEX = re.compile("[0-9a-f]*")
 
-@dataclass(slots=True)
-class Storage:
+
+class Storage(NamedTuple):
     """`Storage` holds what a manifest says of one segment."""
 
-    nbytes: Annotated[int, Field(gt=0, lt=1 << 44)]
+    nbytes: int
     on_accelerator: bool
     """Where the model keeps it, wherever a seed may hold it."""
-    digests: Annotated[str, Field(pattern="^[0-9a-f]*$")]
+    digests: str
     """Sixteen hex digits a chunk."""
+
+
+@dataclass
+class Storages(Table[Storage]):
+    """`Storages` holds a manifest's `Storage` for each segment."""
+
+    nbytes: Annotated[list[Annotated[int, Field(gt=0, lt=1 << 44)]], Field(max_length=MAX_STORAGES)]
+    on_accelerator: list[bool]
+    digests: list[str]
+
+    @classmethod
+    def on_host(cls, sizes: Iterable[int], digests: Iterable[str] | None = None) -> Self:
+        """Return storages in host memory. Without `digests`, those are to follow."""
+        nbytes = list(sizes)
+        return cls(nbytes, [False] * len(nbytes), [""] * len(nbytes) if digests is None else list(digests))
+
+    @classmethod
+    def columns_from_json(cls, rows: list[Any]) -> dict[str, Any]:
+        return {name: list(map(itemgetter(name), rows)) for name in Storage._fields}
+
+    def as_json(self) -> list[dict[str, Any]]:
+        columns = zip(self.nbytes, self.on_accelerator, self.digests, strict=True)
+        return [
+            {"nbytes": size, "on_accelerator": is_on, "digests": digests} for size, is_on, digests in columns
+        ]
+
+    def __len__(self) -> int:
+        return len(self.nbytes)
+
+    def _make_rows(self) -> Iterable[Storage]:
+        return map(Storage, self.nbytes, self.on_accelerator, self.digests)
 
 
 class Array(NamedTuple):
@@ -57,15 +92,15 @@ class Manifest(PeerInput):
     layout: Layout
     algorithm: Algorithm
     chunk_size: Annotated[int, Field(ge=1 << 12, le=1 << 30)]
-    storages: Annotated[list[Storage], Field(max_length=MAX_STORAGES)]
+    storages: Storages
 
     @model_validator(mode="after")
     def _check_chunks(self) -> Self:
-        counts = [-(-storage.nbytes // self.chunk_size) for storage in self.storages]
-        if sum(counts) > MAX_CHUNKS:
+        counts = -(-np.array(self.storages.nbytes, np.int64) // self.chunk_size)
+        if counts.sum() > MAX_CHUNKS:
             raise ValueError(f"more than {MAX_CHUNKS} chunks")
-        digits = 0 if self.digests_follow else 16
-        if any(len(s.digests) != digits * count for s, count in zip(self.storages, counts, strict=True)):
+        digits, digests = 0 if self.digests_follow else 16, self.storages.digests
+        if list(map(len, digests)) != (digits * counts).tolist() or not _HEX.fullmatch("".join(digests)):
             raise ValueError(f"a storage does not have {digits} hex digits of digest for each chunk")
         return self
 
@@ -95,6 +130,7 @@ class Manifest(PeerInput):
         return self.model_construct(**fields | changes)
 
     @cached_property
+    @collector_paused()
     def body(self) -> bytes:
         """Return the manifest as it is sent."""
         # Leaving out later fields that are unused keeps the fingerprint that earlier releases give.
@@ -111,19 +147,19 @@ class Manifest(PeerInput):
     @cached_property
     def nbytes(self) -> int:
         """Return the size of all segments."""
-        return sum(storage.nbytes for storage in self.storages)
+        return sum(self.storages.nbytes)
 
     @cached_property
     def chunks(self) -> Chunks:
         """Return how the segments are cut."""
-        return Chunks([storage.nbytes for storage in self.storages], self.chunk_size)
+        return Chunks(self.storages.nbytes, self.chunk_size)
 
     @cached_property
     def digests(self) -> DigestTable:
         """Return the chunks' digests, as far as they are known."""
         table = DigestTable(len(self.chunks))
         if not self.digests_follow:
-            table.learn(np.arange(len(self.chunks)), "".join(storage.digests for storage in self.storages))
+            table.learn(np.arange(len(self.chunks)), "".join(self.storages.digests))
         return table
 
     def take_digests(self, segments: Segments, ids: Integers) -> Digests:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import repeat
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -11,11 +10,11 @@ from xxhash import xxh3_64_intdigest
 from rfork.payload.chunks import Digests
 from rfork.payload.manifest import Manifest
 from rfork.payload.regions import Integers
-from rfork.payload.segment import HOST, Segment, Segments, digests_on_host
+from rfork.payload.segment import HOST, Segment, Segments, digests_on_host, ranges_of
 from rfork.protocol.identity import ContentNames
 from rfork.protocol.messages import Position, Sharing
 from rfork.util import threads
-from rfork.util.memory import collector_paused, fault_in, host_views, is_resident, prefer_huge_pages
+from rfork.util.memory import HostRanges, collector_paused, fault_in, is_resident, prefer_huge_pages
 
 
 class OfferedNames:
@@ -79,19 +78,21 @@ class Payload:
         self.segments = segments if isinstance(segments, Mapping) else dict(enumerate(segments))
         self.names = names or OfferedNames()
         self.retained_bytes = retained_bytes
-        self.ranges = [(s.address, s.nbytes, s.device_index) for s in self.segments.values()]
+        self.ranges = ranges_of(self.segments.values())
+        """A row for each segment, with its address, its size and its device."""
         self.arrived: list[int] = []
         """The chunks that have been verified here, in order."""
         self.missing = np.zeros(len(manifest.chunks), bool)
         self._resident = False
         if not filled:
             self.missing[manifest.chunks.of_storages(list(self.segments))] = True
-            on_host = [(start, start + size) for start, size, device in self.ranges if device == HOST]
-            samples = on_host[:: len(on_host) // _RESIDENCE_SAMPLES + 1]
-            self._resident = all(is_resident((start + end) // 2) for start, end in samples)
+            on_host = self.ranges[self.ranges[:, 2] == HOST]
+            starts, ends = on_host[:, 0], on_host[:, 0] + on_host[:, 1]
+            samples = (starts + ends)[:: len(on_host) // _RESIDENCE_SAMPLES + 1] // 2
+            self._resident = all(map(is_resident, samples.tolist()))
             if not self._resident:
-                prefer_huge_pages(on_host)
-            if len(on_host) < len(self.ranges):
+                prefer_huge_pages(zip(starts.tolist(), ends.tolist(), strict=True))
+            if self.is_on_device:
                 manifest.wait_for_device(self.segments)
 
     @property
@@ -99,12 +100,17 @@ class Payload:
         """Return whether it has memory for every segment of its manifest."""
         return len(self.segments) == len(self.manifest.storages)
 
+    @property
+    def is_on_device(self) -> bool:
+        """Return whether any of its memory is a device's."""
+        return bool((self.ranges[:, 2] != HOST).any())
+
     @cached_property
     def locations(self) -> tuple[Integers, Integers]:
         """Return each chunk's address, and its device."""
         bases, devices = np.zeros((2, len(self.manifest.storages)), np.int64)
-        bases[list(self.segments)] = [address for address, _, _ in self.ranges]
-        devices[list(self.segments)] = [device for _, _, device in self.ranges]
+        indexes = np.fromiter(self.segments, np.int64, len(self.segments))
+        bases[indexes], devices[indexes] = self.ranges[:, 0], self.ranges[:, 2]
         return self.manifest.chunks.addresses(bases), devices[self.manifest.chunks.storage]
 
     def fault_in(self, ids: Integers) -> None:
@@ -152,15 +158,14 @@ class Verification:
     def __init__(self, payload: Payload, ids: Integers) -> None:
         self._payload, self._ids = payload, ids
         self._digests: list[int | None] = [None] * len(ids)
-        self._views: list[memoryview] = []
+        self._on_host: HostRanges | None = None
         if payload.digests_by_address(ids):
-            addresses, lengths = payload.locations[0][ids], payload.manifest.chunks.length[ids]
-            self._views = host_views(zip(addresses.tolist(), lengths.tolist(), repeat(HOST)))
+            self._on_host = HostRanges(payload.locations[0][ids], payload.manifest.chunks.length[ids])
 
     def on_filled(self, part: slice) -> None:
         """Take in that these of the chunks have their bytes. If they are written again, this must be called again."""
-        if self._views:
-            self._digests[part] = map(xxh3_64_intdigest, self._views[part])
+        if self._on_host:
+            self._digests[part] = map(xxh3_64_intdigest, self._on_host.views(part))
 
     def wrong(self) -> Integers:
         """Return the chunks that do not match, once all have their bytes. On a device, that costs one wait."""

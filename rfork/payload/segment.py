@@ -1,8 +1,8 @@
 """A run of bytes in host or device memory, and the digests that need nothing but its address."""
 
 import mmap
-from collections.abc import Mapping
-from itertools import repeat
+from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from rfork.errors import ForkError, Reason
 from rfork.payload.chunks import Digests
 from rfork.payload.regions import Integers
 from rfork.util.log import format_bytes
-from rfork.util.memory import host_view, host_views, prefer_huge_pages
+from rfork.util.memory import HostRanges, host_view, prefer_huge_pages
 
 HOST = -1
 
@@ -37,6 +37,12 @@ class Segment(Protocol):
 
 Segments = Mapping[int, Segment]
 """By their place in the manifest."""
+
+
+def ranges_of(segments: Collection[Segment]) -> Integers:
+    """Return a row for each segment, with its address, its size and its device."""
+    columns = (map(attrgetter(name), segments) for name in ("address", "nbytes", "device_index"))
+    return np.stack([np.fromiter(column, np.int64, len(segments)) for column in columns], axis=1)
 
 
 class HostBuffer:
@@ -68,5 +74,6 @@ def digest_on_host(segment: Segment, start: int, length: int) -> int:
 
 def digests_on_host(addresses: Integers, lengths: Integers) -> Digests:
     """Return the `xxh3` digests of many ranges of host memory."""
-    views = host_views(zip(addresses.tolist(), lengths.tolist(), repeat(HOST)))
-    return np.fromiter(map(xxh3_64_intdigest, views), np.uint64, len(views))
+    return np.fromiter(
+        map(xxh3_64_intdigest, HostRanges(addresses, lengths).views()), np.uint64, len(lengths)
+    )

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rfork.payload import HOST, Payload, Segment
+from rfork.payload import HOST, Integers, Payload, Segment
+from rfork.payload.segment import ranges_of
 from rfork.swarm.exposure import Range, exposed_ranges
 from rfork.transfer import TransferAgent
 from rfork.transfer.ranges import RangeSet
@@ -39,7 +40,7 @@ class Audience(Protocol):
 
 @dataclass(eq=False)
 class _Registration:
-    ranges: list[Range]
+    ranges: Integers
     memory: list[MemoryDescs]
     pinned: list[object]
     holds: list["Hold"] = field(default_factory=list)
@@ -123,7 +124,7 @@ class SharedEngine:
 
     def hold_segment(self, segment: Segment) -> Hold:
         """Register a segment that belongs to no payload, however small it is. It raises TransferError."""
-        ranges = [(segment.address, segment.nbytes, segment.device_index)]
+        ranges = ranges_of([segment])
         with self._lock:
             registration = _Registration(ranges, descs_by_type(ranges), [segment])
             self._register(self.agent(), registration)

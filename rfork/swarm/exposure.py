@@ -5,11 +5,13 @@ Each region has a price, so small segments that lie apart are left to `stream`, 
 """
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 import numpy as np
 
 from rfork.payload import HOST, Integers, Segments
 from rfork.payload.chunks import Mask
+from rfork.payload.segment import ranges_of
 from rfork.transfer.ranges import RangeSet
 from rfork.transfer.types import MemoryType
 
@@ -26,10 +28,11 @@ Range = tuple[int, int, int]
 
 def exposed_ranges(segments: Segments) -> dict[int, Range]:
     """Return the memory to register, by segment: that of the largest runs of segments which follow each other."""
-    ranges = [(s.address, s.nbytes + s.padding, s.device_index) for s in segments.values()]
-    if not ranges:
+    if not segments:
         return {}
-    starts, lengths, devices = np.array(ranges, np.int64).T
+    ranges = ranges_of(segments.values())
+    ranges[:, 1] += np.fromiter(map(attrgetter("padding"), segments.values()), np.int64, len(segments))
+    starts, lengths, devices = ranges.T
     order = np.lexsort((starts, devices))
     starts, ends, devices = starts[order], (starts + lengths)[order], devices[order]
     begins_a_run = np.append(True, (starts[1:] > ends[:-1]) | (devices[1:] != devices[:-1]))
@@ -39,18 +42,14 @@ def exposed_ranges(segments: Segments) -> dict[int, Range]:
     largest = np.lexsort((np.minimum.reduceat(order, firsts), -sizes))[:MAX_REGIONS]
     is_chosen = np.zeros(len(sizes), bool)
     is_chosen[largest] = sizes[largest] >= LEAST_BYTES + _MORE_BYTES_A_REGION * np.arange(len(largest))
-    indexes = list(segments)
-    return {indexes[n]: ranges[n] for n in np.sort(order[is_chosen[np.cumsum(begins_a_run) - 1]]).tolist()}
+    indexes, chosen = list(segments), np.sort(order[is_chosen[np.cumsum(begins_a_run) - 1]])
+    return {indexes[n]: tuple(row) for n, row in zip(chosen.tolist(), ranges[chosen].tolist(), strict=True)}
 
 
 def within(registered: RangeSet, locations: Iterable[Integers], lengths: Integers) -> Mask:
     """Return which chunks lie wholly in registered memory, given their addresses and devices."""
     addresses, devices = locations
-    found = np.zeros(len(lengths), bool)
-    for kind, spans in registered.spans.items():
-        if spans:
-            starts, ends = np.array(spans, np.int64).T
-            index = np.searchsorted(starts, addresses, "right") - 1
-            is_of_kind = (devices == HOST) == (kind is MemoryType.DRAM)
-            found |= is_of_kind & (index >= 0) & (addresses + lengths <= ends[index])
-    return found
+    on_host, on_device = (
+        registered.holds(kind, addresses, lengths) for kind in (MemoryType.DRAM, MemoryType.VRAM)
+    )
+    return np.where(devices == HOST, on_host, on_device)

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from rfork.errors import ForkError, Reason, SettingsError
 from rfork.net.addresses import detect_host, is_loopback, split_url
-from rfork.payload import HOST, Payload
+from rfork.payload import Payload
 from rfork.settings import Settings
 from rfork.swarm.engines import Audience, Hold, SharedEngine
 from rfork.transfer import TransferAgent, create_agent
@@ -110,8 +110,7 @@ class Transports:
         host = self._settings.advertised_host
         engines: list[str] = [self._settings.transport]
         if self._automatic:
-            on_gpu = any(device != HOST for _, _, device in payload.ranges)
-            engines = [*self._over_rdma(host), *(self._between_gpus() if on_gpu else ())]
+            engines = [*self._over_rdma(host), *(self._between_gpus() if payload.is_on_device else ())]
         for transport in dict.fromkeys(name for name in engines if name != "stream"):
             try:
                 return self._engine(transport, host, self._bind_host or host, serves=True).hold(

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import ClassVar, Self
 
+import numpy as np
+
 from rfork.net.addresses import clean_url, join_host_port, split_url
 from rfork.transfer.channel import ANY_AGENT, Channel, Code, socket_failures_named
 from rfork.transfer.descriptor import MAX_DESCRIPTOR_BYTES, Descriptor
@@ -25,7 +27,6 @@ from rfork.transfer.types import (
     TransferPath,
     TransferRequest,
 )
-from rfork.util.memory import collector_paused
 
 MAX_MESSAGE_BYTES = 1 << 16
 MAX_UNREAD_MESSAGES = 1024
@@ -60,11 +61,10 @@ class TransferAgent(ABC):
         self._pid = os.getpid()
         self._listener = Listener(config, self._id.bytes, self._answer) if config.use_listen_thread else None
 
-    @collector_paused()
     def register_memory(self, descs: MemoryDescs) -> None:
         """Open `descs` to transfers. Keep the memory alive until the agent is closed."""
         self._check_usable(descs)
-        if any(address < 0 or length < 0 for address, length, _ in descs.descs):
+        if (descs.rows[:, :2] < 0).any():
             raise TransferError("an address or a length is negative")
         with self._registration_lock:
             self._register(descs)
@@ -163,7 +163,7 @@ class TransferAgent(ABC):
         local, remote = request.src_descs, request.dst_descs
         self._check_usable(local, remote)
         peer = self._peer(request.remote_name)
-        if [d.len for d in local.descs] != [d.len for d in remote.descs]:
+        if not np.array_equal(local.rows[:, 1], remote.rows[:, 1]):
             raise TransferError("local and remote descriptors must pair up, with equal lengths")
         if not self._registered.covers(local):
             raise TransferError("a local range is not registered: call register_memory first")

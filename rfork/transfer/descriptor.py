@@ -10,6 +10,7 @@ from rfork.net.addresses import clean_host
 from rfork.protocol.messages import Count, Key, Message
 from rfork.transfer.ranges import RangeSet
 from rfork.transfer.types import AgentDesc, MemoryType, TransferError
+from rfork.util.memory import collector_paused
 from rfork.util.parsing import parse_json
 
 MAX_DESCRIPTOR_BYTES = 32 << 20
@@ -42,6 +43,7 @@ class Descriptor(Message):
         return RangeSet(self.spans)
 
     @classmethod
+    @collector_paused()
     def parse(cls, desc: AgentDesc, backend: str) -> "Descriptor":
         """Validate a peer's descriptor. It raises TransferError if it is malformed, or of another backend."""
         if len(desc.backend_agent_desc) > MAX_DESCRIPTOR_BYTES:

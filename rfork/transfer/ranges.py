@@ -1,48 +1,65 @@
 """Sets of address ranges, and the regions in which a transfer engine has registered them."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, pairwise
+
+import numpy as np
+import numpy.typing as npt
 
 from rfork.transfer import cuda
-from rfork.transfer.types import MemoryDesc, MemoryDescs, MemoryType, TransferError
+from rfork.transfer.types import MemoryDesc, MemoryDescs, MemoryType, Rows, TransferError
 from rfork.util.memory import Span, merge_spans
+
+_NO_BOUNDS: Rows = np.empty((2, 0), np.int64)
 
 
 class RangeSet:
     """`RangeSet` answers whether descriptors lie inside registered memory."""
 
-    def __init__(self, spans: Mapping[MemoryType, Iterable[Span]]) -> None:
-        self.spans = {kind: merge_spans(found) for kind, found in spans.items()}
-        self._starts = {kind: [start for start, _ in found] for kind, found in self.spans.items()}
+    def __init__(self, spans: Mapping[MemoryType, Sequence[Span] | Rows]) -> None:
+        self._bounds = {kind: _merged(found) for kind, found in spans.items() if len(found)}
 
     @classmethod
     def of(cls, registered: Iterable[MemoryDescs]) -> "RangeSet":
         """Return the set of all the memory in `registered`."""
-        spans: dict[MemoryType, list[Span]] = {}
+        rows: dict[MemoryType, list[Rows]] = {}
         for descs in registered:
-            spans.setdefault(descs.type, []).extend((addr, addr + size) for addr, size, _ in descs.descs)
-        return cls(spans)
+            rows.setdefault(descs.type, []).append(descs.rows[:, :2])
+        return cls({kind: np.concatenate(found).cumsum(axis=1) for kind, found in rows.items()})
+
+    @cached_property
+    def spans(self) -> dict[MemoryType, list[Span]]:
+        """Return the set as sorted spans that do not touch."""
+        return {kind: list(zip(*bounds.tolist(), strict=True)) for kind, bounds in self._bounds.items()}
+
+    def holds(self, kind: MemoryType, addresses: Rows, lengths: Rows) -> npt.NDArray[np.bool_]:
+        """Return which of these ranges lie wholly inside the set."""
+        starts, ends = self._bounds.get(kind, _NO_BOUNDS)
+        is_empty: npt.NDArray[np.bool_] = lengths == 0
+        if not len(starts):
+            return is_empty
+        index = starts.searchsorted(addresses, "right") - 1
+        # A peer may send any numbers, and this difference cannot overflow where `index` counts.
+        is_inside: npt.NDArray[np.bool_] = (index >= 0) & (lengths > 0) & (lengths <= ends[index] - addresses)
+        return is_empty | is_inside
 
     def covers(self, descs: MemoryDescs) -> bool:
         """Return whether every descriptor lies wholly inside the set."""
-        starts, spans = self._starts.get(descs.type, []), self.spans.get(descs.type, [])
-        for address, length, _ in descs.descs:
-            index = bisect_right(starts, address) - 1
-            if length < 0 or (length and (index < 0 or address + length > spans[index][1])):
-                return False
-        return True
+        return bool(self.holds(descs.type, descs.rows[:, 0], descs.rows[:, 1]).all())
 
     def touches(self, kind: MemoryType, region: MemoryDesc) -> bool:
         """Return whether any byte of the region is in the set."""
-        index = bisect_right(self._starts.get(kind, []), region.addr + region.len - 1)
-        return bool(index) and self.spans[kind][index - 1][1] > region.addr
+        starts, ends = self._bounds.get(kind, _NO_BOUNDS)
+        index = starts.searchsorted(region.addr + region.len - 1, "right")
+        return bool(index and ends[index - 1] > region.addr)
 
     def outside(self, descs: MemoryDescs) -> MemoryDescs:
         """Return the parts of `descs` that are not in the set."""
         if not (spans := self.spans.get(descs.type)):
             return descs
-        starts, parts = self._starts[descs.type], []
+        starts, parts = [start for start, _ in spans], []
         for address, length, device in descs.descs:
             end, index = address + length, max(bisect_right(starts, address) - 1, 0)
             while address < end:
@@ -51,6 +68,18 @@ class RangeSet:
                     parts.append(MemoryDesc(address, min(low, end) - address, device))
                 address, index = max(address, high), index + 1
         return MemoryDescs(descs.type, parts)
+
+
+def _merged(spans: Sequence[Span] | Rows) -> Rows:
+    """Return the starts and the ends of the spans, in order, without the empty ones, and joined where they touch."""
+    if not isinstance(spans, np.ndarray):
+        spans = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans)).reshape(-1, 2)
+    spans = spans[spans[:, 1] > spans[:, 0]]
+    if not len(spans):
+        return _NO_BOUNDS
+    starts, ends = np.sort(spans.T)
+    gaps = np.flatnonzero(starts[1:] > ends[:-1])
+    return np.stack([starts[np.append(0, gaps + 1)], ends[np.append(gaps, -1)]])
 
 
 def engine_regions(descs: MemoryDescs) -> list[MemoryDesc]:

@@ -3,11 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
+from functools import cached_property
+from itertools import starmap
 from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from rfork.errors import ForkError, Reason
 from rfork.net.security import Security
 from rfork.transfer.admissions import Admissions
+
+Rows = npt.NDArray[np.int64]
 
 
 class TransferError(ForkError):
@@ -63,21 +70,39 @@ class MemoryDesc(NamedTuple):
     device_id: int = 0
 
 
-@dataclass(frozen=True, init=False)
 class MemoryDescs:
     """`MemoryDescs` holds ranges of one type of memory."""
 
     type: MemoryType
-    descs: tuple[MemoryDesc, ...]
+    rows: Rows
+    """The ranges as an array, with a row of address, length and device for each. It cannot be changed."""
 
-    def __init__(self, type: MemoryType, descs: Iterable[MemoryDesc | tuple[int, int, int]] = ()) -> None:
-        object.__setattr__(self, "type", type)
-        object.__setattr__(
-            self, "descs", tuple(d if isinstance(d, MemoryDesc) else MemoryDesc(*d) for d in descs)
-        )
+    def __init__(
+        self, type: MemoryType, descs: Iterable[MemoryDesc | tuple[int, int, int]] | Rows = ()
+    ) -> None:
+        self.type, self.rows = type, _as_rows(descs)
+        self.rows.flags.writeable = False
+
+    @cached_property
+    def descs(self) -> tuple[MemoryDesc, ...]:
+        """Return the ranges."""
+        return tuple(starmap(MemoryDesc, self.rows.tolist()))
 
     def __len__(self) -> int:
-        return len(self.descs)
+        return len(self.rows)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, MemoryDescs)
+            and self.type is other.type
+            and np.array_equal(self.rows, other.rows)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.type, self.rows.tobytes()))
+
+    def __repr__(self) -> str:
+        return f"MemoryDescs(type={self.type}, descs={self.descs})"
 
     def slices(self, step: int) -> Iterator[MemoryDesc]:
         """Return the same bytes in non-empty pieces of at most `step`."""
@@ -154,9 +179,25 @@ def memory_type(device: int) -> MemoryType:
     return MemoryType.DRAM if device < 0 else MemoryType.VRAM
 
 
-def descs_by_type(ranges: Iterable[tuple[int, int, int]]) -> list[MemoryDescs]:
-    """Group (address, length, device index) ranges by their type of memory."""
-    grouped: dict[MemoryType, list[MemoryDesc]] = {}
-    for address, length, device in ranges:
-        grouped.setdefault(memory_type(device), []).append(MemoryDesc(address, length, max(device, 0)))
-    return [MemoryDescs(kind, descs) for kind, descs in grouped.items()]
+def descs_by_type(ranges: Iterable[tuple[int, int, int]] | Rows) -> list[MemoryDescs]:
+    """Group (address, length, device index) ranges by their type of memory, in the order in which the types occur."""
+    rows = _as_rows(ranges)
+    on_host = rows[:, 2] < 0
+    rows[on_host, 2] = 0
+    groups = [(MemoryType.DRAM, on_host), (MemoryType.VRAM, ~on_host)]
+    return [
+        MemoryDescs(kind, rows[mask])
+        for kind, mask in groups[:: 1 if on_host[:1].all() else -1]
+        if mask.any()
+    ]
+
+
+def _as_rows(ranges: Iterable[tuple[int, ...]] | Rows) -> Rows:
+    """Return a new array. A range without a device is on device 0."""
+    listed = (
+        ranges if isinstance(ranges, np.ndarray) else [r if len(r) == 3 else MemoryDesc(*r) for r in ranges]
+    )
+    try:
+        return np.array(listed, np.int64).reshape(-1, 3)
+    except OverflowError:
+        raise TransferError("an address or a length does not fit into 63 bits") from None

@@ -9,7 +9,8 @@ from rfork.checkpoint.safetensors_file import CheckpointError
 from rfork.checkpoint.side_files import side_files_digest
 from rfork.checkpoint.stamps import unreadable_named
 from rfork.errors import ForkError, Reason
-from rfork.weights.manifest import DTYPES, TensorManifest, View
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import DTYPES, View
 
 Outline = dict[str, tuple[str, tuple[int, ...]]]
 """Each tensor's dtype and shape."""

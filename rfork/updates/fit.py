@@ -15,7 +15,8 @@ from rfork.updates.compatibility import SMALL_FILES, Outline, outline_of
 from rfork.updates.model import UpdatableModel
 from rfork.updates.source import ByteCounter, VersionSource, as_fork_error, on_all_ranks
 from rfork.util.ranks import Ranks
-from rfork.weights.manifest import DTYPES, TensorManifest
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import DTYPES
 
 _MOST_VERDICTS = 64
 

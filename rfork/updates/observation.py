@@ -13,7 +13,7 @@ from rfork.weights import attributes, plain
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.comparison import SCRATCH
 from rfork.weights.layouts.state import values_of, walk_model
-from rfork.weights.manifest import DTYPES
+from rfork.weights.views import DTYPES
 
 _PATTERN_ELEMENTS = 65521
 _OFFSETS = 4096

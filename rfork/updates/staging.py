@@ -18,7 +18,8 @@ from rfork.updates.blocks import Region, map_blocks
 from rfork.updates.difference import difference_identity, rebuild, take_difference
 from rfork.updates.source import ByteCounter, UpdateCancelled, VersionSource
 from rfork.updates.version import Version, capture, digest_of_tensors
-from rfork.weights.manifest import TensorManifest, is_contiguous
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import is_contiguous
 
 Check = Callable[[TensorManifest], None]
 """Raises ForkError if a version is of no use. It is called before any byte moves."""

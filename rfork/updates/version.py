@@ -20,7 +20,8 @@ from rfork.updates.blocks import Block, MappedBlock, Place, Region, map_blocks, 
 from rfork.util.memory import host_view
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
-from rfork.weights.manifest import DTYPE_NAMES, DTYPES, TensorManifest, View
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import DTYPE_NAMES, DTYPES, View, Views
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -33,7 +34,7 @@ _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 class SharedMemoryHandle(NamedTuple):
     """`SharedMemoryHandle` is a version as any rank on its host can map it, for as long as its holder keeps it."""
 
-    views: list[View]
+    views: Views
     places: list[Place]
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -165,7 +166,7 @@ def capture(
         region.empty()
         raise
     views = views_of(cast(list[StoredTensor], sorted(entries)))
-    unnamed = describe(extents, views, Identity(content=None), "checkpoint")
+    unnamed = describe(extents, Views.of(views), Identity(content=None), "checkpoint")
     manifest = unnamed.model_copy(update={"identity": identify(digest_of_tensors(unnamed))})
     return Version(manifest, extents, names)
 

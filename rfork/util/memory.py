@@ -11,6 +11,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+import numpy.typing as npt
+
 Span = tuple[int, int]
 """Start and end address."""
 
@@ -35,12 +38,19 @@ def host_view(address: int, length: int) -> memoryview:
     return view
 
 
-def host_views(ranges: Iterable[tuple[int, int, int]]) -> list[memoryview]:
-    """Return `host_view` of each (address, length, device). Slicing one view is several times as fast as
-    making many.
-    """
-    everything = host_view(1, sys.maxsize)
-    return [everything[address - 1 : address - 1 + length] for address, length, _ in ranges]
+class HostRanges:
+    """`HostRanges` gives the bytes of many ranges of host memory. The caller keeps their owners alive."""
+
+    # Slicing one view is several times as fast as making many. No view can begin at address 0.
+    _everything = host_view(1, sys.maxsize)
+
+    def __init__(self, addresses: npt.NDArray[np.int64], lengths: npt.NDArray[np.int64]) -> None:
+        self._starts: list[int] = (addresses - 1).tolist()
+        self._ends: list[int] = (addresses - 1 + lengths).tolist()
+
+    def views(self, part: slice = slice(None)) -> Iterator[memoryview]:
+        """Return a view of each of these ranges."""
+        return map(self._everything.__getitem__, map(slice, self._starts[part], self._ends[part]))
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:

@@ -11,13 +11,14 @@ _LIMITS = {b"{": ("objects", 1 << 20), b"[": ("arrays", 1 << 21), b",": ("values
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-def _fail_fast(schema: Any) -> None:
+def fail_fast(schema: Any) -> None:
+    """Make the lists and dicts of a pydantic schema stop at their first bad item."""
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "tuple", "set", "frozenset", "dict"):
             schema["fail_fast"] = True
         schema = list(schema.values())
     for part in schema if isinstance(schema, list) else ():
-        _fail_fast(part)
+        fail_fast(part)
 
 
 class PeerInput(BaseModel):
@@ -29,7 +30,7 @@ class PeerInput(BaseModel):
     def __get_pydantic_core_schema__(
         cls, source: type[BaseModel], handler: GetCoreSchemaHandler
     ) -> CoreSchema:
-        _fail_fast(handler.resolve_ref_schema(schema := handler(source)))
+        fail_fast(handler.resolve_ref_schema(schema := handler(source)))
         return schema
 
 

@@ -8,7 +8,8 @@ from rfork.errors import ForkError, Reason
 from rfork.util.memory import collector_paused
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import Inventory
-from rfork.weights.manifest import DTYPES, TensorManifest, View
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import DTYPES, View
 
 
 def check_same_names(ours: Collection[str], theirs: Collection[str]) -> None:

@@ -40,8 +40,8 @@ class Extent:
     @property
     def device_index(self) -> int:
         """Return the CUDA device, or HOST."""
-        device = self.storage.device
-        return HOST if device.type == "cpu" else device.index
+        index = self.storage.device.index  # A storage on the host has none, and `type` is slow.
+        return HOST if index is None else index
 
     @property
     def padding(self) -> int:

@@ -1,6 +1,8 @@
 """A set of tensors as disjoint extents and the views on them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,16 @@ import torch
 from rfork.errors import ForkError, Reason
 from rfork.payload import HOST, Chunks
 from rfork.payload.chunks import as_hex, chunk_size_for
-from rfork.payload.manifest import Algorithm, Storage
+from rfork.payload.manifest import Algorithm, Storages
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import MAX_STORAGES, Layout
 from rfork.weights.digests import algorithm_for, digest_in_parallel
 from rfork.weights.extent import Extent, finish_device_work
-from rfork.weights.manifest import DTYPE_NAMES, Kind, TensorManifest, View, reach
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import DTYPE_NAMES, DTYPES, Form, Kind, Views, numbered
+
+_Use = tuple[int, Extent, bool]
+"""A tensor's place in the inventory, the extent that it would have alone, and whether it leaves holes in that."""
 
 
 class Inventory:
@@ -25,50 +31,63 @@ class Inventory:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, Kind]) -> None:
         self.tensors = dict(tensors)
-        self.views: list[View] = []
+        names, listed = list(tensors), list(tensors.values())
+        for name, problem in zip(names, map(why_unmovable, listed), strict=True):
+            if problem:
+                raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} {problem}")
+        found, numbers = numbered((kinds[name], t.dtype, t.shape, t.stride()) for name, t in tensors.items())
+        forms = [Form(kind, DTYPE_NAMES[dtype], tuple(shape), stride) for kind, dtype, shape, stride in found]
+        self.views = Views(names, forms, numbers, [None] * len(names), [0] * len(names))
         self.extents: list[Extent] = []
         self.has_holes: list[bool] = []
         """Whether an extent spans bytes that none of its tensors covers."""
-        by_storage: dict[int, tuple[torch.UntypedStorage, list[tuple[int, int, bool, View]]]] = {}
-        for name, tensor in tensors.items():
-            if problem := why_unmovable(tensor):
-                raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} {problem}")
-            view = View(
-                name, kinds[name], DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), None, 0
-            )
-            self.views.append(view)
-            if count := tensor.numel():
-                storage, size = tensor.untyped_storage(), tensor.element_size()
-                start = int(tensor.storage_offset()) * size
-                contiguous = tensor.is_contiguous()
-                end = start + (count if contiguous else reach(view.shape, view.stride)) * size
-                if end > storage.nbytes():
-                    raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} has had its memory freed")
-                used = (start, end, contiguous or _is_dense(view), view)
-                by_storage.setdefault(storage._cdata, (storage, []))[1].append(used)
-        for storage, uses in by_storage.values():
-            self._add_extents(storage, uses)
+        self._add_all(listed)
         if len(self.extents) > MAX_STORAGES:
             raise ForkError(Reason.UNSUPPORTED_MODEL, f"the model has more than {MAX_STORAGES} storages")
 
-    def _add_extents(self, storage: torch.UntypedStorage, uses: list[tuple[int, int, bool, View]]) -> None:
-        if len(uses) == 1:
-            start, end, dense, view = uses[0]
-            view.storage = len(self.extents)
-            self.extents.append(Extent(storage, start, end - start))
-            self.has_holes.append(not dense)
-            return
+    def _add_all(self, tensors: list[torch.Tensor]) -> None:
+        """Most tensors have a storage to themselves, so all is first worked out for each one alone, in columns."""
+        views = self.views
+        measures = [(form.span, DTYPES[form.dtype].itemsize, not _is_dense(form)) for form in views.forms]
+        spans, itemsizes, holes = np.array(measures, np.int64).reshape(-1, 3)[views.form_numbers].T
+        used = np.flatnonzero(spans)
+        indexes = used.tolist()
+        storages = [tensors[index].untyped_storage() for index in indexes]
+        starts = np.array([tensors[index].storage_offset() for index in indexes], np.int64) * itemsizes[used]
+        is_freed = starts + spans[used] > [storage.nbytes() for storage in storages]
+        if is_freed.any():
+            name = views.names[used[is_freed.argmax()]]
+            raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} has had its memory freed")
+        alone = map(Extent, storages, starts.tolist(), spans[used].tolist())
+        uses = list(zip(indexes, alone, holes[used].astype(bool).tolist(), strict=True))
+        keys = [storage._cdata for storage in storages]
+        shared: dict[int, list[_Use]] = {key: [] for key, count in Counter(keys).items() if count > 1}
+        for key, use in zip(keys, uses, strict=True) if shared else ():
+            if key in shared:
+                shared[key].append(use)
+        for key, (index, extent, has_holes) in zip(keys, uses, strict=True):
+            if key not in shared:
+                views.storages[index] = len(self.extents)
+                self.extents.append(extent)
+                self.has_holes.append(has_holes)
+            elif shared[key][0][0] == index:
+                self._add_shared(shared[key])
+
+    def _add_shared(self, uses: list[_Use]) -> None:
+        """Add the extents of one storage that several tensors use."""
         extent, covered = None, 0
-        for start, end, dense, view in sorted(uses, key=lambda use: use[0]):
+        for index, own, has_holes in sorted(uses, key=lambda use: use[1].offset):
+            start, end = own.offset, own.offset + own.nbytes
             if extent is None or start >= extent.offset + extent.nbytes:
-                extent, covered = Extent(storage, start, 0), start
+                extent, covered = Extent(own.storage, start, 0), start
                 self.extents.append(extent)
                 self.has_holes.append(False)
             extent.nbytes = max(extent.nbytes, end - extent.offset)
-            if dense and start <= covered:
+            if not has_holes and start <= covered:
                 covered = max(covered, end)
             self.has_holes[-1] = covered < extent.offset + extent.nbytes
-            view.storage, view.offset = len(self.extents) - 1, start - extent.offset
+            self.views.storages[index] = len(self.extents) - 1
+            self.views.offsets[index] = start - extent.offset
 
     def describe(self, identity: Identity, layout: Layout, **extras: Any) -> TensorManifest:
         """Return the manifest of these tensors, as they are now."""
@@ -77,7 +96,7 @@ class Inventory:
 
 def describe(
     extents: Sequence[Extent],
-    views: list[View],
+    views: Views,
     identity: Identity,
     layout: Layout,
     algorithm: Algorithm | None = None,
@@ -94,10 +113,8 @@ def describe(
     finish_device_work(extents)
     digests = as_hex(digest_in_parallel(extents, chunks, np.arange(len(chunks)), algorithm))
     first = (chunks.first * 16).tolist()
-    storages = [
-        Storage(extent.nbytes, extent.device_index != HOST, digests[first[index] : first[index + 1]])
-        for index, extent in enumerate(extents)
-    ]
+    by_storage = [digests[start:end] for start, end in pairwise(first)]
+    storages = Storages(sizes, [extent.device_index != HOST for extent in extents], by_storage)
     return TensorManifest(
         identity=identity,
         layout=layout,
@@ -124,9 +141,9 @@ def why_unmovable(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def _is_dense(view: View) -> bool:
+def _is_dense(form: Form) -> bool:
     covered = 1
-    for step, size in sorted(zip(view.stride, view.shape, strict=True)):
+    for step, size in sorted(zip(form.stride, form.shape, strict=True)):
         if size > 1 and step > covered:
             return False
         covered += (size - 1) * step

@@ -12,7 +12,7 @@ from rfork.errors import ForkError, Reason
 from rfork.weights import plain
 from rfork.weights.digests import digest_tensor
 from rfork.weights.inventory import why_unmovable
-from rfork.weights.manifest import DTYPE_NAMES, DTYPES
+from rfork.weights.views import DTYPE_NAMES, DTYPES
 
 OPAQUE = '["opaque"]'
 """Stands for a value that can be neither moved nor compared."""

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from rfork.errors import ForkError, Reason
 from rfork.weights import plain
-from rfork.weights.manifest import Kind
+from rfork.weights.views import Kind
 
 _MAX_OBJECTS = 2_000_000
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))

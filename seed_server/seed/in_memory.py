@@ -19,7 +19,7 @@ from rfork.loading.search import LoadRequest
 from rfork.loading.sources import CheckpointSeeds, LiveSeeds, Origin
 from rfork.loading.stored_chunks import views_of
 from rfork.payload.chunks import as_hex
-from rfork.payload.manifest import Storage
+from rfork.payload.manifest import Storages
 from rfork.protocol.identity import Identity
 from rfork.report.journal import Journal
 from rfork.settings import Settings
@@ -96,8 +96,7 @@ class _ModelSink(HostSink[HostCheckpoint]):
         """Read storage together with whoever else does, and serve the chunks as they come."""
         ours, checkpoint = self._stored, CheckpointReading(self._identity, finder, survey)
         self.checkpoint = held = self.make(found := checkpoint.manifest)
-        extents = held.extents
-        self._reading = checkpoint.start(whole=extents)
+        self._reading = checkpoint.start(whole=held.extents)
         self._reading.finish()
         identity, names = found.identity, checkpoint.names
         if checkpoint.begun_with is None:
@@ -107,10 +106,8 @@ class _ModelSink(HostSink[HostCheckpoint]):
                 raise changed(f"the configuration of {ours.name}")
             names = ours.content.offered_names()
         digests, first = as_hex(self._reading.window.manifest.digests.values), 16 * found.chunks.first
-        storages = [
-            Storage(extent.nbytes, False, digests[start:end])
-            for extent, (start, end) in zip(extents, pairwise(first.tolist()), strict=True)
-        ]
+        by_storage = (digests[start:end] for start, end in pairwise(first.tolist()))
+        storages = Storages.on_host(found.storages.nbytes, by_storage)
         fields = {"layout", "algorithm", "chunk_size", "views"}
         held.names, held.manifest = (
             names,

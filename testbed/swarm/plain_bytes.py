@@ -8,7 +8,7 @@ from rfork.loading.load import Sink
 from rfork.loading.search import LoadRequest
 from rfork.payload import HOST, Manifest, Payload
 from rfork.payload.chunks import as_hex
-from rfork.payload.manifest import Storage
+from rfork.payload.manifest import Storages
 from rfork.protocol.identity import Identity
 
 CHUNK, CHUNKS = 1 << 16, 8
@@ -35,7 +35,7 @@ def noise(seed):
 
 
 def manifest_without_digests(chunk_size=CHUNK):
-    storages = [Storage(CHUNK * CHUNKS, False, "")]
+    storages = Storages.on_host([CHUNK * CHUNKS])
     return Manifest(
         version=2,
         identity=IDENTITY,

@@ -110,8 +110,8 @@ class ReaderAgents:
 
     def choose(self, peer: SeedConnection, placement: Placement) -> str:
         """Return the transport to read a seed over. It raises ForkError if it serves none that the setting allows."""
-        ours = self._payload.ranges if self._payload else ()
-        on_gpus = max(placement.devices, default=HOST) != HOST and any(device != HOST for *_, device in ours)
+        is_on_gpu = self._payload is not None and self._payload.is_on_device
+        on_gpus = is_on_gpu and max(placement.devices, default=HOST) != HOST
         return self._transports.choose(peer.url, placement.agents, list(self._given_up), on_gpus=on_gpus)
 
     def read(
@@ -329,12 +329,7 @@ class ReaderAgents:
             local, remote = (
                 MemoryDescs(
                     memory_type(devices[part[0]]),
-                    zip(
-                        addresses[part].tolist(),
-                        chunks.length[part].tolist(),
-                        devices[part].clip(0).tolist(),
-                        strict=True,
-                    ),
+                    np.stack([addresses[part], chunks.length[part], devices[part].clip(0)], axis=1),
                 )
                 for addresses, devices in sides
             )

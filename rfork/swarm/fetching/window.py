@@ -22,7 +22,7 @@ def window_bytes(total_bytes: int) -> int:
 
 def outline_of(manifest: Manifest) -> str:
     """Return a digest of a manifest's layout. Manifests that share it number their chunks alike."""
-    sizes = [storage.nbytes for storage in manifest.storages]
+    sizes = manifest.storages.nbytes
     return digest_of([manifest.algorithm, manifest.chunk_size, sizes, list(manifest.arrays())])
 
 
@@ -62,7 +62,7 @@ class Window(Payload):
             addresses = chunks.addresses([segment.address for segment in whole])
         self.missing = needs.copy()
         self.locations = addresses, np.full(len(chunks), HOST)
-        self.ranges = [(*pair, HOST) for pair in zip(addresses.tolist(), lengths.tolist(), strict=True)]
+        self.ranges = np.stack([addresses, lengths, self.locations[1]], axis=1)
 
     @property
     def nbytes(self) -> int:

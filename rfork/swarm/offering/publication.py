@@ -179,8 +179,8 @@ class Publication:
             for descs in descs_by_type(payload.ranges):
                 undo.enter_context(stream.registered(descs))
             self.placement = Placement(
-                addresses=[address for address, _, _ in payload.ranges],
-                devices=[device for _, _, device in payload.ranges],
+                addresses=payload.ranges[:, 0].tolist(),
+                devices=payload.ranges[:, 2].tolist(),
                 agents={stream.backend: stream.get_local_agent_desc().backend_agent_desc.decode()},
                 by_chunk=self.notice is not None,
             )

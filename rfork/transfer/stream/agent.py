@@ -1,13 +1,13 @@
 """The `stream` backend: ranged reads over sockets. Read-only, authenticated and cancellable."""
 
-import itertools
-import struct
 import sys
 import threading
 import time
 from bisect import bisect_left
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+
+import numpy as np
 
 from rfork.net.pacing import Pacer
 from rfork.transfer.base import TransferAgent
@@ -20,19 +20,31 @@ from rfork.transfer.types import (
     AgentDesc,
     MemoryDescs,
     MemoryType,
+    Rows,
     TransferError,
     TransferOp,
     TransferRequest,
     TransferState,
 )
 from rfork.util import threads
-from rfork.util.memory import host_view, host_views
+from rfork.util.memory import HostRanges, host_view
 
-_RANGE = struct.Struct("!QQi")
+_RANGE = np.dtype([("address", ">i8"), ("length", ">i8"), ("device", ">i4")])
 _MAX_RANGES = 4096
 _PACED_STEP_SECONDS = 0.01
 # About what a core's own cache keeps of the bytes that it has just received.
 _CACHED_BYTES = 512 << 10
+
+
+def _packed(rows: Rows) -> bytes:
+    records = np.empty(len(rows), _RANGE)
+    records["address"], records["length"], records["device"] = rows.T
+    return records.tobytes()
+
+
+def _unpacked(ranges: bytes) -> Rows:
+    records = np.frombuffer(ranges, _RANGE)
+    return np.stack([records["address"], records["length"], records["device"]], axis=1)
 
 
 class _Status(TransferStatus):
@@ -131,8 +143,7 @@ class StreamAgent(TransferAgent):
                 self._receiving[channel] = peer.agent_id
             if not reused:
                 channel.greet(self.config.security, bytes.fromhex(peer.agent_id))
-            ranges = b"".join(itertools.starmap(_RANGE.pack, remote.descs[part]))
-            channel.send_code(Code.READ, remote.type.value.encode(), ranges)
+            channel.send_code(Code.READ, remote.type.value.encode(), _packed(remote.rows[part]))
             channel.expect_ok()
             self._receive(channel, request, part)
             succeeded = True
@@ -150,26 +161,29 @@ class StreamAgent(TransferAgent):
             self._read(peer, request, part)  # The peer closes channels that idle.
 
     def _receive(self, channel: Channel, request: TransferRequest, part: slice) -> None:
-        local = request.src_descs.descs[part]
-        if request.src_descs.type is MemoryType.VRAM:
-            return staging.upload(local, lambda view: channel.receive_into([view]), self.config.timeout)
-        views = host_views(local)
+        local = request.src_descs
+        if local.type is MemoryType.VRAM:
+            return staging.upload(
+                local.descs[part], lambda view: channel.receive_into([view]), self.config.timeout
+            )
+        addresses, lengths, _ = local.rows[part].T
+        ranges = HostRanges(addresses, lengths)
         if request.on_filled is None:
-            return channel.receive_into(views)
-        offsets, first = list(itertools.accumulate(map(len, views), initial=0)), 0
-        while first < len(views):
-            end = min(bisect_left(offsets, offsets[first] + _CACHED_BYTES), len(views))
-            channel.receive_into(views[first:end])
+            return channel.receive_into(list(ranges.views()))
+        offsets, first = [0, *lengths.cumsum().tolist()], 0
+        while first < len(lengths):
+            end = min(bisect_left(offsets, offsets[first] + _CACHED_BYTES), len(lengths))
+            channel.receive_into(list(ranges.views(slice(first, end))))
             request.on_filled(slice(part.start + first, part.start + end))
             first = end
 
     def _answer(self, code: int, channel: Channel) -> None:
         if code != Code.READ:
             return super()._answer(code, channel)
-        kind, ranges = channel.read_blob(4), channel.read_blob(_MAX_RANGES * _RANGE.size)
-        if kind not in (b"DRAM", b"VRAM") or len(ranges) % _RANGE.size:
+        kind, ranges = channel.read_blob(4), channel.read_blob(_MAX_RANGES * _RANGE.itemsize)
+        if kind not in (b"DRAM", b"VRAM") or len(ranges) % _RANGE.itemsize:
             raise TransferError("malformed read request")
-        wanted = MemoryDescs(MemoryType(kind.decode()), _RANGE.iter_unpack(ranges))
+        wanted = MemoryDescs(MemoryType(kind.decode()), _unpacked(ranges))
         with self._changed:
             if allowed := self._registered.covers(wanted):
                 self._sending[channel] = wanted
@@ -178,7 +192,7 @@ class StreamAgent(TransferAgent):
                 return channel.send_code(Code.REFUSED)
             self._send(channel, wanted)
             with self._changed:
-                self.sent_bytes += sum(desc.len for desc in wanted.descs)
+                self.sent_bytes += int(wanted.rows[:, 1].sum())
         finally:
             with self._changed:
                 self._sending.pop(channel, None)
@@ -203,5 +217,5 @@ class StreamAgent(TransferAgent):
                 send(host_view(address, length))
         else:
             channel.keep_sends_in_cache()
-            unsent += host_views(wanted.descs)
+            unsent += HostRanges(wanted.rows[:, 0], wanted.rows[:, 1]).views()
         channel.send(unsent)

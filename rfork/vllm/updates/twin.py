@@ -33,7 +33,7 @@ from rfork.vllm import patching
 from rfork.vllm.building import VllmBuilder
 from rfork.vllm.updates import BACKEND
 from rfork.vllm.updates.reloading import MendedReload
-from rfork.weights.manifest import DTYPES
+from rfork.weights.views import DTYPES
 
 _MODEL_LOG = logging.getLogger("vllm.model_executor")
 _LAYER = re.compile(r"\.(\d+)\.")

@@ -12,7 +12,8 @@ from rfork.payload import HOST
 from rfork.weights.binding import padding_for
 from rfork.weights.extent import Extent
 from rfork.weights.layouts.state import inventory_of, walk_model, weight_names
-from rfork.weights.manifest import DTYPES, TensorManifest, View
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import DTYPES, View
 from rfork.weights.walk import Contents
 
 

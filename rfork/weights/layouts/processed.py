@@ -21,7 +21,8 @@ from rfork.weights.layouts.comparison import SCRATCH
 from rfork.weights.layouts.corrections import correct
 from rfork.weights.layouts.installing import Installer
 from rfork.weights.layouts.state import State, inventory_of, walk_model, weight_names
-from rfork.weights.manifest import TensorManifest, View
+from rfork.weights.manifest import TensorManifest
+from rfork.weights.views import View
 
 
 class ProcessedLayout:

@@ -14,7 +14,7 @@ from rfork.caches.install import install
 from rfork.caches.key import CacheKey
 from rfork.caches.manifest import FileManifest
 from rfork.errors import SettingsError
-from rfork.payload.manifest import Storage
+from rfork.payload.manifest import Storages
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.util import threads
@@ -200,8 +200,8 @@ def stored_by_a_keeper(keeper, node, folder, *sets, **options):
 def forge(content):
     """Other bytes under digests that fit them, as somebody who can write to the volume could make."""
     manifest = FileManifest.model_validate_json(content.partition(b"\n")[2][: int(content.split(None, 5)[4])])
-    storage = Storage(manifest.nbytes, False, f"{xxh3_64_intdigest(bytes(manifest.nbytes)):016x}")
-    forged = manifest.replaced(storages=[storage])
+    digest = f"{xxh3_64_intdigest(bytes(manifest.nbytes)):016x}"
+    forged = manifest.replaced(storages=Storages.on_host([manifest.nbytes], [digest]))
     return (
         f"rfork set 1 {forged.fingerprint} {len(forged.body)}\n".encode()
         + forged.body

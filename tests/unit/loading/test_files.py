@@ -14,7 +14,7 @@ from rfork.engine.compile_once import CompileOnce
 from rfork.errors import Reason
 from rfork.payload import Payload
 from rfork.payload.chunks import as_hex
-from rfork.payload.manifest import Storage
+from rfork.payload.manifest import Storages
 from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.util.ranks import Ranks
@@ -64,7 +64,7 @@ def changed_file_with_new_digests(folder):
     files.buffer.view[5] ^= 1
     digests = files.manifest.take_digests({0: files.buffer}, np.arange(len(files.manifest.chunks)))
     fields = {name: getattr(files.manifest, name) for name in type(files.manifest).model_fields}
-    storages = [Storage(files.buffer.nbytes, False, as_hex(digests))]
+    storages = Storages.on_host([files.buffer.nbytes], [as_hex(digests)])
     return Payload(type(files.manifest)(**fields | {"storages": storages}), [files.buffer])
 
 

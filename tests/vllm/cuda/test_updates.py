@@ -7,7 +7,7 @@ from rfork.errors import ForkError
 from rfork.protocol.identity import Identity
 from rfork.updates.fit import is_structure
 from rfork.updates.version import capture
-from rfork.weights.manifest import DTYPE_NAMES
+from rfork.weights.views import DTYPE_NAMES
 from testbed.cuda_lane.cases import CASES
 from testbed.cuda_lane.instances import CudaInstance
 from testbed.cuda_lane.state import BOOKKEEPING, differences, state_of

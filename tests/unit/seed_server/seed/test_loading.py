@@ -13,7 +13,7 @@ from rfork.settings import Settings
 from rfork.swarm.node import SwarmNode
 from rfork.weights.extent import Extent
 from rfork.weights.inventory import describe
-from rfork.weights.manifest import View
+from rfork.weights.views import View, Views
 from seed_server.seed import in_memory
 from seed_server.seed.cache import Item, MemoryCache
 from seed_server.seed.models import identify, open_checkpoints
@@ -39,7 +39,7 @@ def offer_bytes(node, folder, nbytes, **settings):
     identity, names = identity_of(folder, **settings), checkpoint.content.offered_names()
     view = View("w", "tensor", "uint8", (nbytes,), (1,), 0, 0)
     extents = [Extent.allocate(nbytes)]
-    manifest = describe(extents, [view], identity, "checkpoint")
+    manifest = describe(extents, Views.of([view]), identity, "checkpoint")
     node.seeder.publish(Payload(manifest, extents, names), model="other")
 
 
