@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, cast
 
-from torch import nn
-
 from rfork.checkpoint.content import Content
 from rfork.engine.inputs import Inputs
 from rfork.engine.interface import Reloader
@@ -23,6 +21,7 @@ from rfork.weights.layouts.state import memory_of, values_of, walk_model, weight
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.refill import Refill, bytes_of
 from rfork.weights.snapshot import Snapshot
+from rfork.weights.walk import Contents
 
 _RELOAD_BY_HAND = (
     "Start a replica or `rfork-seed` with these weights, or bring their files back, and wake this one again. "
@@ -44,9 +43,9 @@ class Restorer:
         self.failure: ForkError | None = None
         """Why the weights are not back, after a sleep or a reload. The model must not run while this is set."""
         self._reloader, self._target, self._node = reloader, target, node
-        models = reloader.models()
-        self._paths = list(map(tensor_paths, models))
-        self._derived_at_load = self._derived(models[0])
+        contents = list(map(walk_model, reloader.models()))
+        self._paths = list(map(tensor_paths, contents))
+        self._derived_at_load = self._derived(contents[0])
         self._discarded: DiscardedModels | None = None
         self._refill: Refill | ForkError = _NO_DIGESTS
         self._after_failure: TensorManifest | None = None
@@ -225,7 +224,7 @@ class Restorer:
     def _refill_from_snapshot(self) -> Refill:
         """Seeds supply only what they offer, so all else must be as the load left it."""
         model, snapshot = self._reloader.models()[0], self._snapshot
-        if snapshot is None or self._derived(model) != self._derived_at_load:
+        if snapshot is None or self._derived(walk_model(model)) != self._derived_at_load:
             raise _NO_DIGESTS.detached()
         live = snapshot.live_extents()
         on_offer = {(extent.address, extent.nbytes) for extent in live.values()}
@@ -234,9 +233,8 @@ class Restorer:
         keys = list(bytes_of(snapshot.manifest))
         return Refill(snapshot.manifest, live, {keys[index]: copy for index, copy in snapshot.copies.items()})
 
-    def _derived(self, model: nn.Module) -> dict[str, str]:
+    def _derived(self, contents: Contents) -> dict[str, str]:
         """Return the values of what a load may have worked out from the weights."""
-        contents = walk_model(model)
         weights = {memory_of(contents.tensors[name]) for name in weight_names(contents)}
         others = {
             path: tensor

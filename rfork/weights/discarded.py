@@ -14,6 +14,7 @@ from rfork.weights.inventory import Inventory, why_unmovable
 from rfork.weights.layouts.state import inventory_of, walk_model, weight_names
 from rfork.weights.manifest import TensorManifest
 from rfork.weights.refill import bytes_of
+from rfork.weights.walk import Contents
 
 # Weights that no seed offers, such as scales that were rounded, are kept if they are at most this part of all.
 _KEPT_FRACTION = 1 / 16
@@ -22,9 +23,9 @@ _SMALL_BYTES = 4096
 _SAMPLES = 8
 
 
-def tensor_paths(model: nn.Module) -> set[str]:
+def tensor_paths(contents: Contents) -> set[str]:
     """Return the paths of the tensors that have memory. Taken right after loading, they leave out the KV cache."""
-    return {path for path, tensor in walk_model(model).tensors.items() if tensor.numel()}
+    return {path for path, tensor in contents.tensors.items() if tensor.numel()}
 
 
 def weights_of(model: nn.Module) -> Inventory:
