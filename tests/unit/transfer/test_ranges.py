@@ -78,3 +78,13 @@ def test_the_extractor_refuses_ids_outside_the_pool(ids):
 def test_the_extractor_refuses_empty_blocks():
     with pytest.raises(ValueError, match="positive"):
         RegionExtractor(1000, 0)
+
+
+MOST = (1 << 63) - 1
+
+
+@pytest.mark.parametrize(
+    "wanted", [(105, MOST), (MOST, MOST), (-MOST, MOST), (-MOST - 1, 1), (105, -MOST - 1)]
+)
+def test_numbers_that_overflow_are_not_covered(wanted):
+    assert not RangeSet.of([host((0, 10), (100, 10))]).covers(host(wanted))
