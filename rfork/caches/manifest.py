@@ -2,13 +2,14 @@
 
 import hmac
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from rfork.caches.key import CacheKey
 from rfork.errors import ForkError, Reason
 from rfork.payload import Manifest
+from rfork.payload.manifest import Storages
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import FILES, Message
 
@@ -53,6 +54,17 @@ class SetEntry(Message):
         return self
 
 
+def _read_segment(value: Any) -> object:
+    """Return the columns of a set's storages. They are signed and kept on disk as a list of one object."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
+        return {name: [item] for name, item in value[0].items()}
+    return value
+
+
+def _write_segment(storages: Storages) -> list[dict[str, Any]]:
+    return [storage._asdict() for storage in storages]
+
+
 class FileManifest(Manifest):
     """A file manifest lists a signed set of files.
 
@@ -62,6 +74,7 @@ class FileManifest(Manifest):
     version: Literal[1] = 1
     layout: Literal["files"] = FILES
     algorithm: Literal["xxh3"] = "xxh3"
+    storages: Annotated[Storages, BeforeValidator(_read_segment), PlainSerializer(_write_segment)]
     files_version: Literal[1] = 1
     folders: Annotated[dict[_Label, _Label], Field(max_length=256)]
     """Where each cache lay when it was packed, for entries that hold absolute paths."""
@@ -75,7 +88,7 @@ class FileManifest(Manifest):
         sizes = [file.size for entry in self.entries for file in entry.files]
         if len(sizes) > MAX_FILES or sum(sizes) > MAX_BYTES:
             raise ValueError(f"more than {MAX_FILES} files or {MAX_BYTES >> 30} GiB")
-        if self.storages.nbytes != [sum(sizes) + 1]:
+        if self.storages.nbytes != [sum(sizes) + 1] or self.digests_follow:
             raise ValueError("the files do not fill the segment")
         if not {entry.cache for entry in self.entries} <= self.folders.keys():
             raise ValueError("an entry's cache has no folder")

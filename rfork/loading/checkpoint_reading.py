@@ -104,7 +104,6 @@ class CheckpointReading:
         """The same tensors, with digests that follow, and a fingerprint that no other reading has."""
         found = self.manifest
         manifest = TensorManifest.model_construct(
-            version=2,
             identity=found.identity,
             layout=found.layout,
             algorithm=found.algorithm,

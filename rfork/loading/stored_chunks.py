@@ -52,7 +52,6 @@ class StoredChunks:
         """Return the checkpoint's manifest, made from the files' headers. Its digests are to follow."""
         tensors = self._list()
         return TensorManifest(
-            version=2,
             identity=identity,
             layout="checkpoint",
             algorithm="xxh3",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
+from itertools import repeat
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from rfork.errors import ForkError, Reason, first_problem
 from rfork.payload.chunks import Chunks, Digests, DigestTable
 from rfork.payload.regions import Integers
 from rfork.payload.segment import Segments, digest_on_host
-from rfork.payload.table import Table
+from rfork.payload.table import Table, check_equally_long
 from rfork.protocol.identity import Identity
 from rfork.protocol.messages import MAX_CHUNKS, MAX_MANIFEST_BYTES, MAX_STORAGES, Layout
 from rfork.util.memory import collector_paused
@@ -33,7 +33,7 @@ class Storage(NamedTuple):
     on_accelerator: bool
     """Where the model keeps it, wherever a seed may hold it."""
     digests: str
-    """Sixteen hex digits a chunk."""
+    """Sixteen hex digits a chunk, or none if they are to follow."""
 
 
 @dataclass
@@ -42,29 +42,25 @@ class Storages(Table[Storage]):
 
     nbytes: Annotated[list[Annotated[int, Field(gt=0, lt=1 << 44)]], Field(max_length=MAX_STORAGES)]
     on_accelerator: list[bool]
-    digests: list[str]
+    digests: list[str] | None
+    """None if they come with the chunks, so that a payload can be offered before it has been read."""
+
+    def __post_init__(self) -> None:
+        check_equally_long(
+            self.nbytes, self.on_accelerator, self.nbytes if self.digests is None else self.digests
+        )
 
     @classmethod
     def on_host(cls, sizes: Iterable[int], digests: Iterable[str] | None = None) -> Self:
-        """Return storages in host memory. Without `digests`, those are to follow."""
+        """Return storages in host memory."""
         nbytes = list(sizes)
-        return cls(nbytes, [False] * len(nbytes), [""] * len(nbytes) if digests is None else list(digests))
-
-    @classmethod
-    def columns_from_json(cls, rows: list[Any]) -> dict[str, Any]:
-        return {name: list(map(itemgetter(name), rows)) for name in Storage._fields}
-
-    def as_json(self) -> list[dict[str, Any]]:
-        columns = zip(self.nbytes, self.on_accelerator, self.digests, strict=True)
-        return [
-            {"nbytes": size, "on_accelerator": is_on, "digests": digests} for size, is_on, digests in columns
-        ]
+        return cls(nbytes, [False] * len(nbytes), None if digests is None else list(digests))
 
     def __len__(self) -> int:
         return len(self.nbytes)
 
     def _make_rows(self) -> Iterable[Storage]:
-        return map(Storage, self.nbytes, self.on_accelerator, self.digests)
+        return map(Storage, self.nbytes, self.on_accelerator, self.digests or repeat(""))
 
 
 class Array(NamedTuple):
@@ -86,8 +82,8 @@ class Manifest(PeerInput):
 
     model_config = ConfigDict(frozen=True)
 
-    version: Literal[1, 2] = 1
-    """Version 2 holds no digests: they come with the chunks, so it can be offered before it has been read."""
+    version: Literal[1, 3] = 3
+    """Each kind of payload fixes its own."""
     identity: Identity
     layout: Layout
     algorithm: Algorithm
@@ -99,15 +95,16 @@ class Manifest(PeerInput):
         counts = -(-np.array(self.storages.nbytes, np.int64) // self.chunk_size)
         if counts.sum() > MAX_CHUNKS:
             raise ValueError(f"more than {MAX_CHUNKS} chunks")
-        digits, digests = 0 if self.digests_follow else 16, self.storages.digests
-        if list(map(len, digests)) != (digits * counts).tolist() or not _HEX.fullmatch("".join(digests)):
-            raise ValueError(f"a storage does not have {digits} hex digits of digest for each chunk")
+        if (digests := self.storages.digests) is None:
+            return self
+        if list(map(len, digests)) != (16 * counts).tolist() or not _HEX.fullmatch("".join(digests)):
+            raise ValueError("a storage does not have 16 hex digits of digest for each chunk")
         return self
 
     @property
     def digests_follow(self) -> bool:
         """Return whether a seed sends each chunk's digest once it has that chunk."""
-        return self.version == 2
+        return self.storages.digests is None
 
     @classmethod
     @collector_paused()
@@ -130,11 +127,9 @@ class Manifest(PeerInput):
         return self.model_construct(**fields | changes)
 
     @cached_property
-    @collector_paused()
     def body(self) -> bytes:
         """Return the manifest as it is sent."""
-        # Leaving out later fields that are unused keeps the fingerprint that earlier releases give.
-        body = self.model_dump_json(exclude={name for name, value in self if value is None}).encode()
+        body = self.model_dump_json().encode()
         if len(body) > MAX_MANIFEST_BYTES:
             raise ForkError(Reason.UNSUPPORTED_MODEL, f"the manifest is over {MAX_MANIFEST_BYTES >> 20} MiB")
         return body
@@ -158,7 +153,7 @@ class Manifest(PeerInput):
     def digests(self) -> DigestTable:
         """Return the chunks' digests, as far as they are known."""
         table = DigestTable(len(self.chunks))
-        if not self.digests_follow:
+        if self.storages.digests is not None:
             table.learn(np.arange(len(self.chunks)), "".join(self.storages.digests))
         return table
 

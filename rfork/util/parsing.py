@@ -11,14 +11,13 @@ _LIMITS = {b"{": ("objects", 1 << 20), b"[": ("arrays", 1 << 21), b",": ("values
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-def fail_fast(schema: Any) -> None:
-    """Make the lists and dicts of a pydantic schema stop at their first bad item."""
+def _fail_fast(schema: Any) -> None:
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "tuple", "set", "frozenset", "dict"):
             schema["fail_fast"] = True
         schema = list(schema.values())
     for part in schema if isinstance(schema, list) else ():
-        fail_fast(part)
+        _fail_fast(part)
 
 
 class PeerInput(BaseModel):
@@ -30,7 +29,7 @@ class PeerInput(BaseModel):
     def __get_pydantic_core_schema__(
         cls, source: type[BaseModel], handler: GetCoreSchemaHandler
     ) -> CoreSchema:
-        fail_fast(handler.resolve_ref_schema(schema := handler(source)))
+        _fail_fast(handler.resolve_ref_schema(schema := handler(source)))
         return schema
 
 

@@ -128,14 +128,16 @@ def describe(
 
 def why_unmovable(tensor: torch.Tensor) -> str | None:
     """Return why a tensor's values are not simply the bytes of its storage."""
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+    kind = type(tensor)
+    is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
+    if tensor.is_meta or (not is_plain and torch.nn.parameter.is_lazy(tensor)):
         return "has no values yet (it is on the meta device, or lazy): load or compute it first"
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"is on {tensor.device}, and rfork moves only host and CUDA memory"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
         return "is sparse, nested or in an opaque format"
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"is a {type(tensor).__name__}, which wraps other tensors"
+    if not is_plain and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {kind.__name__}, which wraps other tensors"
     if tensor.is_conj() or tensor.is_neg():
         return "is a lazily conjugated or negated view"
     return None

@@ -35,6 +35,7 @@ class AfterProcessing(PeerInput):
 class TensorManifest(Manifest):
     """A tensor manifest describes a module's weights, or a checkpoint's tensors. Its segments are extents."""
 
+    version: Literal[3] = 3
     views: Views
     attributes: dict[Name, str] = Field(default={})
     """Plain Python values that loading set, by path, as JSON."""

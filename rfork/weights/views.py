@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
-from operator import itemgetter
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 from pydantic import Field
 
 from rfork.payload.chunks import Mask
-from rfork.payload.table import Table
+from rfork.payload.table import Table, check_equally_long
 from rfork.protocol.messages import MAX_STORAGES
 
 Kind = Literal["parameter", "custom_parameter", "buffer", "transient_buffer", "tensor"]
@@ -68,12 +67,16 @@ class View(NamedTuple):
 class Views(Table[View]):
     """`Views` holds the `View` of each of a set of tensors."""
 
-    names: Annotated[list[Name], Field(max_length=4 * MAX_STORAGES)]
+    names: Annotated[list[Name], Field(max_length=2 * MAX_STORAGES)]
     forms: list[Form]
     """Each one once, in the order in which they occur."""
-    form_numbers: list[int]
+    form_numbers: list[Size]
+    """The place of each tensor's form among those."""
     storages: list[Size | None]
     offsets: list[Size]
+
+    def __post_init__(self) -> None:
+        check_equally_long(self.names, self.form_numbers, self.storages, self.offsets)
 
     @classmethod
     def of(cls, views: Iterable[View]) -> Self:
@@ -84,26 +87,6 @@ class Views(Table[View]):
         forms, numbers = numbered(map(Form, *parts))
         return cls(names, forms, numbers, storages, offsets)
 
-    @classmethod
-    def columns_from_json(cls, rows: list[Any]) -> dict[str, Any]:
-        names, kinds, dtypes, shapes, strides, storages, offsets = (
-            map(itemgetter(f), rows) for f in View._fields
-        )
-        # Only a list may become a tuple: a text or an object would too.
-        shapes, strides = (map(tuple, map(list.__iter__, each)) for each in (shapes, strides))
-        forms, numbers = numbered(zip(kinds, dtypes, shapes, strides, strict=True))
-        columns = {"names": names, "storages": storages, "offsets": offsets}
-        return {"forms": forms, "form_numbers": numbers} | {
-            name: list(column) for name, column in columns.items()
-        }
-
-    def as_json(self) -> list[dict[str, Any]]:
-        forms = [form._asdict() for form in self.forms]
-        return [
-            {"name": name, **forms[number], "storage": storage, "offset": offset}
-            for name, number, storage, offset in self._columns()
-        ]
-
     def __len__(self) -> int:
         return len(self.names)
 
@@ -111,6 +94,8 @@ class Views(Table[View]):
         """Raise ValueError unless these are tensors that lie in segments of these sizes, and reach each one's end."""
         if len(set(self.names)) != len(self.names):
             raise ValueError("a tensor is listed twice")
+        if set(self.form_numbers) != set(range(len(self.forms))):
+            raise ValueError("the forms are not those of the tensors")
         spans = np.array([self._checked_span(number) for number in range(len(self.forms))], np.int64)
         spans = spans[np.array(self.form_numbers, np.int64)]
         storages = np.array([-1 if storage is None else storage for storage in self.storages], np.int64)
@@ -138,14 +123,9 @@ class Views(Table[View]):
         if is_wrong.any():
             raise ValueError(f"{self.names[is_wrong.argmax()]} {problem}")
 
-    def _columns(self) -> Iterable[tuple[str, int, int | None, int]]:
-        return zip(self.names, self.form_numbers, self.storages, self.offsets, strict=True)
-
     def _make_rows(self) -> Iterable[View]:
-        return (
-            View(name, *self.forms[number], storage, offset)
-            for name, number, storage, offset in self._columns()
-        )
+        columns = zip(self.names, self.form_numbers, self.storages, self.offsets, strict=True)
+        return (View(name, *self.forms[number], storage, offset) for name, number, storage, offset in columns)
 
 
 def numbered(values: Iterable[_Value]) -> tuple[list[_Value], list[int]]:

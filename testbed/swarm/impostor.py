@@ -76,7 +76,7 @@ class Tampering:
         self.manifest = manifest
         self.status["offers"][0]["fingerprint"] = fingerprint_of(manifest)
         with suppress(ValueError, TypeError, KeyError, RecursionError):
-            self.status["offers"][0]["bytes"] = sum(s["nbytes"] for s in json.loads(manifest)["storages"])
+            self.status["offers"][0]["bytes"] = sum(json.loads(manifest)["storages"]["nbytes"])
 
     def __call__(self, method, route, query):
         if route == STATUS_ROUTE:

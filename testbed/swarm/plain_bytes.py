@@ -37,7 +37,6 @@ def noise(seed):
 def manifest_without_digests(chunk_size=CHUNK):
     storages = Storages.on_host([CHUNK * CHUNKS])
     return Manifest(
-        version=2,
         identity=IDENTITY,
         layout="module",
         algorithm="xxh3",

@@ -171,10 +171,11 @@ def test_a_manifest_that_nobody_reads_costs_no_copy_and_is_given_up(serve, monke
 @pytest.mark.parametrize(
     ("field", "damage", "most_mib"),
     [
-        ("views", lambda: b"[%b]" % b",".join([b'{"name":123}'] * 2_000_000), 100),
-        ("views", lambda: b"[%b]" % b",".join([b'{"name":123}'] * 1_000_000), 300),
-        ("views", lambda: b"[%b]" % b",".join([b"0"] * 13_000_000), 100),
-        ("storages", lambda: b"[%b]" % b",".join([b"[]"] * 2_000_000), 300),
+        ("views", lambda: b'{"names":[%b]}' % b",".join([b'{"name":123}'] * 2_000_000), 100),
+        ("views", lambda: b'{"forms":[%b]}' % b",".join([b'{"name":123}'] * 1_000_000), 300),
+        ("views", lambda: b'{"names":[%b]}' % b",".join([b"0"] * 13_000_000), 100),
+        ("views", lambda: b'{"offsets":[%b]}' % b",".join([b'""'] * 6_000_000), 300),
+        ("storages", lambda: b'{"nbytes":[%b]}' % b",".join([b"[]"] * 2_000_000), 300),
         ("attributes", lambda: b"{%b}" % b",".join(b'"%d":0' % n for n in range(1_000_000)), 300),
         ("views", lambda: b"[" * 1_000_000, 100),
     ],

@@ -251,7 +251,8 @@ def test_storage_that_differs_from_the_seed_that_died_does_not_supply_the_rest(p
 def test_a_seed_that_lists_its_tensors_out_of_order_is_refused(pack, seed, model, expected):
     liar, [peer] = Tampering(seed(model).url), pack(1)
     manifest = json.loads(liar.manifest)
-    liar.vouch_for(json.dumps(manifest | {"views": manifest["views"][::-1]}).encode())
+    backwards = {name: column[:: 1 if name == "forms" else -1] for name, column in manifest["views"].items()}
+    liar.vouch_for(json.dumps(manifest | {"views": backwards}).encode())
     with http_server(liar) as url:
         [report] = reports_of([peer.start(readers.read, model, seeds=url)], expected)
     assert (report.source, report.reason) == ("storage", "bad_manifest")

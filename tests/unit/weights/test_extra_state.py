@@ -151,7 +151,7 @@ def test_a_seed_that_sends_no_extra_state_serves_only_modules_that_have_none(ser
 
 def test_an_ordinary_manifest_has_no_new_field():
     manifest = module_weights.ModuleWeights(nn.BatchNorm1d(2)).describe(Identity(content="c"))
-    assert "extra_state" not in json.loads(manifest.body)
+    assert json.loads(manifest.body)["extra_state"] is None
 
 
 @pytest.mark.parametrize(
