@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from functools import cached_property
 from typing import TypeVar, overload
 
+from rfork.util.parsing import FailsFast
+
 Row = TypeVar("Row")
 
 
-class Table(Sequence[Row]):
+class Table(FailsFast, Sequence[Row]):
     """A table is a sequence of rows that is held as columns. Its rows are made when they are first used.
 
     A subclass is a dataclass whose fields are the columns. They are sent and validated as they are.

@@ -20,17 +20,17 @@ def _fail_fast(schema: Any) -> None:
         _fail_fast(part)
 
 
-class PeerInput(BaseModel):
-    """`PeerInput` is a model whose lists and dicts stop at their first bad item. pydantic would keep an error
-    for each.
-    """
+class FailsFast:
+    """This base class makes pydantic stop at the first bad item of a list or a dict, and not keep an error for each."""
 
     @classmethod
-    def __get_pydantic_core_schema__(
-        cls, source: type[BaseModel], handler: GetCoreSchemaHandler
-    ) -> CoreSchema:
+    def __get_pydantic_core_schema__(cls, source: type, handler: GetCoreSchemaHandler) -> CoreSchema:
         _fail_fast(handler.resolve_ref_schema(schema := handler(source)))
         return schema
+
+
+class PeerInput(FailsFast, BaseModel):
+    """`PeerInput` is the base of all that is parsed from a peer's JSON."""
 
 
 def parse_json(model: type[_Model], body: bytes) -> _Model:
