@@ -85,7 +85,9 @@ class Payload:
         self.missing = np.zeros(len(manifest.chunks), bool)
         self._resident = False
         if not filled:
-            self.missing[manifest.chunks.of_storages(list(self.segments))] = True
+            self.missing[
+                slice(None) if self.is_whole else manifest.chunks.of_storages(list(self.segments))
+            ] = True
             on_host = self.ranges[self.ranges[:, 2] == HOST]
             starts, ends = on_host[:, 0], on_host[:, 0] + on_host[:, 1]
             samples = (starts + ends)[:: len(on_host) // _RESIDENCE_SAMPLES + 1] // 2

@@ -27,6 +27,7 @@ from rfork.transfer.types import (
     TransferPath,
     TransferRequest,
 )
+from rfork.util.memory import Span
 
 MAX_MESSAGE_BYTES = 1 << 16
 MAX_UNREAD_MESSAGES = 1024
@@ -96,6 +97,9 @@ class TransferAgent(ABC):
 
     def get_local_agent_desc(self) -> AgentDesc:
         """Take it after registering: it lists the registered memory."""
+        return self._describe(self._registered.spans)
+
+    def _describe(self, spans: dict[MemoryType, list[Span]]) -> AgentDesc:
         self._check_usable()
         descriptor = Descriptor(
             backend=self.backend,
@@ -103,7 +107,7 @@ class TransferAgent(ABC):
             host=self.config.host,
             port=self._listener.port if self._listener else None,
             tls=self.config.security.tls_cert is not None,
-            spans=self._registered.spans,
+            spans=spans,
             engine=self._describe_engine(),
             machine=machine_id(),
             seams=self._seams(),

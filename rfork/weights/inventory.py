@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,13 @@ class Inventory:
     def __init__(self, tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, Kind]) -> None:
         self.tensors = dict(tensors)
         names, listed = list(tensors), list(tensors.values())
-        for name, problem in zip(names, map(why_unmovable, listed), strict=True):
-            if problem:
-                raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} {problem}")
-        found, numbers = numbered((kinds[name], t.dtype, t.shape, t.stride()) for name, t in tensors.items())
+        if any(map(why_unmovable, listed)):
+            name = next(name for name in names if why_unmovable(tensors[name]))
+            raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} {why_unmovable(tensors[name])}")
+        columns = (
+            map(part, listed) for part in (attrgetter("dtype"), attrgetter("shape"), methodcaller("stride"))
+        )
+        found, numbers = numbered(zip(map(kinds.__getitem__, names), *columns, strict=True))
         forms = [Form(kind, DTYPE_NAMES[dtype], tuple(shape), stride) for kind, dtype, shape, stride in found]
         self.views = Views(names, forms, numbers, [None] * len(names), [0] * len(names))
         self.extents: list[Extent] = []
@@ -58,16 +62,23 @@ class Inventory:
         if is_freed.any():
             name = views.names[used[is_freed.argmax()]]
             raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} has had its memory freed")
-        alone = map(Extent, storages, starts.tolist(), spans[used].tolist())
-        uses = list(zip(indexes, alone, holes[used].astype(bool).tolist(), strict=True))
+        alone = list(map(Extent, storages, starts.tolist(), spans[used].tolist()))
+        has_holes = holes[used].astype(bool).tolist()
         keys = [storage._cdata for storage in storages]
+        if len(set(keys)) == len(tensors):
+            self.extents, self.has_holes, views.storages = alone, has_holes, indexes
+        else:
+            self._add_in_turn(keys, list(zip(indexes, alone, has_holes, strict=True)))
+
+    def _add_in_turn(self, keys: list[int], uses: list[_Use]) -> None:
+        """Add extents in the order in which their storages are first used. `keys` stand for the storages."""
         shared: dict[int, list[_Use]] = {key: [] for key, count in Counter(keys).items() if count > 1}
-        for key, use in zip(keys, uses, strict=True) if shared else ():
+        for key, use in zip(keys, uses, strict=True):
             if key in shared:
                 shared[key].append(use)
         for key, (index, extent, has_holes) in zip(keys, uses, strict=True):
             if key not in shared:
-                views.storages[index] = len(self.extents)
+                self.views.storages[index] = len(self.extents)
                 self.extents.append(extent)
                 self.has_holes.append(has_holes)
             elif shared[key][0][0] == index:

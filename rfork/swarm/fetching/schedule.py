@@ -172,6 +172,8 @@ class Schedule:
 
     def _best_first(self, ids: Integers, supplier: _Supplier) -> Integers:
         """Rarest first. A complete seed's readers each begin with a stripe of their own, so it repeats little."""
+        if supplier.has is None and supplier.stripe == (0, 1) and not self._relays_having.any():
+            return ids[:_MAX_CHUNKS_A_REQUEST]  # What the ranking below comes to for a lone reader.
         rank = self._shuffle[ids] + 1
         if supplier.has is None:
             place, readers = supplier.stripe

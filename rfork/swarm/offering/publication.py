@@ -16,8 +16,7 @@ from rfork.swarm.engines import Hold, SharedEngine
 from rfork.swarm.exposure import exposed_ranges
 from rfork.swarm.fetching.schedule import Rings
 from rfork.swarm.transports import Transports
-from rfork.transfer import TransferAgent
-from rfork.transfer.stream import staging
+from rfork.transfer.stream import StreamAgent, staging
 from rfork.transfer.types import MemoryDesc, descs_by_type
 from rfork.util import threads
 from rfork.util.log import format_bytes, logger
@@ -173,7 +172,7 @@ class Publication:
         self._hold: Hold | None = None
         self._packed: PackedCopy | None = None
 
-    def open(self, payload: Payload, stream: TransferAgent, transports: Transports) -> None:
+    def open(self, payload: Payload, stream: StreamAgent, transports: Transports) -> None:
         """Register the payload's memory with `stream`, and with an engine if there is to be one."""
         with ExitStack() as undo:
             for descs in descs_by_type(payload.ranges):
@@ -181,7 +180,7 @@ class Publication:
             self.placement = Placement(
                 addresses=payload.ranges[:, 0].tolist(),
                 devices=payload.ranges[:, 2].tolist(),
-                agents={stream.backend: stream.get_local_agent_desc().backend_agent_desc.decode()},
+                agents={stream.backend: stream.get_brief_agent_desc().backend_agent_desc.decode()},
                 by_chunk=self.notice is not None,
             )
             if not self.holds_files:  # They are small, and an engine would let strangers write to them.

@@ -31,6 +31,7 @@ from rfork.util.memory import HostRanges, host_view
 
 _RANGE = np.dtype([("address", ">i8"), ("length", ">i8"), ("device", ">i4")])
 _MAX_RANGES = 4096
+_ALL_ADDRESSES = (0, (1 << 62) - 1)
 _PACED_STEP_SECONDS = 0.01
 # About what a core's own cache keeps of the bytes that it has just received.
 _CACHED_BYTES = 512 << 10
@@ -78,6 +79,13 @@ class StreamAgent(TransferAgent):
         self._receiving: dict[Channel, str] = {}
         self._sending: dict[Channel, MemoryDescs] = {}
         super().__init__(config, registrar)
+
+    def get_brief_agent_desc(self) -> AgentDesc:
+        """Return a descriptor that lists all addresses, for readers that are told elsewhere which ones to read.
+
+        It stays short however many regions there are. This agent still refuses a read of what is not registered.
+        """
+        return self._describe({kind: [_ALL_ADDRESSES] for kind in (MemoryType.DRAM, MemoryType.VRAM)})
 
     def _register(self, descs: MemoryDescs) -> None:
         if descs.type is MemoryType.VRAM:
