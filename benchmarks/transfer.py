@@ -132,7 +132,7 @@ def main():
     if "methods" in arguments.parts:
         compare_methods(memories, rounds, arguments.methods)
     if "tensors" in arguments.parts:
-        compare_sizes("many tensors", (GIB, 2_000), (GIB, 20_000), memories, min(rounds, 5), 1.5)
+        compare_sizes("many tensors", (GIB, 2_000), (GIB, 20_000), memories, rounds, 1.5)
     if "size" in arguments.parts:
         # Two seeds must fit beside a replica, which first touches twice its size.
         scale = 10 if available_memory() > 36 * GIB else 5

@@ -180,16 +180,12 @@ def memory_type(device: int) -> MemoryType:
 
 
 def descs_by_type(ranges: Iterable[tuple[int, int, int]] | Rows) -> list[MemoryDescs]:
-    """Group (address, length, device index) ranges by their type of memory, in the order in which the types occur."""
+    """Group (address, length, device index) ranges by their type of memory."""
     rows = _as_rows(ranges)
     on_host = rows[:, 2] < 0
     rows[on_host, 2] = 0
-    groups = [(MemoryType.DRAM, on_host), (MemoryType.VRAM, ~on_host)]
-    return [
-        MemoryDescs(kind, rows[mask])
-        for kind, mask in groups[:: 1 if on_host[:1].all() else -1]
-        if mask.any()
-    ]
+    masks = {MemoryType.DRAM: on_host, MemoryType.VRAM: ~on_host}
+    return [MemoryDescs(kind, rows[mask]) for kind, mask in masks.items() if mask.any()]
 
 
 def _as_rows(ranges: Iterable[tuple[int, ...]] | Rows) -> Rows:

@@ -33,9 +33,9 @@ class Inventory:
     def __init__(self, tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, Kind]) -> None:
         self.tensors = dict(tensors)
         names, listed = list(tensors), list(tensors.values())
-        if any(map(why_unmovable, listed)):
-            name = next(name for name in names if why_unmovable(tensors[name]))
-            raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} {why_unmovable(tensors[name])}")
+        for name, tensor in tensors.items():
+            if problem := why_unmovable(tensor):
+                raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} {problem}")
         columns = (
             map(part, listed) for part in (attrgetter("dtype"), attrgetter("shape"), methodcaller("stride"))
         )
