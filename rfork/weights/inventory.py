@@ -1,7 +1,7 @@
 """A set of tensors as disjoint extents and the views on them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rfork.errors import ForkError, Reason
-from rfork.payload import HOST, Chunks
+from rfork.payload import HOST, Chunks, Integers
 from rfork.payload.chunks import as_hex, chunk_size_for
 from rfork.payload.manifest import Algorithm, Storages
 from rfork.protocol.identity import Identity
@@ -33,7 +33,7 @@ class Inventory:
     def __init__(self, tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, Kind]) -> None:
         self.tensors = dict(tensors)
         names, listed = list(tensors), list(tensors.values())
-        for name, tensor in tensors.items():
+        for name, tensor in () if _are_ordinary(listed) else tensors.items():
             if problem := why_unmovable(tensor):
                 raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} {problem}")
         columns = (
@@ -56,19 +56,20 @@ class Inventory:
         spans, itemsizes, holes = np.array(measures, np.int64).reshape(-1, 3)[views.form_numbers].T
         used = np.flatnonzero(spans)
         indexes = used.tolist()
-        storages = [tensors[index].untyped_storage() for index in indexes]
-        starts = np.array([tensors[index].storage_offset() for index in indexes], np.int64) * itemsizes[used]
-        is_freed = starts + spans[used] > [storage.nbytes() for storage in storages]
+        placed = tensors if len(used) == len(tensors) else [tensors[index] for index in indexes]
+        storages = [tensor.untyped_storage() for tensor in placed]
+        starts = _column(methodcaller("storage_offset"), placed) * itemsizes[used]
+        is_freed = starts + spans[used] > _column(torch.UntypedStorage.nbytes, storages)
         if is_freed.any():
             name = views.names[used[is_freed.argmax()]]
             raise ForkError(Reason.UNSUPPORTED_MODEL, f"{name} has had its memory freed")
         alone = list(map(Extent, storages, starts.tolist(), spans[used].tolist()))
         has_holes = holes[used].astype(bool).tolist()
-        keys = [storage._cdata for storage in storages]
-        if len(set(keys)) == len(tensors):
+        keys = _column(attrgetter("_cdata"), storages)
+        if len(used) == len(tensors) and np.diff(np.sort(keys)).all():
             self.extents, self.has_holes, views.storages = alone, has_holes, indexes
         else:
-            self._add_in_turn(keys, list(zip(indexes, alone, has_holes, strict=True)))
+            self._add_in_turn(keys.tolist(), list(zip(indexes, alone, has_holes, strict=True)))
 
     def _add_in_turn(self, keys: list[int], uses: list[_Use]) -> None:
         """Add extents in the order in which their storages are first used. `keys` stand for the storages."""
@@ -139,19 +140,35 @@ def describe(
 
 def why_unmovable(tensor: torch.Tensor) -> str | None:
     """Return why a tensor's values are not simply the bytes of its storage."""
-    kind = type(tensor)
-    is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
-    if tensor.is_meta or (not is_plain and torch.nn.parameter.is_lazy(tensor)):
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return "has no values yet (it is on the meta device, or lazy): load or compute it first"
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"is on {tensor.device}, and rfork moves only host and CUDA memory"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
         return "is sparse, nested or in an opaque format"
-    if not is_plain and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"is a {kind.__name__}, which wraps other tensors"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, which wraps other tensors"
     if tensor.is_conj() or tensor.is_neg():
         return "is a lazily conjugated or negated view"
     return None
+
+
+def _column(read: Callable[[Any], int], items: Sequence[object]) -> Integers:
+    return np.fromiter(map(read, items), np.int64, len(items))
+
+
+def _are_ordinary(tensors: list[torch.Tensor]) -> bool:
+    """Return True only if `why_unmovable` would find nothing in any of them. It takes half as long as asking."""
+    return (
+        set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
+        and all(device.type in ("cpu", "cuda") for device in set(map(attrgetter("device"), tensors)))
+        and set(map(attrgetter("layout"), tensors)) <= {torch.strided}
+        and all(
+            dtype in DTYPE_NAMES and not dtype.is_complex for dtype in set(map(attrgetter("dtype"), tensors))
+        )
+        and not any(map(attrgetter("is_nested"), tensors))
+        and not any(map(torch.Tensor.is_neg, tensors))
+    )
 
 
 def _is_dense(form: Form) -> bool:
