@@ -44,8 +44,11 @@ def environment() -> dict[str, str]:
 
 class Replica:
     def __init__(self, title: str, model: str, folder: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        # vLLM binds the port only after its imports. This socket keeps others from taking it, and never listens.
+        self._reserved = socket.socket()
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reserved.bind(("127.0.0.1", 0))
+        port = self._reserved.getsockname()[1]
         self.title = title
         self._url = f"http://127.0.0.1:{port}"
         self._log = folder / f"{title}.log"
